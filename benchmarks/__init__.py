@@ -1,0 +1,1 @@
+"""Speed against peers. Each `bench_*` module yields comparisons; `make bench` runs them."""

@@ -1,0 +1,1 @@
+"""The watcher, checks on values, summaries and diagrams."""

@@ -1,0 +1,1 @@
+"""Finds shape mistakes in running PyTorch code."""

@@ -1,0 +1,1 @@
+"""Symbols, the layer base class, models and building."""

@@ -1,0 +1,1 @@
+"""Shape rules for torch's own operations."""

@@ -1,0 +1,1 @@
+"""Gradient transformations, schedules and their bridge to torch.optim."""

@@ -1,0 +1,5 @@
+"""Dimensions, patterns, assertions and annotations."""
+
+from .errors import ShapeError
+
+__all__ = ["ShapeError"]

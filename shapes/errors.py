@@ -1,0 +1,79 @@
+"""The one exception for shape mistakes, and the wording that messages share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+class ShapeError(ValueError):
+    """A tensor's shape or dtype is not what its user needs.
+
+    Inner code states the fact. Whoever called it adds who complains and the history.
+
+    Args:
+        fact: What was expected and what was found.
+        who: The function, layer or operation that complains.
+        hint: The likely fix.
+        blame: `(tensor, axis)` pairs at fault. While composing, each is traced to its origin.
+
+    Example:
+        >>> print(rv.ShapeError("expected 3 channels, got 1", who="stem", hint="repeat the channel"))
+        stem: expected 3 channels, got 1
+          hint: repeat the channel
+    """
+
+    def __init__(
+        self,
+        fact: str,
+        *,
+        who: str | None = None,
+        hint: str | None = None,
+        blame: Sequence[tuple[Any, int]] = (),
+    ) -> None:
+        super().__init__(fact)
+        self.fact = fact
+        self.who = who
+        self.hint = hint
+        self.blame = blame
+        self.history: list[str] = []
+        self.args = (str(self),)
+
+    def within(self, who: str | None, *history: str) -> ShapeError:
+        """Name who complains, add lines of history, and return this error."""
+        self.who = who or self.who
+        self.history += history
+        self.args = (str(self),)
+        return self
+
+    def __str__(self) -> str:
+        lines = [f"{self.who}: {self.fact}" if self.who else self.fact, *self.history]
+        return "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The blamed tensors stay behind when an error crosses to another process.
+        return type(self), (self.fact,), {**vars(self), "blame": (), "args": self.args}
+
+
+def format_shape(shape: Iterable[Any]) -> str:
+    """Print a shape as a Python tuple: `(batch, 3)`, `(6,)`."""
+    sizes = [f"{size}" for size in shape]
+    return f"({sizes[0]},)" if len(sizes) == 1 else f"({', '.join(sizes)})"
+
+
+def format_dtype(dtype: object) -> str:
+    """Print a dtype without its module: `float32`."""
+    return str(dtype).removeprefix("torch.")
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> ValueError:
+    """Make the error for a name that is not among `known`, with the nearest that are."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), names)
+    if nearest:
+        return ValueError(
+            f"unknown {kind} {name!r}; did you mean {' or '.join(map(repr, nearest))}?"
+        )
+    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return ValueError(f"unknown {kind} {name!r}; choose from {listed}")
