@@ -19,9 +19,9 @@ class ShapeError(ValueError):
         blame: `(tensor, axis)` pairs at fault. While composing, each is traced to its origin.
 
     Example:
-        >>> print(rv.ShapeError("expected 3 channels, got 1", who="stem", hint="repeat the channel"))
+        >>> print(rv.ShapeError("expected 3 channels, got 1", who="stem", hint="repeat it"))
         stem: expected 3 channels, got 1
-          hint: repeat the channel
+          hint: repeat it
     """
 
     def __init__(
@@ -32,19 +32,18 @@ class ShapeError(ValueError):
         hint: str | None = None,
         blame: Sequence[tuple[Any, int]] = (),
     ) -> None:
-        super().__init__(fact)
+        # No super().__init__(): __new__ has stored the fact, and torch.compile cannot trace it.
         self.fact = fact
         self.who = who
         self.hint = hint
         self.blame = blame
         self.history: list[str] = []
-        self.args = (str(self),)
+        self.located = False
 
     def within(self, who: str | None, *history: str) -> ShapeError:
         """Name who complains, add lines of history, and return this error."""
         self.who = who or self.who
         self.history += history
-        self.args = (str(self),)
         return self
 
     def __str__(self) -> str:
@@ -53,7 +52,7 @@ class ShapeError(ValueError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The blamed tensors stay behind when an error crosses to another process.
-        return type(self), (self.fact,), {**vars(self), "blame": (), "args": self.args}
+        return type(self), (self.fact,), {**vars(self), "blame": ()}
 
 
 def format_shape(shape: Iterable[Any]) -> str:

@@ -1,0 +1,280 @@
+"""Assertions on tensors, arrays, symbols and bare shapes.
+
+Each takes `caller=` (who complains) and `name=` or `names=` (what to call the values). Without
+them, a failure reads the calling function and the argument's text from the call site.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from .broadcasting import axis_index, broadcast
+from .callsite import describe_call
+from .compiling import Function, with_own_code
+from .dims import Dim, Size
+from .dtypes import dtype_name, has_dtype
+from .errors import ShapeError, format_shape
+from .explaining import explain, wrong_dtype
+from .matching import Shape, Sizes, match
+from .names import announce, listeners
+from .patterns import PatternLike, parse
+from .requirements import agree, at_least, divisible, required_of
+from .spec import Spec
+
+
+def _assertion(function: Function) -> Function:
+    """Name the caller in a failure, and pass on to symbols what holds only for some sizes."""
+
+    def check(*args: Any, **kwargs: Any) -> Any:
+        try:
+            named = _symbolic(args) + _symbolic(kwargs.values()) if kwargs else _symbolic(args)
+            if not named:
+                return function(*args, **kwargs)
+            with required_of([value for value in named if isinstance(value, Spec)], name):
+                return function(*args, **kwargs)
+        except ShapeError as error:
+            if not torch.compiler.is_compiling():
+                error.within(kwargs.get("caller") or describe_call(name)[0])
+            raise
+
+    name = function.__name__
+    return cast(Function, functools.wraps(function)(with_own_code(check, name)))
+
+
+@_assertion
+def assert_shape(
+    x: Any, pattern: PatternLike, *, caller: str | None = None, name: str | None = None
+) -> Sizes:
+    """Check `x` against a pattern, and return the sizes of the pattern's names.
+
+    Example:
+        >>> rv.assert_shape(torch.ones(8, 12, 64), "batch seq 64: float")
+        {'batch': 8, 'seq': 12}
+    """
+    return _match([x], [pattern], name and [name])
+
+
+@_assertion
+def assert_shapes(*, caller: str | None = None, **pairs: tuple[Any, PatternLike]) -> Sizes:
+    """Check `name=(value, pattern)` pairs whose axis names must agree, and return their sizes.
+
+    Example:
+        >>> rv.assert_shapes(q=(torch.ones(2, 5), "t d"), k=(torch.ones(3, 5), "s d"))
+        {'t': 2, 'd': 5, 's': 3}
+    """
+    for label, pair in pairs.items():
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            raise TypeError(f'assert_shapes takes pairs, as in {label}=({label}, "batch 3")')
+    return _match([p[0] for p in pairs.values()], [p[1] for p in pairs.values()], list(pairs))
+
+
+@_assertion
+def assert_equal_shape(
+    *values: Any, caller: str | None = None, names: Sequence[str] | None = None
+) -> None:
+    """Check that every value has the same shape.
+
+    Example:
+        >>> rv.assert_equal_shape(torch.ones(6, 1), torch.ones(6), names=["y", "t"], caller="loss")
+        Traceback (most recent call last):
+        ShapeError: loss: y has shape (6, 1) but t has shape (6,); they must be equal
+    """
+    shapes = [_shape(value) for value in _several(values, names)]
+    for index, shape in enumerate(shapes):
+        if len(shape) != len(shapes[0]) or not all(map(agree, shapes[0], shape)):
+            labels = _labels(names, len(values))
+            raise ShapeError(
+                f"{labels[0]} has shape {format_shape(shapes[0])} but {labels[index]} has shape "
+                f"{format_shape(shape)}; they must be equal"
+            )
+
+
+@_assertion
+def assert_equal_rank(
+    *values: Any, caller: str | None = None, names: Sequence[str] | None = None
+) -> None:
+    """Check that every value has the same rank. An integer stands for that rank."""
+    ranks = [_rank(value) for value in _several(values, names)]
+    for index, rank in enumerate(ranks):
+        if rank != ranks[0]:
+            labels = _labels(names, len(values))
+            raise ShapeError(
+                f"{labels[0]} has {_with_rank(values[0])} but {labels[index]} has "
+                f"{_with_rank(values[index])}; the ranks must be equal"
+            )
+
+
+@_assertion
+def assert_rank(
+    x: Any, rank: int | Collection[int], *, caller: str | None = None, name: str | None = None
+) -> None:
+    """Check that `x` has a rank, or one of several."""
+    allowed = [rank] if isinstance(rank, int) else sorted(rank)
+    if _rank(x) not in allowed:
+        expected = " or ".join([f"{option}" for option in allowed])
+        raise ShapeError(f"{_label(name)} has {_with_rank(x)}, expected rank {expected}")
+
+
+@_assertion
+def assert_min_rank(
+    x: Any, rank: int, *, caller: str | None = None, name: str | None = None
+) -> None:
+    """Check that `x` has at least `rank` axes."""
+    if _rank(x) < rank:
+        raise ShapeError(f"{_label(name)} has {_with_rank(x)}, expected at least rank {rank}")
+
+
+@_assertion
+def assert_dtype(x: Any, dtype: Any, *, caller: str | None = None, name: str | None = None) -> None:
+    """Check that `x` has a dtype, a kind (`"float"`, `"int"`, `"bool"`), or one of a tuple."""
+    options = [dtype_name(d) for d in (dtype if isinstance(dtype, (tuple, list)) else [dtype])]
+    if not any([has_dtype(_dtype(x), option) for option in options]):  # noqa: C419 (for dynamo)
+        error = wrong_dtype(_label(name), x.dtype, options[0])
+        raise ShapeError(" or ".join([error.fact, *options[1:]]), hint=error.hint)
+
+
+@_assertion
+def assert_broadcastable(
+    *values: Any, caller: str | None = None, names: Sequence[str] | None = None
+) -> tuple[Size, ...]:
+    """Check that the values broadcast together, and return the shape they broadcast to.
+
+    Example:
+        >>> rv.assert_broadcastable(torch.ones(4, 1), (3,))
+        (4, 3)
+    """
+    shapes = [_shape(value) for value in _several(values, names)]
+    try:
+        return broadcast(*shapes)
+    except ShapeError as error:
+        labels = " and ".join(_labels(names, len(values)))
+        raise ShapeError(f"{labels} do not broadcast: {error.fact}", hint=error.hint) from None
+
+
+@_assertion
+def assert_divisible(
+    x: Any,
+    divisor: Size,
+    *,
+    dim: int | None = None,
+    caller: str | None = None,
+    name: str | None = None,
+) -> None:
+    """Check that a size, or axis `dim` of `x`, is a multiple of `divisor`.
+
+    Example:
+        >>> rv.assert_divisible(torch.ones(2, 64), 8, dim=-1)
+    """
+    if not at_least(divisor, 1):
+        raise ValueError(f"the divisor must be positive, not {divisor}")
+    if dim is None and not _is_size(x):
+        raise TypeError("assert_divisible takes a size, or a tensor with dim= to pick its axis")
+    size = x if dim is None else _shape(x)[axis_index(dim, _shape(x))]
+    if not divisible(size, divisor):
+        what = _label(name)
+        if dim is not None:
+            what += f" has shape {format_shape(_shape(x))}: axis {dim}"
+        raise ShapeError(f"{what} is {size}, which is not a multiple of {divisor}")
+
+
+@_assertion
+def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None) -> None:
+    """Check that `x` holds no NaN or infinity.
+
+    Under `torch.compile` this is an asynchronous assert, which raises `RuntimeError` when the
+    graph runs. Symbols and meta tensors hold no values, and pass.
+    """
+    if isinstance(x, Spec):
+        return
+    values = x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, order="C"))
+    finite = torch.isfinite(values)
+    if torch.compiler.is_compiling() or values.is_meta or hasattr(values, "fake_mode"):
+        message = f"{caller or 'assert_finite'}: {name or 'a tensor'} holds NaN or infinity"
+        torch._assert_async(finite.all(), message)
+    elif not finite.all():
+        nans, bad = int(values.isnan().sum()), (~finite).nonzero()
+        raise ShapeError(
+            f"{_label(name)} holds {nans} NaN and {len(bad) - nans} infinite of {values.numel()} "
+            f"values; the first is at index {format_shape(bad[0].tolist())}"
+        )
+
+
+def _match(values: list[Any], texts: list[PatternLike], names: Any) -> Sizes:
+    shapes, patterns = [_shape(value) for value in values], [parse(text) for text in texts]
+    sizes: Sizes = {}
+    if (mismatch := match(shapes, patterns, sizes)) is not None:
+        raise explain(mismatch, _labels(names, len(values)), shapes, patterns, sizes)
+    for index, pattern in enumerate(patterns):
+        if pattern.dtype is not None and not has_dtype(_dtype(values[index]), pattern.dtype):
+            label = _labels(names, len(values))[index]
+            raise wrong_dtype(label, values[index].dtype, pattern.dtype)
+        if listeners:
+            announce(values[index], pattern)
+    return sizes
+
+
+def _symbolic(values: Any) -> list[Spec | Dim]:
+    found = []
+    for value in values:
+        if isinstance(value, (Spec, Dim)):
+            found.append(value)
+        elif type(value) is tuple or type(value) is list:
+            found += _symbolic(value)
+    return found
+
+
+def _is_size(value: Any) -> bool:
+    return isinstance(value, (int, Dim, torch.SymInt, np.integer)) and not isinstance(value, bool)
+
+
+def _shape(value: Any) -> Shape:
+    shape: Shape | None = getattr(value, "shape", None)
+    if shape is not None:
+        return shape
+    if isinstance(value, (tuple, list)) and all(_is_size(size) for size in value):
+        return value
+    found = type(value).__name__
+    if isinstance(value, (tuple, list)):
+        found += " that holds something other than sizes"
+    raise TypeError(f"expected a tensor, an array, a symbol or a shape, got {found}")
+
+
+def _dtype(value: Any) -> Any:
+    if not hasattr(value, "dtype"):
+        raise TypeError(f"a {type(value).__name__} has no dtype to check")
+    return value.dtype
+
+
+def _rank(value: Any) -> int:
+    return value if type(value) is int else len(_shape(value))
+
+
+def _with_rank(value: Any) -> str:
+    shape = "" if type(value) is int else f"shape {format_shape(_shape(value))} of "
+    return f"{shape}rank {_rank(value)}"
+
+
+def _several(values: Sequence[Any], names: Sequence[str] | None) -> Sequence[Any]:
+    if len(values) < 2:
+        raise TypeError("expected two or more values to compare, each as its own argument")
+    if names is not None and (isinstance(names, str) or len(names) != len(values)):
+        raise TypeError(f"names must be a list of {len(values)} names, one for each value")
+    return values
+
+
+def _labels(names: Sequence[str] | None, count: int) -> Sequence[str]:
+    if names:
+        return names
+    texts = [] if torch.compiler.is_compiling() else describe_call("")[1]
+    if len(texts) >= count:
+        return texts[:count]
+    return ["the value"] if count == 1 else [f"value {i + 1}" for i in range(count)]
+
+
+def _label(name: str | None) -> str:
+    return name or _labels(None, 1)[0]

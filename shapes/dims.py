@@ -1,0 +1,242 @@
+"""Symbolic sizes: integer polynomials over axis names and floor divisions, in a normal form.
+
+The normal form makes equal formulas compare equal in the cases that networks produce, such as
+`(h-1)//2+1` and `(h+1)//2`, or `(h//2)//2` and `h//4`. A result with no name left is an `int`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn, TypeAlias
+
+from .spec import Symbolic
+
+Size: TypeAlias = "int | Dim"
+Product: TypeAlias = "tuple[str | Floor, ...]"
+Term: TypeAlias = "tuple[Product, int]"
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A floor division that does not simplify."""
+
+    numerator: Size
+    divisor: Size
+
+    @cached_property
+    def text(self) -> str:
+        sides = (str(self.numerator), str(self.divisor))
+        return "//".join(s if s.isidentifier() or s.isdigit() else f"({s})" for s in sides)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, repr=False)
+class Dim(Symbolic):
+    """A size known only by name or formula, as found in a symbol's shape.
+
+    It supports `+`, `-`, `*`, `//` and `%`. `==` compares formulas.
+
+    Example:
+        >>> batch, h = rv.Input("batch h").shape
+        >>> (h - 1) // 2 + 1
+        (h+1)//2
+    """
+
+    terms: tuple[Term, ...]
+
+    @staticmethod
+    def named(name: str) -> Dim:
+        return Dim((((name,), 1),))
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The axis names in this formula."""
+        return frozenset(atom for atom in self.atoms() if isinstance(atom, str))
+
+    def atoms(self) -> Iterator[str | Floor]:
+        """Every name and floor division, however deep."""
+        for product, _ in self.terms:
+            for atom in product:
+                yield atom
+                if isinstance(atom, Floor):
+                    for side in (atom.numerator, atom.divisor):
+                        yield from side.atoms() if isinstance(side, Dim) else ()
+
+    def __add__(self, other: Size) -> Size:
+        if not self._combines_with(other):
+            return NotImplemented
+        return _total([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Size) -> Size:
+        if not self._combines_with(other):
+            return NotImplemented
+        return _total(
+            (tuple(sorted(left + right, key=str)), a * b)
+            for left, a in self.terms
+            for right, b in _terms(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other if self._combines_with(other) else NotImplemented
+
+    def __rsub__(self, other: int) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _divide(self, other) if self._combines_with(other) else NotImplemented
+
+    def __rfloordiv__(self, other: int) -> Size:
+        return _divide(other, self) if self._combines_with(other) else NotImplemented
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Size:
+        return other - other // self * self
+
+    def __pow__(self, exponent: int) -> Size:
+        if not isinstance(exponent, int) or exponent < 0:
+            self._not_a_number()
+        return product([self] * exponent)
+
+    def _combines_with(self, other: object) -> bool:
+        if isinstance(other, float):
+            self._not_a_number()
+        return isinstance(other, int | Dim)
+
+    def _not_a_number(self, *_: object) -> NoReturn:
+        raise TypeError(
+            f"{self} is not known until the model runs, so it cannot be compared or used as a "
+            "number here. It supports +, -, *, // and %, and torch functions take it inside a "
+            "tuple. Give the axis a size in rv.Input, or move this code into a layer's forward."
+        )
+
+    __bool__ = __index__ = __float__ = __truediv__ = __rtruediv__ = _not_a_number
+    __lt__ = __le__ = __gt__ = __ge__ = _not_a_number
+
+    def __repr__(self) -> str:
+        text = ""
+        for product, factor in sorted(self.terms, key=lambda term: term[1] < 0):
+            alone = factor == 1 or (factor == -1 and text)
+            parts = [str(abs(factor))] if abs(factor) != 1 or not product else []
+            for atom in product:
+                bare = isinstance(atom, str) or (alone and len(product) == 1)
+                parts.append(str(atom) if bare else f"({atom})")
+            text += ("-" if factor < 0 else "+") + "*".join(parts)
+        return text.removeprefix("+")
+
+
+def evaluate(size: Size, sizes: Mapping[str, Any]) -> Any:
+    """Put `sizes` (integers, torch's symbolic integers or other formulas) in place of the names."""
+    if not isinstance(size, Dim):
+        return size
+    total = 0
+    for product, factor in size.terms:
+        for atom in product:
+            if isinstance(atom, str):
+                factor = factor * sizes[atom]
+            else:
+                factor = factor * (evaluate(atom.numerator, sizes) // evaluate(atom.divisor, sizes))
+        total = total + factor
+    return total
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    """Multiply sizes."""
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def names_in(sizes: Iterable[object]) -> frozenset[str]:
+    """The axis names in any of `sizes`."""
+    return frozenset().union(*(size.names for size in sizes if isinstance(size, Dim)))
+
+
+def is_nonnegative(size: Size) -> bool:
+    """Whether `size` is at least zero by its form alone."""
+    return all(
+        factor >= 0
+        and all(
+            isinstance(atom, str)
+            or (is_nonnegative(atom.numerator) and is_nonnegative(atom.divisor))
+            for atom in product
+        )
+        for product, factor in _terms(size)
+    )
+
+
+def _terms(size: Size) -> tuple[Term, ...]:
+    if isinstance(size, Dim):
+        return size.terms
+    return (((), size),) if size else ()
+
+
+def _total(terms: Iterable[Term]) -> Size:
+    """Sum terms into the normal form: highest degree first, then alphabetical."""
+    factors: Counter[Product] = Counter()
+    for product, factor in terms:
+        factors[product] += factor
+    kept = [term for term in factors.items() if term[1]]
+    if not any(product for product, _ in kept):
+        return factors[()]
+    return Dim(tuple(sorted(kept, key=lambda term: (-len(term[0]), [*map(str, term[0])]))))
+
+
+def _divide(numerator: Size, divisor: Size) -> Size:
+    if isinstance(divisor, Dim):
+        exact = _exact_quotient(numerator, divisor)
+        return _floor(numerator, divisor) if exact is None else exact
+    if divisor < 0:
+        return _divide(-numerator, -divisor)
+    if divisor == 0:
+        raise ZeroDivisionError(f"cannot divide {numerator} by zero")
+
+    whole = _total((product, factor // divisor) for product, factor in _terms(numerator))
+    rest = _total((product, factor % divisor) for product, factor in _terms(numerator))
+    if isinstance(rest, int):
+        return whole
+
+    # (g*a + c) // (g*m) == (a + c//g) // m
+    common = math.gcd(divisor, *(factor for product, factor in rest.terms if product))
+    if common > 1:
+        reduced = _total((product, factor // common) for product, factor in rest.terms)
+        return whole + _divide(reduced, divisor // common)
+
+    # (a//k + b) // m == (a + k*b) // (k*m)
+    for product, factor in rest.terms:
+        match product:
+            case (Floor(inner, int(k)),) if factor == 1:
+                return whole + _divide(inner + k * (rest - _floor(inner, k)), k * divisor)
+    return whole + _floor(rest, divisor)
+
+
+def _floor(numerator: Size, divisor: Size) -> Dim:
+    return Dim((((Floor(numerator, divisor),), 1),))
+
+
+def _exact_quotient(numerator: Size, divisor: Dim) -> Size | None:
+    """Long division of polynomials, or None if it leaves a remainder."""
+    lead, lead_factor = divisor.terms[0]
+    quotient: Size = 0
+    while numerator != 0:
+        top, factor = _terms(numerator)[0]
+        if factor % lead_factor or not Counter(lead) <= Counter(top):
+            return None
+        atoms = sorted((Counter(top) - Counter(lead)).elements(), key=str)
+        step = _total([(tuple(atoms), factor // lead_factor)])
+        quotient, numerator = quotient + step, numerator - step * divisor
+    return quotient

@@ -1,0 +1,154 @@
+"""The three questions that shape rules ask about sizes.
+
+On integers each is a plain comparison. On named sizes the answer is False if it can never hold and
+True otherwise; what holds only for some sizes is noted as a requirement, for the model's entry.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Literal
+
+from .callsite import user_site
+from .dims import Dim, Floor, Size, evaluate, is_nonnegative, names_in
+from .spec import Spec
+
+_SEARCH_LIMIT = 4096
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A relation between sizes that must hold when the model runs."""
+
+    left: Size
+    relation: Literal["==", ">=", "%"]
+    right: Size
+    needed_by: str = ""
+
+    @property
+    def names(self) -> frozenset[str]:
+        return names_in((self.left, self.right))
+
+    def holds(self, sizes: Mapping[str, Any]) -> bool:
+        """Ask the question again with `sizes` in place of the names."""
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        if self.relation == "==":
+            return agree(left, right)
+        return at_least(left, right) if self.relation == ">=" else divisible(left, right)
+
+    def of(self, who: str) -> Requirement:
+        """This requirement, as needed by `who`."""
+        return replace(self, needed_by=f"{self.needed_by} in {who}" if self.needed_by else who)
+
+    def __str__(self) -> str:
+        words = {"==": "to equal", ">=": "to be at least", "%": "to be a multiple of"}
+        return f"{self.left} {words[self.relation]} {self.right}"
+
+
+class _Notes(threading.local):
+    found: list[Requirement] | None = None
+
+
+_notes = _Notes()
+
+
+@contextmanager
+def collecting() -> Iterator[list[Requirement]]:
+    """Gather the requirements that the questions below raise in this block."""
+    outer = _notes.found
+    _notes.found = found = []
+    try:
+        yield found
+    finally:
+        _notes.found = outer
+
+
+@contextmanager
+def required_of(values: Sequence[Spec], assertion: str) -> Iterator[None]:
+    """Attach the requirements that an assertion raises in this block to the values it is about."""
+    with collecting() as found:
+        yield
+    requirements = [requirement.of(f"{assertion} at {user_site()}") for requirement in found]
+    if _notes.found is not None:
+        _notes.found += requirements
+    elif requirements and not values:
+        raise TypeError(
+            f"{assertion} needs {found[0]}, which holds only for some sizes. Pass it the symbol, "
+            "not its shape, so that the model can check this at its entry."
+        )
+    for value in values:
+        value.require(requirements)
+
+
+def note(requirement: Requirement) -> bool:
+    """Hand a requirement to whoever is collecting them."""
+    if _notes.found is not None:
+        _notes.found.append(requirement)
+    return True
+
+
+def agree(left: Size, right: Size) -> bool:
+    """Whether two sizes can be equal. Names act as types: `seq` never agrees with `d` or 64.
+
+    Example:
+        >>> h, w = rv.Input("h w").shape
+        >>> rv.shapes.agree(2 * (h // 2), h), rv.shapes.agree(h, w)
+        (True, False)
+    """
+    if not isinstance(left, Dim) and not isinstance(right, Dim):
+        return left == right
+    return _vanishes(left - right, Requirement(left, "==", right))
+
+
+def at_least(size: Size, minimum: Size) -> bool:
+    """Whether `size` can be `minimum` or more."""
+    if not isinstance(size, Dim) and not isinstance(minimum, Dim):
+        return size >= minimum
+    if is_nonnegative(size - minimum):
+        return True
+    return not is_nonnegative(minimum - size - 1) and note(Requirement(size, ">=", minimum))
+
+
+def divisible(size: Size, divisor: Size) -> bool:
+    """Whether `size` can be a multiple of `divisor`. Nothing is a multiple of zero."""
+    if divisor == 0:
+        return False
+    if not isinstance(size, Dim) and not isinstance(divisor, Dim):
+        return size % divisor == 0
+    return _vanishes(size % divisor, Requirement(size, "%", divisor))
+
+
+def _vanishes(difference: Size, requirement: Requirement) -> bool:
+    if isinstance(difference, int):
+        return difference == 0
+    return _has_large_root(difference) and note(requirement)
+
+
+@lru_cache(maxsize=1024)
+def _has_large_root(difference: Dim) -> bool:
+    """Whether `difference` is zero for some large sizes that are unrelated to each other.
+
+    That rules out coincidences such as `h == w` or `h//2 == 14`. Floor divisions repeat with a
+    period, so one period of each name is searched. When in doubt, the model's entry decides.
+    """
+    divisors = [atom.divisor for atom in difference.atoms() if isinstance(atom, Floor)]
+    fixed = [divisor for divisor in divisors if isinstance(divisor, int)]
+    if len(fixed) < len(divisors):
+        return True
+    names = sorted(difference.names)
+    starts = [math.prod(fixed) * (10007 + 9973 ** (i + 1)) for i in range(len(names))]
+
+    def at(point: Iterable[int]) -> int:
+        return int(evaluate(difference, dict(zip(names, point, strict=True))))
+
+    period = math.lcm(*fixed)
+    if period ** len(names) > _SEARCH_LIMIT:
+        return at(starts) == at(2 * start for start in starts)  # at least it does not grow
+    periods = (range(start, start + period) for start in starts)
+    return any(at(point) == 0 for point in itertools.product(*periods))
