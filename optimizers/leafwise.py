@@ -1,0 +1,127 @@
+"""Builds a transformation from a rule for one leaf and the running values kept for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..functional.containers import deep_flatten, deep_new, deep_unflatten
+from ..functional.nodes import Path, format_path
+from .base import GradientTransformation
+from .leaves import Scalar, as_tensor, check_shape, widen, zero_count
+
+Start = Callable[[Tensor], Tensor | None]
+
+
+class MomentsState(NamedTuple):
+    count: Any
+    mu: Any
+    nu: Any
+
+
+class EmaState(NamedTuple):
+    count: Any
+    ema: Any
+
+
+class FactoredState(NamedTuple):
+    count: Any
+    v_row: Any
+    v_col: Any
+    v: Any
+
+
+# In these states `count` may also be a container with a count for each leaf. `as_optimizer` uses
+# that to correct the bias of a parameter that has missed some steps.
+COUNTED = (MomentsState, EmaState, FactoredState)
+
+
+def leafwise(
+    who: str, state_type: Any, rule: Callable[..., Sequence[Any]], *starts: Start
+) -> GradientTransformation:
+    """Make the transformation that applies `rule` to each leaf.
+
+    Args:
+        who: The name to use in errors.
+        state_type: A named tuple of `count`, if it is one of `COUNTED`, and then the moments.
+        rule: Maps `(gradient, t, *moments)` to `(update, *moments)`. The step number `t` starts
+            at 1, is float64, and is left out if the state has no count.
+        starts: For each moment, a function from a parameter to its first value, or to `None`.
+    """
+    counted = state_type._fields[0] == "count"
+    factored = state_type is FactoredState
+
+    def init(params: Any) -> Any:
+        moments = [_start(start, params) for start in starts]
+        return state_type(zero_count(), *moments) if counted else state_type(*moments)
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if not isinstance(state, state_type):
+            raise TypeError(f"{who}: expected the state from its init, got {type(state).__name__}")
+        leaves, structure = deep_flatten(updates)
+        counts, count_structure = deep_flatten(state[0] if counted else None)
+        counts = {path: count + 1 for path, count in counts.items()}
+        columns = [deep_flatten(moment) for moment in state[int(counted) :]]
+
+        results = []
+        for path, leaf in leaves.items():
+            gradient = as_tensor(leaf)
+            moments = _moments_at(who, path, gradient, [column for column, _ in columns], factored)
+            t = [counts[path if path in counts else ()].double()] if counted else []
+            result, *moved = rule(widen(gradient), *t, *moments)
+            results.append(result.to(gradient.dtype))
+            for (column, _), moment in zip(columns, moved, strict=True):
+                if moment is not None:
+                    column[path] = moment.to(column[path].dtype)
+
+        fields = [(counts, count_structure), *columns] if counted else columns
+        state = state_type(*[deep_unflatten(shape, list(flat.values())) for flat, shape in fields])
+        return deep_unflatten(structure, results), state
+
+    return GradientTransformation(init, update)
+
+
+def _start(start: Start, params: Any) -> Any:
+    return deep_new(params, lambda param: start(widen(as_tensor(param))))
+
+
+def _moments_at(
+    who: str, path: Path, gradient: Tensor, columns: list[dict[Path, Tensor]], factored: bool
+) -> list[Tensor | None]:
+    moments = [widen(column[path]) if path in column else None for column in columns]
+    kept = [moment for moment in moments if moment is not None]
+    if not kept:
+        raise ValueError(f"{who}: the update at {format_path(path)} was not among init's params")
+    if not (factored and len(kept) > 1):
+        check_shape(who, path, gradient, kept[0], "state")
+    return moments
+
+
+def filled(value: Scalar = 0.0, dtype: torch.dtype | None = None) -> Start:
+    """Start a moment at `value`, stored as `dtype` if that is given."""
+    return lambda param: torch.zeros_like(param, dtype=dtype).add_(value)
+
+
+def absent(param: Tensor) -> None:
+    """Start a moment that this rule does not keep."""
+
+
+def blend(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
+    """One step of an exponential moving average."""
+    return decay * average + (1 - decay) * sample
+
+
+def corrected(average: Tensor, decay: Scalar, t: Tensor) -> Tensor:
+    """Correct a moving average of `t` samples for having started at zero."""
+    result: Tensor = average / (1 - decay**t).to(average.dtype)
+    return result
+
+
+def momentum(mu: Tensor, gradient: Tensor, decay: Scalar, t: Tensor, nesterov: bool) -> Tensor:
+    """The corrected first moment. With `nesterov`, it looks one step ahead (Dozat, 2016)."""
+    if nesterov:
+        return blend(corrected(mu, decay, t + 1), corrected(gradient, decay, t), decay)
+    return corrected(mu, decay, t)

@@ -1,0 +1,111 @@
+"""Arithmetic on single leaves, and its extension to whole containers.
+
+Half-precision leaves are widened to float32 on the way in, and updates are narrowed on the way out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..functional.containers import deep_flatten, deep_unflatten
+from ..functional.nodes import Path, format_path
+from ..shapes.errors import ShapeError, format_dtype, format_shape
+
+Scalar = float | Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def as_tensor(leaf: Any) -> Tensor:
+    """Turn a tensor, array or number into a real floating-point tensor."""
+    if isinstance(leaf, Tensor):
+        tensor = leaf
+    elif isinstance(leaf, np.ndarray | np.generic):
+        tensor = torch.from_numpy(np.array(leaf, order="C"))
+    elif isinstance(leaf, int | float):
+        tensor = torch.tensor(leaf)
+    else:
+        raise TypeError(
+            f"optimizers work on containers of tensors, arrays and numbers, not on "
+            f"{type(leaf).__name__}; for a module, use as_optimizer or dict(named_parameters())"
+        )
+    if tensor.is_floating_point():
+        return tensor
+    if tensor.is_complex():
+        raise TypeError(f"optimizers take real leaves, not {format_dtype(tensor.dtype)}")
+    return tensor.to(torch.get_default_dtype())
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Return `tensor` in the dtype that arithmetic on it runs in."""
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """List a container's leaves as tensors."""
+    return [as_tensor(leaf) for leaf in deep_flatten(tree)[0].values()]
+
+
+def map_updates(fn: Callable[[Tensor], Tensor], updates: Any) -> Any:
+    """Apply `fn` to each update."""
+    return map_with_params("", lambda update, _: fn(update), updates, None)
+
+
+def map_with_params(who: str, fn: Callable[[Tensor, Any], Any], updates: Any, params: Any) -> Any:
+    """Apply `fn(update, param)` to each update. Without `params`, `param` is `None`."""
+    leaves, structure = deep_flatten(updates)
+    by_path = deep_flatten(params)[0]
+    results = []
+    for path, leaf in leaves.items():
+        update, param = as_tensor(leaf), None
+        if params is not None:
+            if path not in by_path:
+                raise ValueError(f"{who}: the update at {format_path(path)} has no parameter")
+            param = widen(as_tensor(by_path[path]))
+            check_shape(who, path, update, param, "parameter")
+        results.append(as_tensor(fn(widen(update), param)).to(update.dtype))
+    return deep_unflatten(structure, results)
+
+
+def check_shape(who: str, path: Path, update: Tensor, other: Tensor, kind: str) -> None:
+    """Refuse an update that would be broadcast against its parameter or state."""
+    if update.shape != other.shape:
+        raise ShapeError(
+            f"the update at {format_path(path)} has shape {format_shape(update.shape)}, "
+            f"but its {kind} has shape {format_shape(other.shape)}",
+            who=who,
+        )
+
+
+def require_params(who: str, params: Any) -> None:
+    """Raise the error of a step that was not given the parameters it needs."""
+    if params is None:
+        raise ValueError(f"{who} needs the parameters: call update(updates, state, params)")
+
+
+def zero_count() -> Tensor:
+    """A step counter. It stays on the CPU, where it mixes with any device and is free to read."""
+    return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def root(x: Tensor) -> Tensor:
+    """A square root whose derivative at 0 is 0 rather than infinite."""
+    return x.clamp(min=torch.finfo(x.dtype).tiny).sqrt()
+
+
+def root_mean_square(x: Tensor) -> Tensor:
+    return root(x.square().mean())
+
+
+def joint_norm(norms: Iterable[Tensor]) -> Tensor:
+    """The norm of several tensors taken together, from the norm of each."""
+    first, *rest = norms
+    total: Tensor = torch.linalg.vector_norm(
+        torch.stack([first, *[norm.to(first.device) for norm in rest]])
+    )
+    return total

@@ -1,0 +1,205 @@
+"""Steps one parameter group, with a fused kernel if there is one and purely if not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..functional.containers import deep_flatten
+from ..shapes.errors import ShapeError, format_shape
+from .base import run
+from .fused import Kernel, can_fuse, recognise
+from .layout import Key, Layout, Name, Position, take_apart, with_own_counts
+from .leaves import as_tensor, check_shape, widen
+from .masking import selected
+from .settings import Group, Settings
+from .sharding import mixing, placed_like
+
+State = dict[Tensor, dict[str, Any]]
+
+
+class _Member(NamedTuple):
+    key: Key
+    entries: dict[str, Any]
+    decays: bool
+
+
+class Stepper:
+    """Holds only what can be derived again: the values are in the group and `optimizer.state`.
+
+    State that belongs to no one parameter, such as a schedule's count, is in `group["state"]`.
+
+    Args:
+        settings: The optimizer's transformation.
+        offset: How many parameters the earlier groups hold.
+    """
+
+    def __init__(self, settings: Settings, offset: int) -> None:
+        self._settings = settings
+        self._offset = offset
+        self._snapshot: list[Any] | None = None
+        self._kernel: Kernel | None = None
+        self._layout = Layout(())
+        self._members: dict[int, _Member] = {}
+        self._fusable = False
+
+    def step(
+        self,
+        group: Group,
+        state: State,
+        params: list[Tensor],
+        gradients: list[Tensor],
+        extra_args: dict[str, Any],
+    ) -> None:
+        """Update `params`, which are those of the group that have a gradient."""
+        members = self.prepare(group, state, params)
+        kernel, rate = self._kernel, float(group["lr"])
+        if kernel is None or not self._fusable:
+            self._step_purely(group, members, params, gradients, extra_args)
+        else:
+            if kernel.schedule is not None:
+                count = group["state"]["count"]
+                rate *= float(kernel.schedule(count))
+                group["state"]["count"] = count + 1
+            _, entries, decays = zip(*members, strict=True)
+            kernel.step(zip(params, gradients, entries, decays, strict=True), rate * kernel.rate)
+        self._settings.advance(group)
+
+    def prepare(self, group: Group, state: State, params: list[Tensor]) -> list[_Member]:
+        """Catch up with changes to the group's entries, and see that `params` have state."""
+        snapshot = self._settings.snapshot(group)
+        if snapshot != self._snapshot:
+            self._kernel = recognise(self._settings.build(group, 1.0))
+            # An entry that leaves zero can add a step to the chain, as momentum does to `sgd`.
+            if [x == 0 for x in snapshot] != [x == 0 for x in self._snapshot or ()]:
+                self._members = {}
+            self._snapshot = snapshot
+
+        members = []
+        for param in params:
+            member = self._members.get(id(param))
+            if member is None or member.entries is not state.get(param):
+                self.initialize(group, state)
+                return [self._members[id(param)] for param in params]
+            members.append(member)
+        return members
+
+    def initialize(self, group: Group, state: State, *, strict: bool = False) -> None:
+        """Make state for every parameter that trains, and carry over any that is there already.
+
+        With `strict`, what is there must be exactly what this transformation keeps.
+        """
+        params = {
+            key: param
+            for key, param in zip(self._keys(group), group["params"], strict=True)
+            if param.requires_grad or param.grad is not None or state.get(param)
+        }
+        tx = self._settings.build(group, 1.0)
+        with mixing(params.values()):
+            first = with_own_counts(tx.init(_widened(params)), params)
+        self._layout, entries = take_apart(first)
+
+        shared = _carry_over("the group", group.get("state"), entries.get(None, {}), strict)
+        if shared:
+            group["state"] = shared
+        self._snapshot = self._settings.snapshot(group)
+        kernel = self._kernel = recognise(tx)
+        mask = True if kernel is None or kernel.decay_mask is None else kernel.decay_mask
+        decaying = set(selected("add_decayed_weights", mask, params))
+        self._fusable = all(map(can_fuse, params.values()))
+        self._members = {}
+        for key, param in params.items():
+            fresh = entries.pop(key, {})
+            state[param] = _carry_over(f"parameter {key!r}", state.get(param), fresh, strict)
+            self._members[id(param)] = _Member(key, state[param], (key,) in decaying)
+
+    def _keys(self, group: Group) -> list[Key]:
+        if "param_names" in group:
+            return [Name(name) for name in group["param_names"]]
+        return [Position(self._offset + index) for index in range(len(group["params"]))]
+
+    def _step_purely(
+        self,
+        group: Group,
+        members: list[_Member],
+        params: list[Tensor],
+        gradients: list[Tensor],
+        extra_args: dict[str, Any],
+    ) -> None:
+        keys = [member.key for member in members]
+        by_key = dict(zip(keys, params, strict=True))
+        stored: dict[Key | None, dict[str, Any]] = {m.key: m.entries for m in members}
+        stored[None] = group.get("state", {})
+        tx = self._settings.build(group, float(group["lr"]))
+
+        with mixing(params):
+            wide = _widened(dict(zip(keys, gradients, strict=True)))
+            updates, after = run(
+                tx, wide, self._layout.assemble(stored), _widened(by_key), extra_args
+            )
+            entries = take_apart(after)[1]
+            for owner in stored.keys() | entries.keys():
+                if list(stored.get(owner, ())) != list(entries.get(owner, ())):
+                    raise ValueError(
+                        "as_optimizer: update must return a state with the structure that init "
+                        f"gave it, but {list(stored.get(owner, ()))} became "
+                        f"{list(entries.get(owner, ()))}"
+                    )
+            moves = _match(updates, by_key)
+
+            inputs = {tensor.data_ptr() for tensor in (*params, *gradients)}
+            for owner, values in entries.items():
+                for name, value in values.items():
+                    if isinstance(value, Tensor):
+                        # Gradients and parameters change in place, and must not take state along.
+                        value = value.clone() if value.data_ptr() in inputs else value
+                        value = placed_like(value, stored[owner][name])
+                    stored[owner][name] = value
+            for param, update in moves:
+                param.add_(update)
+
+
+def _widened(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    return {key: widen(tensor) for key, tensor in tensors.items()}
+
+
+def _match(updates: Any, params: Mapping[Key, Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """Pair each update with its parameter. All are checked before any is applied."""
+    by_path: dict[Any, Tensor] = {(key,): param for key, param in params.items()}
+    moves = []
+    for path, leaf in deep_flatten(updates)[0].items():
+        if path not in by_path:
+            raise ValueError("as_optimizer: update must return a dict with the keys it was given")
+        update = as_tensor(leaf)
+        if update.ndim:
+            check_shape("as_optimizer", path, update, by_path[path], "parameter")
+        moves.append((by_path[path], update))
+    return moves
+
+
+def _carry_over(
+    whose: str, old: Mapping[str, Any] | None, fresh: dict[str, Any], strict: bool
+) -> dict[str, Any]:
+    """Copy `old` values into tensors with the dtype, device and layout of the `fresh` ones."""
+    old = old or {}
+    if strict and old and old.keys() != fresh.keys():
+        raise ValueError(
+            f"as_optimizer: the saved state of {whose} holds {sorted(old)}, "
+            f"but this transformation keeps {sorted(fresh)}"
+        )
+    result = {}
+    for name, model in fresh.items():
+        value = old.get(name, model)
+        if isinstance(value, Tensor) and isinstance(model, Tensor):
+            if value.shape != model.shape:
+                raise ShapeError(
+                    f"the saved {name} of {whose} has shape {format_shape(value.shape)}, "
+                    f"not {format_shape(model.shape)}",
+                    who="as_optimizer",
+                )
+            value = torch.empty_like(model).copy_(placed_like(value, model))
+        result[name] = value
+    return result
