@@ -1,0 +1,92 @@
+"""The loss for a sequence whose alignment with its labels is unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as nnf
+
+from ..shapes.errors import ShapeError, format_dtype, format_shape
+from .operation import operation
+from .tallies import Reduction, reduce
+from .targets import require_tensors, scores
+
+
+@operation()
+def ctc(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    prediction_lengths: Tensor | Sequence[int] | None = None,
+    target_lengths: Tensor | Sequence[int] | None = None,
+    blank: int = 0,
+    zero_infinity: bool = False,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Connectionist temporal classification, one value per sequence.
+
+    Unlike torch's `ctc_loss`, it takes logits, with the batch first. As there, the mean first
+    divides each sequence's loss by its number of labels.
+
+    Args:
+        prediction: Logits or log-probabilities, `(batch, time, classes)`.
+        target: Class indices, `(batch, labels)`, padded at the end.
+        prediction_lengths: The number of frames in each sequence. By default, all of them.
+        target_lengths: The number of labels in each. By default, those before the first that is
+            `blank` or negative.
+        blank: The class that stands for no label.
+        zero_infinity: Count a sequence that is too short for its labels as 0, and not as infinity.
+
+    Example:
+        >>> F.ctc(torch.zeros(1, 2, 2), torch.tensor([[1, 0]]))  # Three of the four paths spell 1.
+        tensor(0.2877)
+    """
+    require_tensors("ctc", prediction=prediction, target=target)
+    logits = scores("ctc", prediction)
+    if (logits.ndim, target.ndim) != (3, 2) or logits.shape[0] != target.shape[0]:
+        time_first = (logits.ndim, target.ndim) == (3, 2) and logits.shape[1] == target.shape[0]
+        raise ShapeError(
+            "expected prediction (batch, time, classes) and target (batch, labels), "
+            f"got {format_shape(logits.shape)} and {format_shape(target.shape)}",
+            who="ctc",
+            hint="the batch comes first: use prediction.transpose(0, 1)" if time_first else None,
+        )
+    if target.is_floating_point():
+        fact = f"expected integer class indices, got {format_dtype(target.dtype)}"
+        raise ShapeError(fact, who="ctc", hint="use target.long()")
+    batch, time, classes = logits.shape
+    if not 0 <= blank < classes:
+        raise ValueError(f"ctc: blank must be a class from 0 to {classes - 1}, got {blank}")
+
+    target = target.long()
+    if prediction_lengths is None:
+        prediction_lengths = torch.full((batch,), time)
+    if target_lengths is None:
+        target_lengths = ((target != blank) & (target >= 0)).cumprod(1).sum(1)
+    frames = _lengths("prediction_lengths", prediction_lengths, batch)
+    labels = _lengths("target_lengths", target_lengths, batch)
+
+    # Torch's kernel reads out of bounds, in silence, for a label that is not a class. It waits for
+    # the device to learn the lengths, so looking at the labels costs no further wait.
+    used = torch.arange(target.shape[1], device=target.device) < labels.to(target.device)[:, None]
+    if (used & ((target < 0) | (target >= classes) | (target == blank))).any():
+        raise ValueError(f"ctc: a label must be a class below {classes}, other than blank={blank}")
+
+    log_probabilities = logits.log_softmax(2).transpose(0, 1)
+    losses = nnf.ctc_loss(log_probabilities, target, frames, labels, blank, "none", zero_infinity)
+    if reduction == "mean":
+        losses = losses / labels.to(losses.device).clamp(min=1)
+    return reduce(losses, reduction)
+
+
+def _lengths(name: str, lengths: Tensor | Sequence[int], batch: int) -> Tensor:
+    lengths = torch.as_tensor(lengths)
+    if lengths.shape != (batch,) or lengths.is_floating_point():
+        raise ShapeError(
+            f"expected {name} to be integers of shape ({batch},), "
+            f"got {format_dtype(lengths.dtype)} {format_shape(lengths.shape)}",
+            who="ctc",
+        )
+    return lengths

@@ -1,0 +1,251 @@
+"""Losses. Each takes `(prediction, target)`, never broadcasts, and works in float32 or wider.
+
+`reduction` is `"mean"`, `"sum"` or `"none"`. A mean over nothing is 0, where torch gives NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as nnf
+
+from ..shapes.errors import ShapeError, format_shape
+from .operation import operation
+from .tallies import Reduction, reduce
+from .targets import (
+    as_weight,
+    class_axis,
+    holds_probabilities,
+    paired,
+    require_tensors,
+    scores,
+    vector_axis,
+)
+
+
+@operation()
+def cross_entropy(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    dim: int | None = None,
+    weight: Tensor | Sequence[float] | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Cross entropy of logits against class indices or class probabilities.
+
+    Args:
+        prediction: Logits, `(batch, classes)` or of a higher rank.
+        target: Integer indices without the class axis, or floating probabilities with it.
+        dim: The class axis. Unlike in torch, it is required above rank 2.
+        weight: One weight per class. Over indices, the mean divides by the targets' total weight.
+        ignore_index: Targets with this index count for nothing.
+        label_smoothing: The share of each target that is spread over all the classes.
+
+    Example:
+        >>> F.cross_entropy(torch.zeros(2, 5, 4), torch.ones(2, 5, dtype=torch.long), dim=-1)
+        tensor(1.3863)
+    """
+    who = "cross_entropy"
+    require_tensors(who, prediction=prediction, target=target)
+    logits = scores(who, prediction)
+    axis = class_axis(who, logits, dim)
+    soft = holds_probabilities(who, logits, target, axis)
+    classes = logits.shape[axis]
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"{who}: label_smoothing must be from 0 to 1, got {label_smoothing}")
+    if soft and ignore_index != -100:
+        raise ValueError(f"{who}: ignore_index needs class indices, but the target is floating")
+    if weight is not None:
+        weight = torch.as_tensor(weight, dtype=logits.dtype, device=logits.device)
+        if weight.shape != (classes,):
+            fact = f"expected one weight per class, ({classes},), got {format_shape(weight.shape)}"
+            raise ShapeError(fact, who=who)
+
+    target = target.to(logits.dtype) if soft else target.long()
+    positions = logits.shape[:axis] + logits.shape[axis + 1 :]
+    if axis != 1:
+        # Torch wants the classes on axis 1. As rows, logits with the classes last need no copy.
+        logits = logits.movedim(axis, -1).flatten(0, -2)
+        target = target.movedim(axis, -1).flatten(0, -2) if soft else target.flatten()
+    try:
+        losses = nnf.cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            reduction="none",
+        )
+    except IndexError as error:
+        error.add_note(f"{who}: the prediction has {classes} classes, numbered from 0")
+        raise
+
+    count = None
+    if not soft and reduction == "mean":
+        kept = target != ignore_index
+        count = kept.sum() if weight is None else (weight[target * kept] * kept).sum()
+    return reduce(losses if axis == 1 else losses.view(positions), reduction, count)
+
+
+@operation()
+def binary_cross_entropy(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | float | None = None,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Cross entropy of logits against targets from 0 to 1, element by element.
+
+    This is torch's `binary_cross_entropy_with_logits`: apply no sigmoid first.
+
+    Args:
+        weight: Scales each element's loss. It has the prediction's rank, with size 1 on any axes
+            that it repeats along, or is `(labels,)` for a prediction `(batch, labels)`.
+        pos_weight: Scales the loss of the positives. A number, or shaped as `weight` is.
+
+    Example:
+        >>> F.binary_cross_entropy(torch.zeros(2), torch.tensor([0, 1]))
+        tensor(0.6931)
+    """
+    who = "binary_cross_entropy"
+    logits, target = paired(who, prediction, target)
+    losses = nnf.binary_cross_entropy_with_logits(
+        logits,
+        target,
+        None if weight is None else as_weight(who, "weight", weight, logits),
+        pos_weight=None if pos_weight is None else as_weight(who, "pos_weight", pos_weight, logits),
+        reduction="none",
+    )
+    return reduce(losses, reduction)
+
+
+@operation()
+def kl_divergence(
+    prediction: Tensor, target: Tensor, *, dim: int | None = None, reduction: Reduction = "mean"
+) -> Tensor:
+    """KL(target ‖ softmax(prediction)), one value per distribution.
+
+    The prediction is logits or log-probabilities, and the target is probabilities of the same
+    shape. `dim` is the class axis, required above rank 2. The mean is torch's `"batchmean"`.
+
+    Example:
+        >>> F.kl_divergence(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))
+        tensor(0.6931)
+    """
+    logits, target = paired("kl_divergence", prediction, target)
+    axis = class_axis("kl_divergence", logits, dim)
+    # A class of probability 0 adds nothing, even where its logit is masked to minus infinity.
+    absent = target == 0
+    gap = target.masked_fill(absent, 1).log() - logits.log_softmax(axis).masked_fill(absent, 0)
+    return reduce((target * gap).sum(axis), reduction)
+
+
+@operation()
+def mean_squared_error(
+    prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """`(prediction - target)²`, element by element.
+
+    Example:
+        >>> F.mean_squared_error(torch.tensor([1.0, 4.0]), torch.tensor([1.0, 2.0]))
+        tensor(2.)
+    """
+    prediction, target = paired("mean_squared_error", prediction, target)
+    return reduce(nnf.mse_loss(prediction, target, reduction="none"), reduction)
+
+
+@operation()
+def mean_absolute_error(
+    prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean"
+) -> Tensor:
+    """`|prediction - target|`, element by element. It serves as a metric too.
+
+    Example:
+        >>> F.mean_absolute_error(torch.tensor([1.0, 4.0]), torch.tensor([1.0, 2.0]))
+        tensor(1.)
+    """
+    prediction, target = paired("mean_absolute_error", prediction, target)
+    return reduce(nnf.l1_loss(prediction, target, reduction="none"), reduction)
+
+
+@operation()
+def huber(
+    prediction: Tensor, target: Tensor, *, delta: float = 1.0, reduction: Reduction = "mean"
+) -> Tensor:
+    """Half the squared error up to an error of `delta`, and linear beyond it.
+
+    Example:
+        >>> F.huber(torch.tensor([0.5, 3.0]), torch.zeros(2), reduction="none")
+        tensor([0.1250, 2.5000])
+    """
+    if not delta > 0:
+        raise ValueError(f"huber: delta must be positive, got {delta}")
+    prediction, target = paired("huber", prediction, target)
+    return reduce(nnf.huber_loss(prediction, target, reduction="none", delta=delta), reduction)
+
+
+@operation()
+def log_cosh(prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
+    """`log(cosh(prediction - target))`, accurate for tiny errors and finite for huge ones.
+
+    Example:
+        >>> F.log_cosh(torch.tensor([1000.0]), torch.zeros(1))
+        tensor(999.3068)
+    """
+    prediction, target = paired("log_cosh", prediction, target)
+    error = prediction - target
+    # cosh(x) = 1 + 2 sinh²(x/2) cancels nothing. Past 20, log(cosh(x)) is a line even in float64.
+    near = error.clamp(-20, 20)
+    curve = torch.log1p(2 * torch.sinh(near / 2).square())
+    return reduce(torch.where(error == near, curve, error.abs() - math.log(2)), reduction)
+
+
+@operation()
+def poisson(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    log_input: bool = True,
+    eps: float = 1e-8,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """Negative log-likelihood of counts under a Poisson law, without the constant `log(target!)`.
+
+    The prediction is the rate's logarithm or, with `log_input=False`, the rate, to which `eps` is
+    added before the logarithm is taken.
+
+    Example:
+        >>> F.poisson(torch.zeros(2), torch.tensor([0, 3]))
+        tensor(1.)
+    """
+    prediction, target = paired("poisson", prediction, target)
+    losses = nnf.poisson_nll_loss(prediction, target, log_input, eps=eps, reduction="none")
+    return reduce(losses, reduction)
+
+
+@operation()
+def cosine_similarity_loss(
+    prediction: Tensor,
+    target: Tensor,
+    *,
+    dim: int | None = None,
+    eps: float = 1e-8,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """One minus the cosine of the angle between vectors along `dim`, required above rank 2.
+
+    Example:
+        >>> F.cosine_similarity_loss(torch.tensor([[2.0, 0.0]]), torch.tensor([[-1.0, 0.0]]))
+        tensor(2.)
+    """
+    prediction, target = paired("cosine_similarity_loss", prediction, target)
+    axis = vector_axis("cosine_similarity_loss", prediction, dim, "feature")
+    return reduce(1 - nnf.cosine_similarity(prediction, target, axis, eps), reduction)

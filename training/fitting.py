@@ -1,0 +1,167 @@
+"""`fit`: checks its arguments, assembles the parts of a run, and starts the loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import nn
+
+from . import placement
+from .checkpoints import Checkpoint, Saver, find_checkpoint
+from .cluster import Cluster
+from .data import DEFAULT_BATCH_SIZE, Reader, as_source
+from .history import History
+from .inference import measure_all
+from .loop import Loop
+from .meters import Meters
+from .objective import Loss, Metrics, Objective, named_metrics
+from .optimizing import PendingOptimizer
+from .options import require_choice, require_count, require_module
+from .precision import Precision, PrecisionName
+from .progress import display
+from .randomness import RandomStream, derive
+from .rehearsal import rehearse
+from .run import Callback, Run
+from .stepping import Stepper
+
+if TYPE_CHECKING:
+    from ..optimizers import GradientTransformation
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    *,
+    loss: Loss,
+    optimizer: GradientTransformation | torch.optim.Optimizer,
+    epochs: int = 1,
+    batch_size: int = DEFAULT_BATCH_SIZE,
+    validation: Any = None,
+    metrics: Metrics = (),
+    loss_weights: Mapping[str, float] | None = None,
+    callbacks: Iterable[Callback] = (),
+    resume: bool = False,
+    shuffle: bool = True,
+    seed: int | None = None,
+    accumulate: int = 1,
+    precision: PrecisionName = None,
+    compile: bool | Mapping[str, Any] = False,
+    device: placement.Device = None,
+    strategy: Literal["ddp", "fsdp"] = "ddp",
+    check_finite: bool = True,
+    progress: bool = True,
+) -> History:
+    """Train `model` in place, and return the losses and metrics of each epoch.
+
+    Args:
+        model: Any module. One on the meta device is given weights first.
+        data: `(inputs, targets)` as tensors, arrays or containers of them, or a Dataset or a
+            DataLoader of such pairs. Tuple inputs are passed by position and dict inputs by
+            keyword. `targets` may be `None`.
+        loss: The name of a loss in `functional`, or `loss(outputs, targets)`, which returns a
+            scalar or a dict of scalars to be summed.
+        optimizer: A transformation from `optimizers`, or a torch optimizer.
+        batch_size: Samples per batch, over all the processes. A DataLoader has its own.
+        validation: Data to evaluate after each epoch. Its values are named `val_loss` and so on.
+        metrics: Names from `functional`, functions like `loss`, or torchmetrics objects, as a list
+            or as a dict by name.
+        loss_weights: Factors for some of the terms that `loss` returns. The logs omit them.
+        resume: Continue from the newest checkpoint of the `Checkpoint` callback, if there is one.
+        shuffle: Whether tensors and Datasets get a new order each epoch. A DataLoader has its own.
+        seed: Fixes the order of the data, dropout and every other draw from the global generators
+            of torch, NumPy and Python, which are left as they were. By default torch's draws it.
+        accumulate: How many batches make one step.
+        precision: "bfloat16" or "float16" runs under autocast, the latter with loss scaling.
+        compile: Train through `torch.compile`. A dict holds its options.
+        device: Where to move the model. By default it stays where it is.
+        strategy: Under `torchrun`, whether each process holds the whole model or a shard of it.
+        check_finite: Stop at a loss or gradient that is not finite, before the update.
+        progress: Print each epoch's values, with a bar on a terminal.
+
+    Raises:
+        FloatingPointError: If a loss or a gradient is not finite. The message gives the step.
+
+    Example:
+        >>> x = torch.randn(64, 3)
+        >>> history = rv.fit(
+        ...     nn.Linear(3, 1), (x, x.sum(1, keepdim=True)), loss="mean_squared_error",
+        ...     optimizer=optimizers.sgd(0.1), epochs=20, progress=False,
+        ... )
+        >>> history["loss"][-1] < 0.001
+        True
+    """
+    require_module(model)
+    require_count("epochs", epochs, least=0)
+    require_count("accumulate", accumulate)
+    require_choice("strategy", strategy, ("ddp", "fsdp"))
+    if isinstance(data, Iterator) or isinstance(validation, Iterator):
+        raise TypeError(
+            "fit reads its data more than once, which an iterator does not allow\n"
+            "  hint: put the generator in the __iter__ method of a class, and pass an instance"
+        )
+    given, model = model, placement.unwrap(model)
+    objective, functions = Objective(loss, loss_weights), named_metrics(metrics)
+    pending = PendingOptimizer(optimizer, model)
+    callbacks, checkpoint = _split_callbacks(callbacks)
+    cluster = Cluster.join(placement.choose_device(model, device))
+    autocast = Precision(precision, cluster.device)
+
+    saved = find_checkpoint(checkpoint, resume=resume)
+    seed = saved.seed if saved is not None else _agree_on_seed(seed, cluster)
+    reader = Reader(cluster.device, placement.array_dtype(model), seed, cluster.rank, cluster.size)
+    source = as_source(data, reader, batch_size, shuffle=shuffle)
+    held_out = None if validation is None else as_source(validation, reader, batch_size, loose=True)
+
+    with RandomStream(derive(seed, cluster.rank), cluster.device) as randomness:
+        placement.place(model, cluster, shard=strategy == "fsdp", seed=seed)
+        meters, validate = Meters(objective, functions, cluster), None
+        names, unused = rehearse(model, source, objective, meters, autocast, training=True)
+        if held_out is not None:
+            parts = model, held_out, objective, Meters(objective, functions, cluster), autocast
+            names += [f"val_{name}" for name in rehearse(*parts, training=False)[0]]
+            validate = functools.partial(measure_all, *parts)
+
+        forward: Any = placement.replicate(given, cluster, unused=unused)
+        if compile is not False:
+            forward = torch.compile(forward, **({} if compile is True else compile))
+        run = Run(
+            model=model,
+            optimizer=pending.bind(),
+            epochs=epochs,
+            names=tuple(names),
+            rank=cluster.rank,
+            batches=source.length,
+        )
+        stepper = Stepper(
+            forward, run.optimizer, objective, meters, autocast, cluster, check_finite=check_finite
+        )
+        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster)
+        if checkpoint is not None:
+            loop.observers.append(Saver(checkpoint, loop, randomness, seed, saved))
+        if progress and cluster.rank == 0:
+            loop.observers.append(display())
+        with torch.enable_grad(), placement.mode(model, training=True):
+            loop.train()
+    model.zero_grad()
+    return run.history
+
+
+def _split_callbacks(given: Iterable[Callback]) -> tuple[list[Callback], Checkpoint | None]:
+    callbacks = [given] if isinstance(given, Callback) else list(given)
+    for callback in callbacks:
+        if not isinstance(callback, Callback):
+            raise TypeError(f"expected an instance of training.Callback, got {callback!r}")
+    checkpoints = [callback for callback in callbacks if isinstance(callback, Checkpoint)]
+    if len(checkpoints) > 1:
+        raise ValueError(f"a run has one Checkpoint to resume from, but got {len(checkpoints)}")
+    return callbacks, checkpoints[0] if checkpoints else None
+
+
+def _agree_on_seed(seed: int | None, cluster: Cluster) -> int:
+    if seed is None:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+    require_count("seed", seed, least=0)
+    return cluster.first(derive(int(seed)))

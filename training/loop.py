@@ -1,0 +1,71 @@
+"""The training loop."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from .cluster import Cluster
+from .data import Source
+from .run import Callback, Run
+from .stepping import Stepper
+
+
+@dataclass
+class Loop:
+    """Epochs of steps, with validation and callbacks, from wherever `run` stands."""
+
+    run: Run
+    source: Source
+    stepper: Stepper
+    accumulate: int
+    validate: Callable[[], dict[str, float]] | None
+    callbacks: Sequence[Callback]
+    cluster: Cluster
+    # Checkpoints and the display come after the callbacks, so that they see what those did.
+    observers: list[Callback] = field(default_factory=list)
+
+    def train(self) -> None:
+        run = self.run
+        with contextlib.ExitStack() as stack:
+            for callback in (*self.callbacks, *self.observers):
+                stack.callback(callback.close)
+            self._notify("on_fit_start")
+            while run.epoch < run.epochs and not run.stopping:
+                self._epoch()
+            self.cluster.copy_from_first(run.model.buffers())
+            self._notify("on_fit_end")
+
+    def _epoch(self) -> None:
+        run, meters = self.run, self.stepper.meters
+        if run.batch == 0:
+            self._notify("on_epoch_start")
+        batches = self.source.batches(run.epoch, skip=run.batch)
+        while not run.stopping and (group := list(itertools.islice(batches, self.accumulate))):
+            run.logs = self.stepper.step(group, run.step + 1)
+            run.step += 1
+            run.batch += len(group)
+            self._notify("on_step_end")
+        if run.stopping and run.batch != run.batches:
+            return
+
+        # Each process has gathered its own running statistics, and rank 0's are the ones kept.
+        self.cluster.copy_from_first(run.model.buffers())
+        run.logs = meters.compute()
+        if self.validate is not None:
+            run.logs |= {f"val_{name}": value for name, value in self.validate().items()}
+        meters.reset()
+        run.history.epochs.append(run.logs)
+        run.epoch += 1
+        run.batch = 0
+        self._notify("on_epoch_end")
+
+    def _notify(self, hook: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, hook)(self.run)
+        if self.callbacks:
+            self.run.stopping = self.cluster.any(self.run.stopping)
+        for observer in self.observers:
+            getattr(observer, hook)(self.run)

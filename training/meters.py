@@ -1,0 +1,147 @@
+"""Adds up losses and metrics over batches and processes, to the value they have on all the data."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..functional.containers import deep_new
+from .batches import Batch
+from .cluster import Cluster
+from .objective import Function, Objective, Term, measure
+
+
+class Sums:
+    """A running total and count for each name, in float64. Adding waits for no GPU."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Any] = {}
+        self.counts: dict[str, Any] = {}  # A name that is not here is a sum, and not a ratio.
+
+    def add(self, terms: Mapping[str, Term]) -> None:
+        for name, (_, (total, count)) in terms.items():
+            self.totals[name] = self.totals.get(name, 0) + _number(total)
+            if count is not None:
+                self.counts[name] = self.counts.get(name, 0) + _number(count)
+
+    def compute(self, cluster: Cluster) -> dict[str, float]:
+        local = [float(number) for number in (*self.totals.values(), *self.counts.values())]
+        numbers = iter(cluster.sum_numbers(local))
+        values = {name: next(numbers) for name in self.totals}
+        for name in self.counts:
+            values[name] /= next(numbers) or 1
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = deep_new({"totals": self.totals, "counts": self.counts}, float)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals, self.counts = state["totals"], state["counts"]
+
+
+class Meters:
+    """The loss and the metrics of one pass over the data."""
+
+    def __init__(
+        self, objective: Objective | None, metrics: Mapping[str, Function], cluster: Cluster
+    ) -> None:
+        self._objective, self._cluster = objective, cluster
+        self._names = list(metrics)
+        self._functions: dict[str, Function] = {}
+        self._stateful: dict[str, Any] = {}
+        for name, metric in metrics.items():
+            if isinstance(metric, nn.Module) and hasattr(metric, "compute"):
+                # Training and validation each need a torchmetrics object of their own.
+                self._stateful[name] = copy.deepcopy(metric).to(cluster.device)
+            else:
+                self._functions[name] = metric
+        self.reset()
+
+    def reset(self) -> None:
+        self._losses, self._metrics = Sums(), Sums()
+        for metric in self._stateful.values():
+            metric.reset()
+
+    def update(self, outputs: Any, batch: Batch, losses: Mapping[str, Term]) -> None:
+        self._losses.add(losses)
+        if not self._names:
+            return
+        outputs = deep_new(outputs, _detached)
+        functions = self._functions.items()
+        self._metrics.add({name: measure(name, f, outputs, batch) for name, f in functions})
+        for metric in self._stateful.values() if batch.samples else ():
+            metric.update(outputs, batch.targets)
+
+    def names(self) -> list[str]:
+        """The names of the loss, its terms so far, and the metrics."""
+        losses = list({"loss": 0, **self._losses.totals}) if self._objective else []
+        for name in self._names:
+            if name in losses:
+                raise ValueError(f"{name!r} names both a metric and a loss: rename one of them")
+        return losses + self._names
+
+    def compute(self) -> dict[str, float]:
+        """The values so far, over all the processes, each of which must call this."""
+        values = {}
+        if self._objective is not None:
+            terms = self._losses.compute(self._cluster)
+            values = {"loss": 0.0, **terms} | {"loss": self._objective.total(terms)}
+        functions = self._metrics.compute(self._cluster) if self._functions else {}
+        for name in self._names:
+            if name in functions:
+                values[name] = functions[name]
+            elif name in self._stateful:
+                with warnings.catch_warnings():
+                    # A process that had no samples, or has just resumed, has called no update.
+                    warnings.filterwarnings("ignore", "The ``compute`` method")
+                    values.update(_scalars(name, self._stateful[name].compute()))
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "losses": self._losses.state_dict(),
+            "metrics": self._metrics.state_dict(),
+            "torchmetrics": {name: metric.metric_state for name, metric in self._with_state()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses.load_state_dict(state["losses"])
+        self._metrics.load_state_dict(state["metrics"])
+        for name, metric in self._with_state():
+            for field, value in state["torchmetrics"].get(name, {}).items():
+                setattr(metric, field, value)
+            metric.to(self._cluster.device)
+
+    def _with_state(self) -> Iterator[tuple[str, Any]]:
+        for name, metric in self._stateful.items():
+            modules = metric.named_modules(prefix=name)
+            yield from ((path, part) for path, part in modules if hasattr(part, "metric_state"))
+
+
+def _number(value: Tensor | int) -> Tensor | float:
+    if not isinstance(value, Tensor):
+        return value
+    # MPS has no float64.
+    return value.item() if value.is_cpu or value.is_mps else value.detach().double()
+
+
+def _detached(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()
+
+
+def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
+    """Spell out a result with several numbers, such as a score per class, as `name_0`, `name_1`."""
+    value = value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(value, (Mapping, list, tuple)):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _scalars(f"{name}_{key}", item)
+    else:
+        yield name, float(value)

@@ -1,0 +1,160 @@
+"""What a user's loss and metrics are, and what each of their values stands for."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..functional import ctc_loss, losses, margin_losses, metrics
+from ..functional.tallies import Ledger, Tally
+from ..shapes.errors import ShapeError, format_shape, unknown_name
+from .batches import Batch
+
+Function = Callable[[Any, Any], Any]
+Loss = str | Function
+Metrics = Iterable[str | Function] | Mapping[str, str | Function]
+
+
+def _defined_in(*modules: ModuleType) -> dict[str, Function]:
+    return {
+        name: value
+        for module in modules
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", None) == module.__name__ and not name.startswith("_")
+    }
+
+
+LOSSES = _defined_in(losses, margin_losses, ctc_loss)
+METRICS = {**LOSSES, **_defined_in(metrics)}
+
+# Other libraries' names that are too far from ours for the nearest spelling to be right.
+_SPELLED_OUT = {
+    "mse": "mean_squared_error",
+    "mae": "mean_absolute_error",
+    "bce": "binary_cross_entropy",
+    "categorical_crossentropy": "cross_entropy",
+    "sparse_categorical_crossentropy": "cross_entropy",
+}
+
+
+class Term(NamedTuple):
+    """One batch's value of a loss or a metric, and the sum and count behind it."""
+
+    value: Tensor
+    tally: Tally
+
+
+class Objective:
+    """A loss, as named terms with weights. A lone scalar is the term "loss"."""
+
+    def __init__(self, loss: Loss, weights: Mapping[str, float] | None) -> None:
+        if isinstance(loss, Mapping):
+            raise TypeError(
+                "expected the loss to be a name or a function, got a dict\n  hint: return the dict "
+                "from a function, as in lambda outputs, targets: {'digit': ..., 'size': ...}"
+            )
+        self.function = _function("loss", loss, LOSSES)
+        self.weights = dict(weights or {})
+
+    def terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
+        with Ledger() as ledger:
+            result = self.function(outputs, batch.targets)
+        named = {"loss": result} if not isinstance(result, Mapping) else result
+        if not named or ("loss" in named and len(named) > 1):
+            raise ValueError(
+                f"the loss returned the names {list(named)}, but needs at least one term, and "
+                "'loss' is the name of their sum"
+            )
+        for name in self.weights:
+            if name not in named:
+                raise unknown_name("name in loss_weights", name, named)
+        for name, value in named.items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"expected {name!r} to be a tensor, got {type(value).__name__}")
+        return {name: _term(name, value, ledger, batch) for name, value in named.items()}
+
+    def total(self, values: Mapping[str, Any]) -> Any:
+        """The weighted sum of the terms' tensors or numbers."""
+        weights = self.weights
+        first, *rest = (weights[k] * v if k in weights else v for k, v in values.items())
+        return sum(rest, first)
+
+
+def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
+    """Call a metric that is a function."""
+    with Ledger() as ledger:
+        value = metric(outputs, batch.targets)
+    if not isinstance(value, Tensor):
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"expected {name!r} to be a number, got {type(value).__name__}")
+        value = torch.tensor(value, dtype=torch.float64)
+    return _term(name, value, ledger, batch)
+
+
+def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
+    """Look up the metrics that are given by name, and name those that are not."""
+    if isinstance(given, (Mapping, nn.ModuleDict)):
+        pairs = list(given.items())
+    else:
+        listed = [given] if isinstance(given, str) or callable(given) else given
+        pairs = [pair for metric in listed for pair in _named(metric)]
+    found: dict[str, Function] = {}
+    for name, metric in pairs:
+        if name in found or not isinstance(name, str) or name == "<lambda>":
+            raise ValueError(
+                f"each metric needs a name of its own, and {name!r} is not one\n"
+                "  hint: pass a dict, as in metrics={'top_3': ...}"
+            )
+        found[name] = _function("metric", metric, METRICS)
+    return found
+
+
+def _named(metric: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(metric, nn.ModuleDict):
+        return metric.items()
+    function = metric.func if isinstance(metric, functools.partial) else metric
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(function).__name__).lower()
+    return [(metric if isinstance(metric, str) else getattr(function, "__name__", words), metric)]
+
+
+def _function(kind: str, given: Any, known: Mapping[str, Function]) -> Function:
+    if isinstance(given, str):
+        if given not in known:
+            if given in _SPELLED_OUT:
+                raise ValueError(f"unknown {kind} {given!r}; did you mean {_SPELLED_OUT[given]!r}?")
+            raise unknown_name(kind, given, known)
+        return known[given]
+    if isinstance(given, type):
+        raise TypeError(f"expected a {kind}, got its class\n  hint: pass {given.__name__}(...)")
+    if not callable(given):
+        raise TypeError(f"expected the {kind} to be a name or a function, got {given!r}")
+    if type(given) is nn.CrossEntropyLoss:
+        # The same numbers, with the count of kept targets that exact means need.
+        options = ("weight", "ignore_index", "label_smoothing", "reduction")
+        settings = {option: getattr(given, option) for option in options}
+        return functools.partial(losses.cross_entropy, dim=1, **settings)
+    function: Function = given
+    return function
+
+
+def _term(name: str, value: Tensor, ledger: Ledger, batch: Batch) -> Term:
+    if value.ndim:
+        raise ShapeError(
+            f"expected {name!r} to be a scalar, got {format_shape(value.shape)}",
+            hint="take its mean",
+        )
+    tally = ledger.find(value)
+    if not batch.samples:
+        summed = tally is not None and tally.count is None
+        tally = Tally(torch.zeros_like(value), None if summed else 0)
+    elif tally is None:
+        # Nothing is known about this value, so it is taken for a mean over the samples.
+        wide = value.detach().to(torch.promote_types(value.dtype, torch.float32))
+        tally = Tally(wide * batch.samples, batch.samples)
+    return Term(value, tally)

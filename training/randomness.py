@@ -1,0 +1,98 @@
+"""Private streams of random numbers, which make a run a function of its seed."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+
+def derive(*parts: int | str) -> int:
+    """A 32-bit seed that depends on all of `parts`, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+class RandomStream:
+    """Inside `with`, torch, NumPy and Python draw from this stream. Outside, they are as they were.
+
+    Args:
+        seed: Where the stream starts.
+        device: An accelerator whose generator joins in.
+        own: A user's generator that joins in, and the seed that it starts from.
+    """
+
+    def __init__(
+        self,
+        seed: int,
+        device: torch.device | None = None,
+        own: tuple[torch.Generator, int] | None = None,
+    ) -> None:
+        self._device = None if device is None or device.type == "cpu" else device
+        self._own = None if own is None else own[0]
+        # All three are Mersenne Twisters: one seed would give them the same numbers.
+        self._idle: dict[str, Any] = {
+            "torch": _start(derive(seed, "torch"), "cpu"),
+            "numpy": np.random.RandomState(derive(seed, "numpy")).get_state(legacy=False),
+            "python": random.Random(derive(seed, "python")).getstate(),
+        }
+        if self._device is not None:
+            self._idle[self._device.type] = _start(derive(seed, "device"), self._device)
+        if own is not None:
+            self._idle["own"] = _start(own[1], own[0].device)
+
+    def __enter__(self) -> RandomStream:
+        self._swap()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._swap()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the generators that are now in use."""
+        state = {
+            "torch": torch.get_rng_state(),
+            "numpy": np.random.get_state(legacy=False),
+            "python": random.getstate(),
+        }
+        if device := self._device:
+            state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        if self._own is not None:
+            state["own"] = self._own.get_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        torch.set_rng_state(state["torch"])
+        np.random.set_state(state["numpy"])
+        random.setstate(state["python"])
+        if (device := self._device) and device.type in state:
+            torch.get_device_module(device).set_rng_state(state[device.type], device)
+        if self._own is not None:
+            self._own.set_state(state["own"])
+
+    def _swap(self) -> None:
+        active = self.state_dict()
+        self.load_state_dict(self._idle)
+        self._idle = active
+
+
+def isolated(items: Iterable[T], stream: RandomStream, *, chunk: int = 1) -> Iterator[T]:
+    """Iterate inside `stream`, so that the order does not depend on what else draws numbers."""
+    with stream:
+        iterator = iter(items)
+    while True:
+        with stream:
+            ready = list(itertools.islice(iterator, chunk))
+        if not ready:
+            return
+        yield from ready
+
+
+def _start(seed: int, device: torch.device | str) -> torch.Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
