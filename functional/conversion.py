@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..shapes.dims import Dim
+
 Device = torch.device | str | int | None
+DType = torch.dtype | None
 
 # The leaves, other than tensors, that stand for one.
 NUMERIC = (int, float, complex, np.ndarray, np.number, np.bool_)
 
 
-def as_tensor(value: Any, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
+def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tensor:
     """`torch.as_tensor`, which also takes any NumPy array and keeps a listed tensor's gradient.
 
     Tensors, and symbols that stand for them, pass through unless they must be cast or moved.
@@ -45,3 +48,37 @@ def _first_array(value: object) -> object:
         if (found := _first_array(item)) is not None:
             return found
     return None
+
+
+def floating(dtype: torch.dtype) -> torch.dtype:
+    """`dtype`, or torch's default float in place of an integer or bool."""
+    return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
+
+
+def common_dtype(*values: Any) -> torch.dtype:
+    """The dtype that tensors, arrays and numbers promote to. A number brings only its kind."""
+    dtype = torch.bool
+    for value in values:
+        if not is_number(value):
+            dtype = torch.promote_types(dtype, as_tensor(value).dtype)
+    numbers = [value for value in values if is_number(value)]
+    if any(isinstance(number, complex) for number in numbers):
+        return torch.promote_types(floating(dtype), torch.complex64)
+    if any(isinstance(number, float) for number in numbers):
+        return floating(dtype)
+    if dtype == torch.bool and not all(isinstance(number, bool) for number in numbers):
+        return torch.int64
+    return dtype
+
+
+def common_device(*values: Any) -> torch.device | None:
+    """The device of the first tensor among `values`, if there is one."""
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return None
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a Python number, or a size that will be one."""
+    return isinstance(value, (int, float, complex, torch.SymInt, Dim))

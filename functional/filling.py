@@ -12,29 +12,27 @@ from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape
 from .containers import deep_new
-from .conversion import NUMERIC, Device, as_tensor, is_tensor_like
+from .conversion import NUMERIC, Device, DType, as_tensor, is_tensor_like
 
 Sizes = int | Sequence[int]
 
 
-def empty(shape: Sizes, dtype: torch.dtype | None = None, *, device: Device = None) -> Tensor:
+def empty(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Allocate a tensor and leave its values unset."""
     return torch.empty(checked_shape("empty", shape), dtype=dtype, device=device)
 
 
-def zeros(shape: Sizes, dtype: torch.dtype | None = None, *, device: Device = None) -> Tensor:
+def zeros(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make a tensor of zeros."""
     return torch.zeros(checked_shape("zeros", shape), dtype=dtype, device=device)
 
 
-def ones(shape: Sizes, dtype: torch.dtype | None = None, *, device: Device = None) -> Tensor:
+def ones(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make a tensor of ones."""
     return torch.ones(checked_shape("ones", shape), dtype=dtype, device=device)
 
 
-def full(
-    shape: Sizes, fill_value: Any, dtype: torch.dtype | None = None, *, device: Device = None
-) -> Tensor:
+def full(shape: Sizes, fill_value: Any, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make a tensor filled with a number, or with a tensor that broadcasts to `shape`.
 
     The default dtype is that of `fill_value`, and gradients reach it.
@@ -49,7 +47,7 @@ def full(
 
 def empty_like(
     tree: Any,
-    dtype: torch.dtype | None = None,
+    dtype: DType = None,
     *,
     shape: Sizes | None = None,
     device: Device = None,
@@ -60,7 +58,7 @@ def empty_like(
 
 def zeros_like(
     tree: Any,
-    dtype: torch.dtype | None = None,
+    dtype: DType = None,
     *,
     shape: Sizes | None = None,
     device: Device = None,
@@ -79,7 +77,7 @@ def zeros_like(
 
 def ones_like(
     tree: Any,
-    dtype: torch.dtype | None = None,
+    dtype: DType = None,
     *,
     shape: Sizes | None = None,
     device: Device = None,
@@ -91,7 +89,7 @@ def ones_like(
 def full_like(
     tree: Any,
     fill_value: Any,
-    dtype: torch.dtype | None = None,
+    dtype: DType = None,
     *,
     shape: Sizes | None = None,
     device: Device = None,
@@ -134,7 +132,7 @@ def _plain_size(who: str, size: Any) -> Any:
 
 
 def _full(
-    who: str, shape: tuple[int, ...], fill_value: Any, dtype: torch.dtype | None, device: Device
+    who: str, shape: tuple[int, ...], fill_value: Any, dtype: DType, device: Device
 ) -> Tensor:
     if type(fill_value) in (bool, int, float, complex):
         return torch.full(shape, fill_value, dtype=dtype, device=device)
@@ -150,7 +148,7 @@ def _like(
     who: str,
     make: Callable[..., Tensor],
     tree: Any,
-    dtype: torch.dtype | None,
+    dtype: DType,
     shape: Sizes | None,
     device: Device,
 ) -> Any:

@@ -1,0 +1,182 @@
+"""Presents a call on containers to `torch.func` as one from tensors to tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..shapes.compiling import with_own_code
+from ..shapes.errors import ShapeError, format_dtype, format_shape
+from .containers import Structure, deep_flatten, deep_merge, deep_unflatten
+from .conversion import NUMERIC, as_tensor, floating
+from .isolation import call_isolated
+from .nodes import Path, format_path
+
+Argnums = int | Sequence[int]
+Tensors = tuple[Tensor, ...]
+Result = TypeVar("Result")
+
+
+def checked_argnums(argnums: Argnums, count: int) -> list[int]:
+    """List the indices in `argnums`, each of which must be one of `count` arguments."""
+    indices = list(argnums) if isinstance(argnums, (tuple, list, range)) else [argnums]
+    for index in indices:
+        if not isinstance(index, int) or isinstance(index, bool):
+            raise TypeError(f"argnums must be an integer or a sequence of them, got {argnums!r}")
+        if not 0 <= index < count:
+            arguments = f"{count} positional argument{'' if count == 1 else 's'}"
+            raise ValueError(f"argnums {index} is out of range for a call with {arguments}")
+    return indices
+
+
+def select_gradients_by_argnums(gradients: Any, args: Sequence[Any], argnums: Argnums) -> Any:
+    """Pick out the gradients that `argnums` asks for: one for an int, a tuple for a sequence.
+
+    Args:
+        gradients: One gradient for each of `args`. With one argument, that argument's, unwrapped.
+        args: The function's positional arguments.
+        argnums: Indices into `args`. One that is negative or too large is a `ValueError`.
+
+    Example:
+        >>> F.select_gradients_by_argnums(("dx", "dy"), ("x", "y"), [1])
+        ('dy',)
+    """
+    indices = checked_argnums(argnums, len(args))
+    each = (gradients,) if len(args) == 1 else gradients
+    if len(each) != len(args):
+        raise ValueError(f"expected a gradient for each of {len(args)} arguments, got {len(each)}")
+    return each[argnums] if isinstance(argnums, int) else tuple([each[i] for i in indices])
+
+
+class FlatCall:
+    """A call of `fn`, as a function of the leaves of the arguments that `argnums` picks.
+
+    `run` returns the output's leaves, as floats, and every tensor that must only be carried out
+    of the transform. It remembers the containers, so that the other methods can rebuild them.
+
+    Attributes:
+        primals: The leaves to differentiate with respect to.
+    """
+
+    output_structure: Structure
+    _carried: tuple[dict[Path, Any], Structure]
+
+    def __init__(
+        self,
+        who: str,
+        fn: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        argnums: Argnums,
+        has_aux: bool,
+        *,
+        fused: bool = False,
+        check_output: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.who, self.fn, self.args, self.kwargs = who, fn, args, kwargs
+        self.argnums, self.has_aux = argnums, has_aux
+        self.fused, self.check_output = fused, check_output
+
+        chosen = {index: args[index] for index in checked_argnums(argnums, len(args))}
+        leaves, self._chosen = deep_flatten(chosen)
+        if not leaves:
+            raise ValueError(f"{who}: argnums {argnums} picks nothing to differentiate")
+        self.primals = tuple([self._primal(path, leaf) for path, leaf in leaves.items()])
+
+    def run(self, *primals: Tensor) -> tuple[Tensors, Tensors]:
+        chosen = deep_unflatten(self._chosen, primals)
+        args = [chosen.get(index, arg) for index, arg in enumerate(self.args)]
+        output, aux = call_isolated(self.fn, args, self.kwargs, fused=self.fused), None
+        if self.has_aux:
+            if not isinstance(output, (tuple, list)) or len(output) != 2:
+                got = type(output).__name__
+                got += f" of length {len(output)}" if isinstance(output, (tuple, list)) else ""
+                raise ValueError(f"{self.who}: has_aux needs a pair (output, aux), got {got}")
+            output, aux = output
+        if self.check_output is not None:
+            self.check_output(output)
+
+        leaves, self.output_structure = deep_flatten(output)
+        if not leaves:
+            raise ValueError(f"{self.who}: the function returned nothing to differentiate")
+        self._carried = deep_flatten((output, aux))
+        carried = [leaf for leaf in self._carried[0].values() if isinstance(leaf, Tensor)]
+        return tuple([self._output(path, leaf) for path, leaf in leaves.items()]), tuple(carried)
+
+    def pushforward(self) -> Callable[[Tensors], tuple[Tensors, Tensors]]:
+        """Make the function from tangents to the output's tangents and the carried tensors."""
+        if not torch.compiler.is_compiling():
+            return lambda tangents: torch.func.jvp(self.run, self.primals, tangents, has_aux=True)[
+                1:
+            ]
+        # The compiler fails on forward mode through batch norm. A pullback is linear, so its own
+        # pullback is the same map, and the compiler drops the work that this detour adds.
+        outputs, pullback, carried = torch.func.vjp(self.run, *self.primals, has_aux=True)
+        transposed = torch.func.vjp(pullback, tuple([torch.zeros_like(x) for x in outputs]))[1]
+        return lambda tangents: (transposed(tangents)[0], carried)
+
+    def output_and_aux(self, carried: Tensors) -> tuple[Any, Any]:
+        """Rebuild what the function returned around the tensors that the transform carried out."""
+        leaves, structure = self._carried
+        tensors = iter(carried)
+        restored = [next(tensors) if isinstance(x, Tensor) else x for x in leaves.values()]
+        output, aux = deep_unflatten(structure, restored)
+        return output, aux
+
+    def per_argument(self, leaves: Iterable[Tensor]) -> Any:
+        """Arrange one tensor for each primal as `argnums` asks."""
+        chosen = deep_unflatten(self._chosen, leaves)
+        each = [chosen.get(index) for index in range(len(self.args))]
+        gradients = each[0] if len(each) == 1 else each
+        return select_gradients_by_argnums(gradients, self.args, self.argnums)
+
+    def directions(self, kind: str, given: Any, tree: Any, likes: Tensors) -> Tensors:
+        """Flatten tangents or cotangents in the order of `tree`, whose leaves became `likes`."""
+        leaves = deep_flatten(deep_merge(tree, given, lambda _, direction: direction))[0]
+        directions = []
+        for (path, leaf), like in zip(leaves.items(), likes, strict=True):
+            direction = as_tensor(leaf, dtype=like.dtype, device=like.device)
+            if direction.shape != like.shape:
+                wanted, got = format_shape(like.shape), format_shape(direction.shape)
+                fact = f"expected a {kind} of shape {wanted}{at(path)}, got {got}"
+                raise ShapeError(fact, who=self.who)
+            directions.append(direction)
+        return tuple(directions)
+
+    def _primal(self, path: Path, leaf: Any) -> Tensor:
+        got = type(leaf).__name__
+        if isinstance(leaf, (Tensor, *NUMERIC)):
+            tensor = as_tensor(leaf)
+            if tensor.dtype == floating(tensor.dtype):
+                return tensor
+            got = format_dtype(tensor.dtype)
+        raise TypeError(
+            f"{self.who}: argument {path[0]}{at(path[1:])} is {got}, "
+            "but only floating values can be differentiated"
+        )
+
+    def _output(self, path: Path, leaf: Any) -> Tensor:
+        if not isinstance(leaf, (Tensor, *NUMERIC)):
+            raise TypeError(
+                f"{self.who}: the output{at(path)} is {type(leaf).__name__}, not a tensor; "
+                "return it as aux, with has_aux=True"
+            )
+        tensor = as_tensor(leaf)
+        return tensor.to(floating(tensor.dtype))
+
+
+def at(path: Path) -> str:
+    """Say where in a container a leaf is, or nothing if it stands alone."""
+    return f" at {format_path(path)}" if path else ""
+
+
+def transformed(who: str, fn: object, call: Callable[..., Result]) -> Callable[..., Result]:
+    """Name `call` after the transform that made it and the function it transforms."""
+    if not callable(fn):
+        raise TypeError(f"{who}: expected a function or a module, got {type(fn).__name__}")
+    if torch.compiler.is_compiling():
+        return call
+    return with_own_code(call, f"{who}_of_{getattr(fn, '__name__', type(fn).__name__)}")

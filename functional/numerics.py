@@ -1,0 +1,242 @@
+"""Small numerical functions that stay exact, in value and gradient, where the obvious code fails.
+
+They take tensors, arrays, lists and numbers. Integers give torch's default float. Half precision is
+computed in float32 and returned in its own dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..shapes.broadcasting import broadcast
+from ..shapes.errors import ShapeError, format_shape
+from ..shapes.spec import Spec
+from .axes import Dims, reduced_axes, reduced_shape
+from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
+from .operation import operation
+
+_LOG2_E = math.log2(math.e)
+
+
+def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
+    x = as_tensor(x)
+    return Spec(reduced_shape(x.shape, dim, keepdim), floating(x.dtype))
+
+
+@operation(_reduction)
+def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Compute `log(sum(exp(x)))` without overflow.
+
+    Unlike torch's, a slice that is all `-inf` has gradient 0, not NaN.
+
+    Args:
+        x: The values.
+        dim: The axes to reduce: `None` for all, `()` for none.
+        keepdim: Whether reduced axes stay, with size 1.
+
+    Example:
+        >>> F.logsumexp(torch.tensor([1000.0, 1000.0]))
+        tensor(1000.6932)
+    """
+    values, dtype = _widened(x)
+    axes = reduced_axes(dim, values.shape)
+    if not axes:
+        return values.to(dtype, copy=True)
+    if values.numel() == 0 or values.is_complex():
+        return torch.logsumexp(values, axes, keepdim).to(dtype)
+
+    # The result does not depend on the shift, so no gradient need flow through it.
+    peak = values.detach().amax(axes, keepdim=True)
+    # Nearly all the time goes on the exponential, and on a CPU base 2 takes half as long.
+    total = (values - peak.nan_to_num()).mul_(_LOG2_E).exp2_().sum(axes, keepdim=True)
+    result = _zeros_to_ones(total).log() + peak
+    return (result if keepdim else result.squeeze(axes)).to(dtype)
+
+
+def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
+    mean = _reduction(x, dim, keepdim)
+    return mean, Spec(mean.shape, mean.dtype.to_real() if mean.dtype.is_complex else mean.dtype)
+
+
+@operation(_moments)
+def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Tensor, Tensor]:
+    """Compute the mean and the population variance (over `n`, where torch's is over `n - 1`).
+
+    The variance is never negative, and survives a mean far larger than the spread. `dim` and
+    `keepdim` are as in `logsumexp`, but reduced axes stay by default, ready for `normalize`.
+
+    Example:
+        >>> F.mean_and_variance(torch.tensor([10000.0, 10001.0, 10002.0]))
+        (tensor([10001.]), tensor([0.6667]))
+    """
+    values, dtype = _widened(x)
+    axes = reduced_axes(dim, values.shape)
+    if not axes:  # torch would reduce every axis, so give it one of size 1.
+        values, axes, keepdim = values.unsqueeze(0), [0], False
+    mean = values.mean(axes, keepdim=True)
+    deviation = (values - mean).abs() if dtype.is_complex else values - mean
+    variance = deviation.pow_(2).mean(axes, keepdim=keepdim)
+    mean = mean if keepdim else mean.squeeze(axes)
+    return mean.to(dtype), variance if dtype.is_complex else variance.to(dtype)
+
+
+def _normalized(
+    x: Any,
+    mean: Any = None,
+    variance: Any = None,
+    gamma: Any = None,
+    bias: Any = None,
+    *,
+    eps: float = 1e-6,
+    **torch_options: Any,
+) -> Spec:
+    like_p_and_dim = (
+        isinstance(mean, (int, float))
+        and isinstance(variance, (int, tuple))
+        and (mean in (1, 2, math.inf) or (isinstance(variance, int) and variance < 0))
+    )
+    if mean is None or variance is None or torch_options or like_p_and_dim:
+        raise TypeError(
+            "normalize: expected (x, mean, variance, gamma, bias, eps=), with a variance that is a "
+            "tensor or a float; for torch's normalize(x, p, dim), use l2_normalize(x, dim)"
+        )
+    x = as_tensor(x)
+    for name, value in (("mean", mean), ("variance", variance), ("gamma", gamma), ("bias", bias)):
+        if value is None or is_number(value):
+            continue
+        value = as_tensor(value)
+        if broadcast(x, value) != tuple(x.shape):
+            shapes = f"{format_shape(value.shape)} would enlarge x, {format_shape(x.shape)}"
+            raise ShapeError(f"{name} of shape {shapes}")
+    return Spec(x.shape, floating(x.dtype))
+
+
+@operation(_normalized)
+def normalize(
+    x: Any, mean: Any, variance: Any, gamma: Any = None, bias: Any = None, *, eps: float = 1e-6
+) -> Tensor:
+    """Compute `(x - mean) / sqrt(variance + eps) * gamma + bias`, in the shape and dtype of `x`.
+
+    This is not `torch.nn.functional.normalize`: that one is `l2_normalize`.
+
+    Example:
+        >>> x = torch.tensor([1.0, 3.0])
+        >>> F.normalize(x, *F.mean_and_variance(x), gamma=2.0)
+        tensor([-2.0000,  2.0000])
+    """
+    values, dtype = _widened(x)
+
+    def cast(value: Any) -> Tensor:
+        return as_tensor(value, dtype=values.dtype, device=values.device)
+
+    scale = (cast(variance) + eps).rsqrt()
+    result = (values - cast(mean)) * (scale if gamma is None else scale * cast(gamma))
+    return (result if bias is None else result + cast(bias)).to(dtype)
+
+
+def _along(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Spec:
+    x = as_tensor(x)
+    reduced_axes(dim, x.shape)
+    return Spec(x.shape, floating(x.dtype))
+
+
+@operation(_along)
+def l2_normalize(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Tensor:
+    """Divide by the Euclidean norm along `dim`, or by `eps` if that is larger.
+
+    Large values do not overflow, and zeros stay zeros with a finite gradient. The default axis is
+    the last, where torch's is 1.
+
+    Example:
+        >>> F.l2_normalize(torch.tensor([[3e30, 4e30], [0.0, 0.0]]))
+        tensor([[0.6000, 0.8000],
+                [0.0000, 0.0000]])
+    """
+    values, dtype = _widened(x)
+    shape, axes = values.shape, reduced_axes(dim, values.shape)
+    if values.numel() == 0:
+        return values.to(dtype, copy=True)
+    if not axes:
+        values, axes = values.unsqueeze(0), [0]
+    peak = _zeros_to_ones(values.detach().abs().amax(axes, keepdim=True))
+    scaled = values / peak
+    squares = (scaled * scaled.conj()).real.sum(axes, keepdim=True)
+    norm = torch.maximum(_zeros_to_ones(squares).sqrt(), torch.full_like(peak, eps) / peak)
+    return (scaled / norm).reshape(shape).to(dtype)
+
+
+def _pointwise(*args: Any, **kwargs: Any) -> Spec:
+    values = [*args, *kwargs.values()]
+    shape = broadcast(*[as_tensor(value) for value in values if not is_number(value)])
+    return Spec(shape, floating(common_dtype(*values)))
+
+
+@operation(_pointwise)
+def xlogy(x: Any, y: Any) -> Tensor:
+    """Compute `x * log(y)`, which is 0 wherever `x` is, with finite gradients there.
+
+    Example:
+        >>> F.xlogy(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 10.0]))
+        tensor([0.0000, 4.6052])
+    """
+    dtype, device = floating(common_dtype(x, y)), common_device(x, y)
+    x, y = as_tensor(x, dtype=dtype, device=device), as_tensor(y, dtype=dtype, device=device)
+    # Elsewhere y stays, so that at x = 0 the slope in x is still log(y).
+    undefined = (x == 0) & ((y <= 0) | (y == math.inf))
+    return torch.xlogy(x, torch.where(undefined, 1.0, y))
+
+
+@operation(_pointwise)
+def reciprocal(x: Any) -> Tensor:
+    """Compute `1 / x`.
+
+    Example:
+        >>> F.reciprocal(torch.tensor([2, 4]))
+        tensor([0.5000, 0.2500])
+    """
+    return as_tensor(x).reciprocal()
+
+
+def _one_element(value: Any) -> Spec:
+    if _is_array(value):
+        shape = as_tensor(value).shape
+        if any(size != 1 for size in shape):
+            fact = f"expected one element, got shape {format_shape(shape)}"
+            raise ShapeError(fact, hint="reduce it with .any() or .all()")
+    return Spec((), torch.bool)
+
+
+@operation(_one_element)
+def to_predicate(value: Any) -> Tensor:
+    """Give the truth of a Python value, or of a one-element tensor or list, as a scalar tensor.
+
+    A tensor is never read, so this causes no synchronization and no graph break.
+
+    Example:
+        >>> F.to_predicate(0), F.to_predicate(torch.tensor([0.5]))
+        (tensor(False), tensor(True))
+    """
+    return as_tensor(value).reshape(()).bool() if _is_array(value) else torch.tensor(bool(value))
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return len(value) > 0
+    return not is_number(value) and (is_tensor_like(value) or isinstance(value, np.ndarray))
+
+
+def _widened(x: Any) -> tuple[Tensor, torch.dtype]:
+    """`x` in float32 or wider, and the dtype that results should have."""
+    tensor = as_tensor(x)
+    dtype = floating(tensor.dtype)
+    return tensor.to(torch.promote_types(dtype, torch.float32)), dtype
+
+
+def _zeros_to_ones(x: Tensor) -> Tensor:
+    """Make a logarithm, root or divisor safe. Masking afterwards would leave NaN gradients."""
+    return x.masked_fill(x == 0, 1.0)
