@@ -23,6 +23,7 @@ from .explaining import explain, wrong_dtype
 from .matching import Shape, Sizes, match
 from .names import announce, listeners
 from .patterns import PatternLike, parse
+from .remembering import remembering
 from .requirements import agree, at_least, divisible, required_of
 from .spec import Spec
 
@@ -46,6 +47,7 @@ def _assertion(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(with_own_code(check, name)))
 
 
+@remembering
 @_assertion
 def assert_shape(
     x: Any, pattern: PatternLike, *, caller: str | None = None, name: str | None = None

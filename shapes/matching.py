@@ -21,8 +21,13 @@ class Mismatch(NamedTuple):
     expected: Any = None
 
 
-def match(shapes: Sequence[Shape], patterns: Sequence[Pattern], sizes: Sizes) -> Mismatch | None:
-    """Bind the patterns' names in `sizes`, which may hold some already. Builds no strings."""
+def match(
+    shapes: Sequence[Shape], patterns: Sequence[Pattern], sizes: Sizes, *, partial: bool = False
+) -> Mismatch | None:
+    """Bind the patterns' names in `sizes`, which may hold some already. Builds no strings.
+
+    With `partial`, more shapes are to come, so a formula whose names are still unknown passes.
+    """
     waiting = []
     for item, (shape, pattern) in enumerate(zip(shapes, patterns, strict=True)):
         spare = len(shape) - len(pattern.axes)
@@ -48,7 +53,7 @@ def match(shapes: Sequence[Shape], patterns: Sequence[Pattern], sizes: Sizes) ->
                 elif term.size is not None and not agree(term.size, size):
                     return Mismatch(item, axis, term, term.size)
             axis += 1
-    return _match_formulas(waiting, sizes) if waiting else None
+    return _match_formulas(waiting, sizes, partial) if waiting else None
 
 
 def _runs_agree(bound: Any, run: Shape) -> bool:
@@ -57,7 +62,9 @@ def _runs_agree(bound: Any, run: Shape) -> bool:
     return all(agree(a, b) for a, b in zip(bound, run, strict=True))
 
 
-def _match_formulas(waiting: list[tuple[int, int, Axis, Any]], sizes: Sizes) -> Mismatch | None:
+def _match_formulas(
+    waiting: list[tuple[int, int, Axis, Any]], sizes: Sizes, partial: bool
+) -> Mismatch | None:
     """Check each formula once its names are known, solving for a name where that is certain."""
     while waiting:
         left = []
@@ -75,6 +82,8 @@ def _match_formulas(waiting: list[tuple[int, int, Axis, Any]], sizes: Sizes) -> 
             else:
                 left.append((item, axis, term, size))
         if len(left) == len(waiting):
+            if partial:
+                return None
             term = left[0][2]
             missing = " and ".join(sorted({n for n in names_of(term.size) if n not in sizes}))
             raise ValueError(f"{term.text} does not determine {missing}, and no other axis does")
