@@ -98,6 +98,11 @@ def root(x: Tensor) -> Tensor:
     return x.clamp(min=torch.finfo(x.dtype).tiny).sqrt()
 
 
+def floored(x: Tensor, floor: Scalar) -> Tensor:
+    """Raise `x` to at least `floor`, which unlike a bound of `clamp` may be on the CPU."""
+    return torch.maximum(x, floor) if isinstance(floor, Tensor) else x.clamp(min=floor)
+
+
 def root_mean_square(x: Tensor) -> Tensor:
     return root(x.square().mean())
 

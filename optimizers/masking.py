@@ -172,6 +172,8 @@ def _labels(who: str, labels: Any, tree: Any) -> dict[Path, Any]:
 def _only(tree: Any, paths: Iterable[Path]) -> Any:
     leaves, structure = deep_flatten(tree)
     kept = dict.fromkeys(paths)
+    if () in leaves and not kept:
+        return ()  # A bare `None` would read as "no params were given".
     return deep_unflatten(structure, [x if path in kept else None for path, x in leaves.items()])
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .base import GradientTransformation
 from .leafwise import FactoredState, MomentsState, absent, blend, filled, leafwise, momentum
-from .leaves import Scalar, root
+from .leaves import Scalar, floored, root
 from .plain import each_update
 from .recipes import recorded
 
@@ -35,8 +35,8 @@ _PRESETS = {
 _PRECONDITIONERS: dict[str, Callable[[Tensor, Any], Tensor]] = {
     "frobenius": lambda x, eps: x / (torch.linalg.vector_norm(x) + eps),
     "spectral": lambda x, eps: x / (torch.linalg.matrix_norm(x, 2) + eps),
-    "aol": lambda x, eps: x / (x @ x.T).abs().sum(1, keepdim=True).clamp(min=eps).sqrt(),
-    "schatten": lambda x, eps: x / torch.linalg.vector_norm(x @ x.T).clamp(min=eps).sqrt(),
+    "aol": lambda x, eps: x / floored((x @ x.T).abs().sum(1, keepdim=True), eps).sqrt(),
+    "schatten": lambda x, eps: x / floored(torch.linalg.vector_norm(x @ x.T), eps).sqrt(),
 }
 
 

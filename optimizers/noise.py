@@ -12,6 +12,7 @@ from ..functional.containers import deep_flatten, deep_unflatten
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, widen, zero_count
 from .recipes import recorded
+from .sharding import placed_like
 
 _WORD = 2**32 - 1
 
@@ -54,7 +55,7 @@ def add_noise(
             gradient, place = as_tensor(leaf), 0
             for character in "/".join([f"{part}" for part in path]):
                 place = _mix(place + ord(character))
-            noise = _normal(_mix(stream ^ place), widen(gradient))
+            noise = placed_like(_normal(_mix(stream ^ place), widen(gradient)), gradient)
             results.append((gradient + deviation * noise).to(gradient.dtype))
         return deep_unflatten(structure, results), AddNoiseState(count, state.rng_key)
 

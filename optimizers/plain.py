@@ -11,6 +11,7 @@ from torch import Tensor
 from .base import EmptyState, GradientTransformation, no_state
 from .leaves import (
     Scalar,
+    floored,
     joint_norm,
     map_updates,
     map_with_params,
@@ -96,8 +97,8 @@ def scale_by_trust_ratio(
     """
 
     def rescale(update: Tensor, param: Tensor) -> Tensor:
-        update_norm = torch.linalg.vector_norm(update).clamp(min=min_norm)
-        param_norm = torch.linalg.vector_norm(param).clamp(min=min_norm)
+        update_norm = floored(torch.linalg.vector_norm(update), min_norm)
+        param_norm = floored(torch.linalg.vector_norm(param), min_norm)
         zero = (update_norm == 0) | (param_norm == 0)
         ratio = trust_coefficient * param_norm / torch.where(zero, 1.0, update_norm + eps)
         return update * torch.where(zero, 1.0, ratio)
@@ -110,7 +111,7 @@ def scale_by_param_block_rms(min_scale: Scalar = 1e-3) -> GradientTransformation
     """Scale each update by its parameter's root mean square, or by `min_scale` if that is more."""
     return each_pair(
         "scale_by_param_block_rms",
-        lambda update, param: update * root_mean_square(param).clamp(min=min_scale),
+        lambda update, param: update * floored(root_mean_square(param), min_scale),
     )
 
 
@@ -133,7 +134,9 @@ def centralize() -> GradientTransformation:
 @recorded
 def clip(max_delta: Scalar) -> GradientTransformation:
     """Clip each element to `[-max_delta, max_delta]`."""
-    return each_update(lambda update: update.clamp(min=-max_delta).clamp(max=max_delta))
+    if isinstance(max_delta, Tensor):
+        return each_update(lambda update: update.maximum(-max_delta).minimum(max_delta))
+    return each_update(lambda update: update.clamp(-max_delta, max_delta))
 
 
 @recorded

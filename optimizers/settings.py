@@ -8,7 +8,7 @@ from typing import Any
 from .base import GradientTransformation
 from .combining import chain
 from .moments import trace
-from .plain import centralize, clip, clip_by_block_rms, clip_by_global_norm, scale
+from .plain import centralize, clip, clip_by_block_rms, clip_by_global_norm, identity, scale
 from .recipes import arguments, maker, remake, steps
 from .schedules import Schedule, value_at
 
@@ -80,8 +80,7 @@ class Settings:
         if self._rate_owner is not None:
             changes[self._rate_owner]["learning_rate"] = rate
         parts = map(remake, self._parts, changes)
-        multiplied = self._rate_owner is None and rate != 1
-        return chain(*parts, scale(rate)) if multiplied else chain(*parts)
+        return chain(*parts, scale(rate) if self._rate_owner is None and rate != 1 else identity())
 
     def complete(self, group: Group) -> None:
         """Check a new group's own entries, and give it its first scheduled rate."""

@@ -159,7 +159,7 @@ class Stepper:
                         value = placed_like(value, stored[owner][name])
                     stored[owner][name] = value
             for param, update in moves:
-                param.add_(update)
+                param.add_(placed_like(update, param) if update.ndim else update)
 
 
 def _widened(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
