@@ -105,7 +105,7 @@ class Saver(Callback):
             "data": loop.source.layout,
             "history": run.history.epochs,
             "model": run.model.state_dict(),
-            "optimizer_class": type(run.optimizer).__name__,
+            "optimizer_kind": _kind(run.optimizer),
             "optimizer": run.optimizer.state_dict(),
             "scaler": loop.stepper.scaler.state_dict(),
             "callbacks": {name: state for name, state in states.items() if state},
@@ -119,6 +119,7 @@ class Saver(Callback):
         own = saved.own(run.rank) if saved.processes == loop.cluster.size else None
         with saved.reading():
             faults = list(self._mismatches(state))
+            optimizer = state["optimizer"]
             counters = int(state["epoch"]), int(state["step"]), int(state["batch"])
             history, scaler, callbacks = (
                 History(state["history"]),
@@ -133,7 +134,7 @@ class Saver(Callback):
                 "\n  ".join([f"the checkpoint {saved.path} is of another run:", *shown])
             )
 
-        run.optimizer.load_state_dict(state["optimizer"])
+        run.optimizer.load_state_dict(optimizer)
         run.model.load_state_dict(state["model"])
         if scaler:
             loop.stepper.scaler.load_state_dict(scaler)
@@ -151,8 +152,8 @@ class Saver(Callback):
                 yield f"{name} is only in the {'checkpoint' if name in saved else 'model'}"
             elif (old := _shape(saved[name])) != (new := _shape(current[name])):
                 yield f"{name} is {old} in the checkpoint and {new} in the model"
-        if (old := state["optimizer_class"]) != (new := type(run.optimizer).__name__):
-            yield f"the optimizer was {old} and is now {new}"
+        if (old := state["optimizer_kind"]) != (new := _kind(run.optimizer)):
+            yield f"the optimizer was {old!r} and is now {new!r}"
         if state["batch"] and state["data"] != layout:
             yield f"it stopped within an epoch of {state['data']}, and the data is now {layout}"
 
@@ -162,6 +163,10 @@ class Saver(Callback):
             kind = type(callback).__name__
             yield f"{kind}_{seen[kind]}", callback
             seen[kind] += 1
+
+
+def _kind(optimizer: Any) -> str:
+    return "transformation" if hasattr(optimizer, "transformation") else type(optimizer).__name__
 
 
 def _shape(value: Any) -> str:

@@ -97,6 +97,10 @@ def fit(
     require_count("epochs", epochs, least=0)
     require_count("accumulate", accumulate)
     require_choice("strategy", strategy, ("ddp", "fsdp"))
+    if not isinstance(compile, (bool, Mapping)):
+        raise TypeError(
+            f"compile is True, False or a dict of torch.compile's options, got {compile!r}"
+        )
     if isinstance(data, Iterator) or isinstance(validation, Iterator):
         raise TypeError(
             "fit reads its data more than once, which an iterator does not allow\n"
