@@ -1,7 +1,10 @@
 """Neural-network layers for PyTorch that report a shape mistake at the line that made it."""
 
-from . import functional, initializers, layers, optimizers, shapes
+from . import functional, initializers, layers, optimizers, shapes, training
+from .debug import watch
+from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
 from .shapes import (
+    Shape,
     ShapeError,
     Spec,
     assert_broadcastable,
@@ -14,11 +17,21 @@ from .shapes import (
     assert_rank,
     assert_shape,
     assert_shapes,
+    checked,
+    checks,
 )
+from .training import evaluate, fit, predict
 
 __all__ = [
+    "Input",
+    "Layer",
+    "Model",
+    "Sequential",
+    "Shape",
     "ShapeError",
     "Spec",
+    "Symbol",
+    "Weight",
     "assert_broadcastable",
     "assert_divisible",
     "assert_dtype",
@@ -29,9 +42,18 @@ __all__ = [
     "assert_rank",
     "assert_shape",
     "assert_shapes",
+    "build",
+    "checked",
+    "checks",
+    "evaluate",
+    "fit",
     "functional",
+    "initialize",
     "initializers",
     "layers",
     "optimizers",
+    "predict",
     "shapes",
+    "training",
+    "watch",
 ]

@@ -1,5 +1,27 @@
 """Pure functions on tensors and on nested containers of them."""
 
+from .activations import (
+    celu,
+    elu,
+    exp,
+    gelu,
+    hard_sigmoid,
+    hard_silu,
+    hard_tanh,
+    leaky_relu,
+    log_sigmoid,
+    log_softmax,
+    mish,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
+    softsign,
+    tanh,
+)
 from .containers import (
     Structure,
     deep_flatten,
@@ -10,7 +32,9 @@ from .containers import (
     deep_reduce,
     deep_unflatten,
 )
+from .convolution import conv
 from .ctc_loss import ctc
+from .dropout import dropout
 from .filling import (
     empty,
     empty_like,
@@ -22,6 +46,18 @@ from .filling import (
     zeros,
     zeros_like,
 )
+from .flat_call import select_gradients_by_argnums
+from .gradients import (
+    create_ones_like_cotangent,
+    grad,
+    jvp,
+    validate_scalar_output,
+    value_and_grad,
+    vjp,
+)
+from .isolation import as_function
+from .jacobians import hessian, jacfwd, jacrev
+from .linear import dense, embedding
 from .losses import (
     binary_cross_entropy,
     cosine_similarity_loss,
@@ -34,6 +70,8 @@ from .losses import (
     poisson,
 )
 from .margin_losses import categorical_hinge, hinge, margin_ranking, soft_margin
+from .matrices import diag, diagflat, eye, identity, tri, tril, triu
+from .memory import as_contiguous, ascontiguousarray, copy, empty_reduced, from_data, required_bytes
 from .metrics import (
     accuracy,
     false_negatives,
@@ -46,17 +84,41 @@ from .metrics import (
     true_negatives,
     true_positives,
 )
+from .normalization import batch_norm, layer_norm
+from .numerics import (
+    l2_normalize,
+    logsumexp,
+    mean_and_variance,
+    normalize,
+    reciprocal,
+    to_predicate,
+    xlogy,
+)
 from .operation import operation
+from .pooling import avg_pool, global_avg_pool, max_pool
+from .ranges import arange, linspace, meshgrid
+from .reshaping import concatenate, flatten, reshape
 from .tree_checks import assert_trees_close, assert_trees_equal_shapes
 
 __all__ = [
     "Structure",
     "accuracy",
+    "arange",
+    "as_contiguous",
+    "as_function",
+    "ascontiguousarray",
     "assert_trees_close",
     "assert_trees_equal_shapes",
+    "avg_pool",
+    "batch_norm",
     "binary_cross_entropy",
     "categorical_hinge",
+    "celu",
+    "concatenate",
+    "conv",
+    "copy",
     "cosine_similarity_loss",
+    "create_ones_like_cotangent",
     "cross_entropy",
     "ctc",
     "deep_flatten",
@@ -66,32 +128,87 @@ __all__ = [
     "deep_new",
     "deep_reduce",
     "deep_unflatten",
+    "dense",
+    "diag",
+    "diagflat",
+    "dropout",
+    "elu",
+    "embedding",
     "empty",
     "empty_like",
+    "empty_reduced",
+    "exp",
+    "eye",
     "false_negatives",
     "false_positives",
+    "flatten",
+    "from_data",
     "full",
     "full_like",
     "fulls_like",
+    "gelu",
+    "global_avg_pool",
+    "grad",
+    "hard_sigmoid",
+    "hard_silu",
+    "hard_tanh",
+    "hessian",
     "hinge",
     "huber",
+    "identity",
+    "jacfwd",
+    "jacrev",
+    "jvp",
     "kl_divergence",
+    "l2_normalize",
+    "layer_norm",
+    "leaky_relu",
+    "linspace",
     "log_cosh",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
     "margin_ranking",
+    "max_pool",
     "mean_absolute_error",
+    "mean_and_variance",
     "mean_squared_error",
+    "meshgrid",
+    "mish",
+    "normalize",
     "ones",
     "ones_like",
     "operation",
     "poisson",
     "precision",
     "recall",
+    "reciprocal",
+    "relu",
+    "relu6",
+    "required_bytes",
+    "reshape",
+    "select_gradients_by_argnums",
+    "selu",
     "sensitivity",
+    "sigmoid",
+    "silu",
     "soft_margin",
+    "softmax",
+    "softplus",
+    "softsign",
     "specificity",
+    "tanh",
+    "to_predicate",
     "top_k_accuracy",
+    "tri",
+    "tril",
+    "triu",
     "true_negatives",
     "true_positives",
+    "validate_scalar_output",
+    "value_and_grad",
+    "vjp",
+    "xlogy",
     "zeros",
     "zeros_like",
 ]

@@ -1,1 +1,22 @@
 """Symbols, the layer base class, models and building."""
+
+from .allocation import initialize
+from .building import build
+from .inputs import Input
+from .layer import Layer
+from .model import Model, Sequential
+from .symbol import Symbol
+from .weight import Weight
+from .wrap import Wrap
+
+__all__ = [
+    "Input",
+    "Layer",
+    "Model",
+    "Sequential",
+    "Symbol",
+    "Weight",
+    "Wrap",
+    "build",
+    "initialize",
+]

@@ -1,5 +1,6 @@
 """Dimensions, patterns, assertions and annotations."""
 
+from .annotating import Shape, checks
 from .assertions import (
     assert_broadcastable,
     assert_divisible,
@@ -13,6 +14,7 @@ from .assertions import (
     assert_shapes,
 )
 from .broadcasting import axis_index, broadcast
+from .checking import checked
 from .dims import Dim
 from .errors import ShapeError
 from .requirements import agree, at_least, divisible
@@ -20,6 +22,7 @@ from .spec import Spec
 
 __all__ = [
     "Dim",
+    "Shape",
     "ShapeError",
     "Spec",
     "agree",
@@ -36,5 +39,7 @@ __all__ = [
     "at_least",
     "axis_index",
     "broadcast",
+    "checked",
+    "checks",
     "divisible",
 ]

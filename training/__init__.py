@@ -1,1 +1,24 @@
 """The training loop, its callbacks and checkpoints."""
+
+from .callbacks import EarlyStopping, ReduceOnPlateau, Scheduler
+from .checkpoints import Checkpoint
+from .fitting import fit
+from .history import History
+from .inference import evaluate, predict
+from .loggers import CSVLogger, TensorBoardLogger
+from .run import Callback, Run
+
+__all__ = [
+    "CSVLogger",
+    "Callback",
+    "Checkpoint",
+    "EarlyStopping",
+    "History",
+    "ReduceOnPlateau",
+    "Run",
+    "Scheduler",
+    "TensorBoardLogger",
+    "evaluate",
+    "fit",
+    "predict",
+]

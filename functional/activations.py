@@ -1,0 +1,211 @@
+"""Activation functions, and their look-up by name."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional as nn_functional
+
+from ..shapes.broadcasting import axis_index
+from ..shapes.errors import ShapeError, format_shape, unknown_name
+from .operation import operation
+from .options import require_floating
+
+ActivationLike: TypeAlias = str | Callable[..., Tensor] | None
+
+
+def _elementwise_shape(x: Any, **_: Any) -> tuple[Any, ...]:
+    require_floating(x)
+    return tuple(x.shape)
+
+
+def _softmax_shape(x: Any, dim: int = -1) -> tuple[Any, ...]:
+    size = x.shape[axis_index(dim, x.shape)]
+    if size == 1:
+        raise ShapeError(
+            f"axis {dim} of {format_shape(x.shape)} has one unit, so its softmax is always 1",
+            hint="use sigmoid for a single logit",
+        )
+    return _elementwise_shape(x)
+
+
+@operation(_elementwise_shape)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`max(0, x) + min(0, alpha * (exp(x / alpha) - 1))`."""
+    return nn_functional.celu(x, alpha)
+
+
+@operation(_elementwise_shape)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """`x` if it is positive, else `alpha * (exp(x) - 1)`."""
+    return nn_functional.elu(x, alpha)
+
+
+@operation(_elementwise_shape)
+def exp(x: Tensor) -> Tensor:
+    """The exponential."""
+    return torch.exp(x)
+
+
+@operation(_elementwise_shape)
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`x` times the normal distribution function; `approximate="tanh"` is GPT-2's form."""
+    return nn_functional.gelu(x, approximate=approximate)
+
+
+@operation(_elementwise_shape)
+def hard_sigmoid(x: Tensor) -> Tensor:
+    """`relu6(x + 3) / 6`."""
+    return nn_functional.hardsigmoid(x)
+
+
+@operation(_elementwise_shape)
+def hard_silu(x: Tensor) -> Tensor:
+    """`x * hard_sigmoid(x)`, which torch calls hardswish."""
+    return nn_functional.hardswish(x)
+
+
+@operation(_elementwise_shape)
+def hard_tanh(x: Tensor) -> Tensor:
+    """`x` clipped to [-1, 1]."""
+    return nn_functional.hardtanh(x)
+
+
+@operation(_elementwise_shape)
+def leaky_relu(x: Tensor, *, negative_slope: float = 0.01) -> Tensor:
+    """`x` if it is positive, else `negative_slope * x`."""
+    return nn_functional.leaky_relu(x, negative_slope)
+
+
+@operation(_elementwise_shape)
+def log_sigmoid(x: Tensor) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
+    return nn_functional.logsigmoid(x)
+
+
+@operation(_elementwise_shape)
+def mish(x: Tensor) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return nn_functional.mish(x)
+
+
+@operation(_elementwise_shape)
+def relu(x: Tensor) -> Tensor:
+    """`max(0, x)`."""
+    return torch.relu(x)
+
+
+@operation(_elementwise_shape)
+def relu6(x: Tensor) -> Tensor:
+    """`x` clipped to [0, 6]."""
+    return nn_functional.relu6(x)
+
+
+@operation(_elementwise_shape)
+def selu(x: Tensor) -> Tensor:
+    """The scaled `elu` of self-normalizing networks."""
+    return torch.selu(x)
+
+
+@operation(_elementwise_shape)
+def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return torch.sigmoid(x)
+
+
+@operation(_elementwise_shape)
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`, also called swish."""
+    return nn_functional.silu(x)
+
+
+@operation(_elementwise_shape)
+def softplus(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, without overflow."""
+    return nn_functional.softplus(x)
+
+
+@operation(_elementwise_shape)
+def softsign(x: Tensor) -> Tensor:
+    """`x / (1 + abs(x))`."""
+    return nn_functional.softsign(x)
+
+
+@operation(_elementwise_shape)
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return torch.tanh(x)
+
+
+@operation(_softmax_shape)
+def softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """Probabilities along `dim`. An axis of one unit is an error.
+
+    Example:
+        >>> F.softmax(torch.zeros(1, 2))
+        tensor([[0.5000, 0.5000]])
+    """
+    return torch.softmax(x, dim)
+
+
+@operation(_softmax_shape)
+def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without overflow."""
+    return torch.log_softmax(x, dim)
+
+
+_ALONG_AN_AXIS = (softmax, log_softmax)
+_ELEMENTWISE = (
+    celu,
+    elu,
+    exp,
+    gelu,
+    hard_sigmoid,
+    hard_silu,
+    hard_tanh,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softplus,
+    softsign,
+    tanh,
+)
+ACTIVATIONS: dict[str, Callable[..., Tensor] | None] = {
+    **{function.__name__: function for function in (*_ELEMENTWISE, *_ALONG_AN_AXIS)},
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "linear": None,
+}
+
+
+def resolve(activation: ActivationLike, axis: int = -1, /, **options: Any) -> Any:
+    """The function for a name or a callable, or None for no activation. Softmax is over `axis`."""
+    if isinstance(activation, str):
+        if activation not in ACTIVATIONS:
+            raise unknown_name("activation", activation, ACTIVATIONS)
+        function = ACTIVATIONS[activation]
+        known = [*inspect.signature(function).parameters][1:] if function else []
+        for option in options:
+            if option not in known:
+                raise TypeError(f"{activation} has no option {option!r}; it has {known or 'none'}")
+    elif isinstance(activation, type) or not (activation is None or callable(activation)):
+        raise TypeError(f"an activation is a name, a function or a module, not {activation!r}")
+    else:
+        function = activation
+    if function in _ALONG_AN_AXIS:
+        options = {"dim": axis, **options}
+    return partial(function, **options) if function and options else function
+
+
+def is_elementwise(function: Any) -> bool:
+    """Whether what `resolve` gave is known to treat each element alone."""
+    return function is None or getattr(function, "func", function) in _ELEMENTWISE

@@ -1,0 +1,125 @@
+"""The maths of the normalization layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shapes.broadcasting import axis_index
+from ..shapes.errors import ShapeError, format_shape
+from ..shapes.requirements import agree
+from .operation import operation
+from .options import Channels, channel_axis, require_floating
+
+
+def batch_norm_shape(
+    x: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    channels: Channels | int = "first",
+    **_: Any,
+) -> tuple[Any, ...]:
+    axis = channel_index(x, channels)
+    require_features(x, [axis], (running_mean, running_var, weight, bias))
+    return tuple(x.shape)
+
+
+@operation(batch_norm_shape)
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    channels: Channels | int = "first",
+) -> Tensor:
+    """Normalize each channel of `(batch, channels, ...)` over every other axis.
+
+    In training it uses the batch's statistics, and moves the running ones towards them in place.
+
+    Example:
+        >>> F.batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True)
+        tensor([[-1.0000],
+                [ 1.0000]])
+    """
+    axis = channel_axis(channels)
+    if training and x.numel() == x.shape[axis]:
+        raise ShapeError(
+            f"{format_shape(x.shape)} has one value a channel, too few for batch statistics",
+            hint="call .eval() to predict; in training, drop a last batch of one",
+        )
+    moved = x if axis == 1 else x.movedim(axis, 1)
+    y = torch.nn.functional.batch_norm(
+        moved, running_mean, running_var, weight, bias, training, momentum, eps
+    )
+    return y if axis == 1 else y.movedim(1, axis)
+
+
+def layer_norm_shape(
+    x: Any, weight: Any = None, bias: Any = None, *, dim: int | Sequence[int] = -1, **_: Any
+) -> tuple[Any, ...]:
+    require_features(x, feature_axes(x, dim), (weight, bias))
+    return tuple(x.shape)
+
+
+@operation(layer_norm_shape)
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    dim: int | Sequence[int] = -1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each sample over `dim`. The weight and bias have the sizes of those axes.
+
+    Example:
+        >>> F.layer_norm(torch.tensor([[1.0, 3.0]]))
+        tensor([[-1.0000,  1.0000]])
+    """
+    if dim == -1:
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    axes = feature_axes(x, dim)
+    last = list(range(-len(axes), 0))
+    moved = x.movedim(axes, last)
+    y = torch.nn.functional.layer_norm(moved, moved.shape[-len(axes) :], weight, bias, eps)
+    return y.movedim(last, axes)
+
+
+def channel_index(x: Any, channels: Channels | int) -> int:
+    """The channel axis of `x`, which cannot be its batch axis."""
+    if x.ndim < 2 or axis_index(channel_axis(channels), x.shape) == 0:
+        raise ShapeError(f"expected a batch axis and a channel axis, got {format_shape(x.shape)}")
+    return axis_index(channel_axis(channels), x.shape)
+
+
+def feature_axes(x: Any, dim: int | Sequence[int]) -> list[int]:
+    axes = [axis_index(axis, x.shape) for axis in ([dim] if isinstance(dim, int) else dim)]
+    if not axes or len(set(axes)) < len(axes):
+        raise ShapeError(f"dim must name one or more different axes, not {dim}")
+    return axes
+
+
+def require_features(x: Any, axes: list[int], tensors: Sequence[Any]) -> None:
+    """Check that each of `tensors` that is given has the sizes of those axes of `x`."""
+    require_floating(x)
+    sizes = [x.shape[axis] for axis in axes]
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if tensor.ndim != len(axes) or not all(map(agree, tensor.shape, sizes)):
+            where = f"axis {axes[0]}" if len(axes) == 1 else f"axes {format_shape(axes)}"
+            size = tensor.shape[0] if tensor.ndim == 1 else format_shape(tensor.shape)
+            raise ShapeError(
+                f"expected {size} on {where}, got {format_shape(x.shape)}", blame=[(x, axes[0])]
+            )

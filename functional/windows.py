@@ -1,0 +1,155 @@
+"""The geometry of a window that slides over the spatial axes: convolution's and pooling's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..shapes.errors import ShapeError, format_shape, unknown_name
+from ..shapes.requirements import at_least
+from .options import Channels, positive
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["valid", "same", "causal"]
+Pads: TypeAlias = tuple[tuple[int, int], ...]
+
+_MODES = ("valid", "same", "causal")
+
+
+class Window(NamedTuple):
+    """A window's options, with one entry for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: Pads | None  # None for "same", which depends on the input's size
+
+    @staticmethod
+    def of(
+        rank: int, kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
+    ) -> Window:
+        window = Window(
+            per_axis("kernel_size", kernel, rank),
+            per_axis("stride", stride, rank),
+            per_axis("dilation", dilation, rank),
+            None,
+        )
+        if padding == "same":
+            return window
+        if padding == "causal":
+            pads = tuple([(extent - 1, 0) for extent in window.extents])
+        else:
+            pads = _explicit(0 if padding == "valid" else padding, rank)
+        return Window(window.kernel, window.stride, window.dilation, pads)
+
+    @property
+    def extents(self) -> list[int]:
+        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+
+    def pads(self, sizes: Sequence[int]) -> Pads:
+        """Before and after each axis. As in XLA, "same" puts an odd one after."""
+        if self.padding is not None:
+            return self.padding
+        totals = [
+            extent - 1 if stride == 1 else max(extent - 1 - (size - 1) % stride, 0)
+            for size, extent, stride in zip(sizes, self.extents, self.stride, strict=True)
+        ]
+        return tuple([(total // 2, total - total // 2) for total in totals])
+
+    def output_sizes(self, x: Any, channels: Channels) -> list[Any]:
+        """How many windows fit along each spatial axis of `x`; at least one must."""
+        counts = []
+        for index, axis in enumerate(spatial_axes(x, channels)):
+            size, stride, extent = x.shape[axis], self.stride[index], self.extents[index]
+            spare = extent - 1 if self.padding is None else sum(self.padding[index])
+            if not at_least(size, max(extent - spare, 1)):
+                padded = f" ({size + spare} with padding)" if spare else ""
+                raise ShapeError(
+                    f"a window of {extent} does not fit axis {axis} of {format_shape(x.shape)}, "
+                    f"which is {size}{padded}",
+                    hint=_fit_hint(x, axis, channels),
+                    blame=[(x, axis)],
+                )
+            counts.append((size + spare - extent) // stride + 1)
+        return counts
+
+
+def check_options(kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis) -> None:
+    """Refuse bad options when a layer is made, before its input gives the rank."""
+    lengths = [len(v) for v in (kernel, stride, dilation, padding) if isinstance(v, (tuple, list))]
+    Window.of(lengths[0] if lengths else 1, kernel, stride, padding, dilation)
+
+
+def spatial_axes(x: Any, channels: Channels) -> range:
+    """The one to three axes of `x` that are neither batch nor channels."""
+    if channels not in ("first", "last"):
+        raise ValueError(f'channels is "first" or "last", not {channels!r}')
+    if not 3 <= x.ndim <= 5:
+        layout = "channels, *spatial" if channels == "first" else "*spatial, channels"
+        raise ShapeError(
+            f"expected (batch, {layout}) with 1 to 3 spatial axes, got {format_shape(x.shape)}"
+        )
+    return range(2, x.ndim) if channels == "first" else range(1, x.ndim - 1)
+
+
+def map_shape(batch: Any, count: Any, sizes: Sequence[Any], channels: Channels) -> tuple[Any, ...]:
+    """The shape of a feature map with `count` channels."""
+    return (batch, count, *sizes) if channels == "first" else (batch, *sizes, count)
+
+
+def to_first(x: Tensor, channels: Channels) -> Tensor:
+    return x if channels == "first" else x.movedim(-1, 1)
+
+
+def from_first(x: Tensor, channels: Channels) -> Tensor:
+    return x if channels == "first" else x.movedim(1, -1)
+
+
+def pad_spatial(x: Tensor, pads: Pads, value: float = 0.0) -> Tensor:
+    return torch.nn.functional.pad(x, [side for pair in pads[::-1] for side in pair], value=value)
+
+
+def per_axis(what: str, value: PerAxis, rank: int) -> tuple[int, ...]:
+    """One positive integer for each of `rank` spatial axes."""
+    if not isinstance(value, (tuple, list)):
+        return (value if type(value) is int and value > 0 else positive(what, value),) * rank
+    _require_length(what, value, rank)
+    return tuple([v if type(v) is int and v > 0 else positive(what, v) for v in value])
+
+
+def _explicit(padding: Any, rank: int) -> Pads:
+    if isinstance(padding, str):
+        raise unknown_name("padding", padding, _MODES)
+    items = padding if isinstance(padding, (tuple, list)) else [padding] * rank
+    _require_length("padding", items, rank)
+    pads = tuple(
+        [tuple(item) if isinstance(item, (tuple, list)) else (item, item) for item in items]
+    )
+    for pair in pads:
+        if len(pair) != 2 or not (type(pair[0]) is type(pair[1]) is int and min(pair) >= 0):
+            raise ValueError(
+                f"padding takes sizes from 0 up, or (before, after) pairs; got {padding}"
+            )
+    return pads
+
+
+def _require_length(what: str, values: Sequence[Any], rank: int) -> None:
+    if len(values) != rank:
+        raise ShapeError(
+            f"{what} {tuple(values)} is for {len(values)} spatial axes, but there are {rank}",
+            hint="an input needs its batch and channel axes" if len(values) > rank else None,
+        )
+
+
+def _fit_hint(x: Any, axis: int, channels: Channels) -> str:
+    if (
+        channels == "first"
+        and axis == x.ndim - 1
+        and x.ndim > 3
+        and x.shape[axis] != x.shape[axis - 1]
+    ):
+        return 'if the channels come last, pass channels="last"; otherwise use padding="same"'
+    return 'use padding="same", a larger input or fewer strides before this'

@@ -1,0 +1,233 @@
+"""A model's entry: takes a call's arguments apart and checks them, once."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..functional.containers import deep_flatten, deep_merge, deep_new
+from ..functional.nodes import format_path
+from ..shapes.callsite import Site
+from ..shapes.dims import evaluate, names_in
+from ..shapes.dtypes import has_dtype
+from ..shapes.errors import unknown_name
+from ..shapes.explaining import explain, wrong_dtype
+from ..shapes.matching import Sizes, match
+from ..shapes.patterns import Pattern
+from ..shapes.requirements import Requirement, collecting, note
+from ..shapes.spec import Spec
+from .inputs import Input
+from .symbol import Symbol
+from .unmet import unmet, wrong_size_hint
+
+
+@dataclass(frozen=True)
+class Port:
+    """What a model keeps of an `Input`. A tensor default is the name of the buffer that holds it."""
+
+    name: str | None
+    label: str
+    pattern: Pattern
+    spec: Spec
+    site: Site
+    is_optional: bool
+    default: Any
+    follows_model: bool
+
+
+class Entry:
+    """The `ports`, and how arguments reach them: `arguments` holds each port's index."""
+
+    def __init__(
+        self, inputs: Any, requirements: Sequence[Requirement], dtype: torch.dtype
+    ) -> None:
+        positional = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+        leaves = deep_flatten(inputs)[0]
+        indices = iter(range(len(leaves)))
+        self.arguments = deep_new(positional, lambda _: next(indices))
+        self.is_flat = all(isinstance(argument, int) for argument in self.arguments)
+        self.ports = tuple(_port(x, path, i, dtype) for i, (path, x) in enumerate(leaves.items()))
+        self.requirements = tuple(requirements)
+
+        self.keywords: dict[str, Any] = dict(self.arguments[0]) if isinstance(inputs, dict) else {}
+        for index, port in enumerate(self.ports):
+            if port.name is not None and self.keywords.setdefault(port.name, index) != index:
+                raise ValueError(f"two inputs are named {port.name!r}")
+        try:
+            with collecting():
+                match([p.spec.shape for p in self.ports], [p.pattern for p in self.ports], {})
+        except ValueError as error:
+            raise ValueError(f"the inputs' shapes must give every named size: {error}") from None
+
+    def signature(self) -> inspect.Signature | None:
+        """The `forward` that tools such as `torch.export` should see."""
+        names = [port.name or f"input_{index}" for index, port in enumerate(self.ports)]
+        if not self.is_flat or len({"self", *names}) <= len(names):
+            return None
+        parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+        for index, name in enumerate(names):
+            optional = all(port.is_optional for port in self.ports[index:])
+            default = None if optional else inspect.Parameter.empty
+            parameters.append(parameters[0].replace(name=name, default=default))
+        return inspect.Signature(parameters)
+
+    def gather(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """One value for each port, with None for an input that was left out."""
+        if self.is_flat and not kwargs and len(args) == len(self.ports):
+            return args
+        if len(args) > len(self.arguments):
+            raise TypeError(
+                f"the model takes {self._listed()}, but was given {len(args)} arguments"
+            )
+        found: dict[int, Any] = {}
+        for index, value in enumerate(args):
+            self._place(self.arguments[index], value, found)
+        for key, value in kwargs.items():
+            if key not in self.keywords:
+                if not self.keywords:
+                    raise TypeError(f"no input is named {key!r}; name one with rv.Input(name=...)")
+                raise TypeError(str(unknown_name("input", key, self.keywords)))
+            self._place(self.keywords[key], value, found)
+        return [found.get(index) for index in range(len(self.ports))]
+
+    def _place(self, template: Any, value: Any, found: dict[int, Any]) -> None:
+        if isinstance(template, int):
+            if template in found:
+                raise TypeError(f"{self.ports[template].label} was given twice")
+            found[template] = value
+        elif isinstance(template, dict) and isinstance(value, Mapping):
+            for key, item in value.items():
+                if key not in template:
+                    raise TypeError(str(unknown_name("input", key, map(str, template))))
+                self._place(template[key], item, found)
+        elif isinstance(template, (tuple, list)) and isinstance(value, (tuple, list)):
+            if len(template) != len(value):
+                raise TypeError(f"expected a sequence of {len(template)} inputs, got {len(value)}")
+            for part, item in zip(template, value, strict=True):
+                self._place(part, item, found)
+        elif value is not None:
+            deep_merge(template, value, lambda index, item: self._place(index, item, found))
+
+    def check(self, values: Sequence[Any], dtype: torch.dtype) -> Sizes:
+        """Check tensors or symbols against the ports and requirements. Returns the named sizes."""
+        given = [(port, values[i]) for i, port in enumerate(self.ports) if values[i] is not None]
+        for index, port in enumerate(self.ports):
+            _check_type(port, values[index], self)
+        shapes, patterns = [x.shape for _, x in given], [port.pattern for port, _ in given]
+        sizes: Sizes = {}
+        mismatch = match(shapes, patterns, sizes)
+        if mismatch is not None:
+            error = explain(mismatch, [port.label for port, _ in given], shapes, patterns, sizes)
+            port, x = given[mismatch.item]
+            if mismatch.axis is not None:
+                error.blame = [(x, mismatch.axis)]
+            error.hint = error.hint or wrong_size_hint(mismatch, port.site)
+            raise error
+        for port, x in given:
+            _check_dtype(port, x, dtype)
+        if len(given) < len(values):
+            for name in sorted(names_in(size for port in self.ports for size in port.spec.shape)):
+                sizes.setdefault(name, 0)
+
+        if any(isinstance(x, Spec) for _, x in given):
+            self._pass_on_requirements(sizes, given)
+        else:
+            for requirement in self.requirements:
+                if not requirement.holds(sizes):
+                    raise unmet(requirement, self.requirements, sizes, given)
+        return sizes
+
+    def _pass_on_requirements(self, sizes: Sizes, given: list[tuple[Port, Any]]) -> None:
+        """Inside another model, this one's requirements are restated in that one's names."""
+        for requirement in self.requirements:
+            with collecting() as restated:
+                if not requirement.holds(sizes):
+                    raise unmet(requirement, self.requirements, sizes, given)
+            for needed in restated:
+                note(needed.of(requirement.needed_by))
+
+    def _listed(self) -> str:
+        ports = ", ".join(f"{port.label} {port.pattern}" for port in self.ports)
+        return f"{len(self.arguments)} ({ports})"
+
+
+def inputs_in(inputs: Any) -> list[Input]:
+    """The leaves of a model's `inputs`, which must be distinct `Input`s."""
+    leaves = list(deep_flatten(inputs)[0].values())
+    if not leaves:
+        raise ValueError("a model needs at least one input")
+    for leaf in leaves:
+        if not isinstance(leaf, Input):
+            found = (
+                f"the result of a call at {leaf.node.site}"
+                if isinstance(leaf, Symbol)
+                else repr(leaf)
+            )
+            raise TypeError(f"a model's inputs are made by rv.Input; got {found}")
+    for x, count in Counter(x.node for x in leaves).items():
+        if count > 1:
+            raise ValueError(f"the input made at {x.site} is listed twice")
+    return leaves
+
+
+def default_value(port: Port, sizes: Sizes, model: Any, device: Any, dtype: torch.dtype) -> Any:
+    """What stands in for an optional input that was left out."""
+    if port.default is None:
+        return None
+    shape = [evaluate(size, sizes) for size in port.spec.shape]
+    dtype = dtype if port.follows_model else port.spec.dtype
+    if isinstance(port.default, str):
+        return model._buffers[port.default].to(dtype).expand(shape)
+    return torch.full(shape, port.default, dtype=dtype, device=device)
+
+
+def _port(x: Input, path: tuple[Any, ...], index: int, dtype: torch.dtype) -> Port:
+    name = x.name or (format_path(path) if path else "")
+    default = f"default_{index}" if isinstance(x.default, torch.Tensor) else x.default
+    return Port(
+        x.name,
+        f"input {name}" if name else "the input",
+        x.pattern,
+        Spec(x.shape, x.dtype),
+        x.node.site,
+        is_optional=x.default is not ...,
+        default=None if default is ... else default,
+        follows_model=x.dtype in (dtype, torch.get_default_dtype()),
+    )
+
+
+def _check_type(port: Port, value: Any, entry: Entry) -> None:
+    if value is None:
+        if not port.is_optional:
+            raise TypeError(f"{port.label} is missing; the model takes {entry._listed()}")
+    elif not isinstance(value, (torch.Tensor, Spec)):
+        fix = "convert it with torch.as_tensor"
+        if isinstance(value, (tuple, list, dict)) and len(entry.ports) > 1:
+            fix = f"pass each input as its own argument, with {'**' if isinstance(value, dict) else '*'}"
+        raise TypeError(f"{port.label} must be a tensor, not {type(value).__name__}; {fix}")
+
+
+def _check_dtype(port: Port, x: Any, dtype: torch.dtype) -> None:
+    if not port.follows_model:
+        if not has_dtype(x.dtype, str(port.pattern.dtype)):
+            raise wrong_dtype(port.label, x.dtype, port.pattern.dtype)
+    elif x.dtype != dtype and not _is_another_float(x):
+        error = wrong_dtype(port.label, x.dtype, dtype)
+        if x.dtype.is_floating_point:
+            error.hint = f"{error.hint}, or convert the model with .to({x.dtype})"
+        raise error
+
+
+def _is_another_float(x: Any) -> bool:
+    """A symbol's float stands for any model's; under autocast, so does the autocast dtype."""
+    if isinstance(x, Spec):
+        return x.dtype.is_floating_point
+    kind = x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return False
+    return x.dtype in (torch.get_autocast_dtype(kind), torch.float32)

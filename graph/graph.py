@@ -1,0 +1,148 @@
+"""Flattens the nodes between a model's inputs and outputs into plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..functional.containers import deep_flatten, deep_new
+from ..functional.nodes import format_path
+from ..shapes.dims import Dim, names_in
+from ..shapes.errors import format_shape
+from ..shapes.requirements import Requirement
+from ..shapes.spec import Spec
+from .inputs import Input
+from .layer import Layer, describe
+from .naming import name_layers, operation_name
+from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
+from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, leaves_of, symbols_in
+
+
+@dataclass(frozen=True)
+class Graph:
+    """What a model computes. It holds no layer, tensor or symbol, so it copies and pickles freely.
+
+    The inputs fill the slots from `FIRST_VALUE`, in order.
+    """
+
+    steps: tuple[Step, ...]
+    specs: tuple[Spec | None, ...]  # for each slot
+    outputs: Any  # a container of slots
+    constants: dict[int, str]  # slot, and the name of the model's buffer that fills it
+    requirements: tuple[Requirement, ...]
+
+    @property
+    def output_slots(self) -> list[int]:
+        return [slot.index for slot in leaves_of(self.outputs)]
+
+
+class Flattener:
+    """Makes the `graph`, and gathers the `layers` and `constants` that it refers to by name."""
+
+    def __init__(self, inputs: list[Input], outputs: Any) -> None:
+        nodes = ancestry([*(x.node for x in inputs), *_output_nodes(outputs)])
+        self.layers = name_layers(nodes)
+        self.constants: dict[str, torch.Tensor] = {}
+        self._names = names_in(size for x in inputs for size in x.shape)
+        self._specs: list[Spec | None] = [None] * FIRST_VALUE
+        self._slots: dict[Any, int] = {}
+        self._constant_slots: dict[int, str] = {}
+        self._absent = {x.node for x in inputs if x.default is None}
+
+        for x in inputs:
+            self._new_slot((x.node, 0), Spec(x.shape, x.dtype))
+        steps = []
+        requirements: dict[tuple[Any, ...], Requirement] = {}
+        for node in nodes:
+            if node.target is not None:
+                steps.append(self._step(node))
+            elif (node, 0) not in self._slots:
+                name = node.kwargs.get("name") or format_shape(node.specs[0].shape)  # type: ignore[union-attr]
+                raise ValueError(
+                    f"the outputs are not connected to the inputs alone: they need the input {name} "
+                    f"made at {node.site}, which is not among them"
+                )
+            for needed in node.requirements:
+                if needed.names <= self._names:
+                    key = (needed.left, needed.relation, needed.right)
+                    requirements.setdefault(key, self._attributed(needed, node))
+
+        template = deep_new(outputs, self._template)
+        self.graph = Graph(
+            with_releases(steps, (slot.index for slot in leaves_of(template))),
+            tuple(self._specs),
+            template,
+            self._constant_slots,
+            tuple(requirements.values()),
+        )
+
+    def _attributed(self, requirement: Requirement, node: Node) -> Requirement:
+        if isinstance(node.target, Layer):
+            return requirement.of(
+                f"{describe(node.target, self.layers[node.target])} at {node.site}"
+            )
+        if requirement.needed_by:  # an assertion
+            return requirement
+        return requirement.of(f"{operation_name(node.target)} at {node.site}")
+
+    def _step(self, node: Node) -> Step:
+        is_layer = isinstance(node.target, Layer)
+        name = self.layers[node.target] if is_layer else operation_name(node.target)
+        if not is_layer and any(x.node in self._absent for x in node.inputs):
+            raise ValueError(
+                f"{name} at {node.site} takes an input whose default is None, which only a layer "
+                "can take; give that input a number or a tensor as its default"
+            )
+        for leaf in leaves_of((node.args, node.kwargs)):
+            if isinstance(leaf, Dim) and not leaf.names <= self._names:
+                raise ValueError(f"{name} at {node.site} uses {leaf}, which no input's shape gives")
+
+        args, kwargs = deep_new((node.args, node.kwargs), self._template)
+        return Step(
+            name,
+            None if is_layer else node.target,
+            args,
+            kwargs,
+            reads=tuple(v.index for v in leaves_of((args, kwargs)) if isinstance(v, Slot)),
+            writes=tuple(
+                spec and self._new_slot((node, i), spec) for i, spec in enumerate(node.specs)
+            ),
+            site=node.site,
+            is_container=node.is_container,
+            is_simple=not kwargs and all(isinstance(arg, Slot) for arg in args),
+        )
+
+    def _template(self, leaf: Any) -> Any:
+        if isinstance(leaf, Symbol):
+            return Slot(self._slots[leaf.node, leaf.index])
+        if isinstance(leaf, torch.Tensor):
+            if id(leaf) not in self._slots:
+                name = f"constant_{len(self.constants)}"
+                self.constants[name] = leaf.detach().clone(memory_format=torch.contiguous_format)
+                self._constant_slots[self._new_slot(id(leaf), Spec(leaf.shape, leaf.dtype))] = name
+            return Slot(self._slots[id(leaf)])
+        if leaf is INPUT_DEVICE:
+            return Slot(DEVICE)
+        return Slot(DTYPE) if leaf is torch.get_default_dtype() else leaf
+
+    def _new_slot(self, key: Any, spec: Spec) -> int:
+        self._slots[key] = len(self._specs)
+        self._specs.append(spec)
+        return self._slots[key]
+
+
+def _output_nodes(outputs: Any) -> list[Node]:
+    leaves = deep_flatten(outputs)[0]
+    if not leaves:
+        raise ValueError("a model needs at least one output")
+    for path, leaf in leaves.items():
+        if not isinstance(leaf, Symbol):
+            where = f"the output at {format_path(path)}" if path else "the output"
+            uncalled = "; call the layer on a symbol" if isinstance(leaf, Layer) else ""
+            raise TypeError(
+                f"{where} is a {type(leaf).__name__}, not a symbol, so it is not connected to the "
+                f"inputs{uncalled}"
+            )
+    return [symbol.node for symbol in symbols_in(outputs)]

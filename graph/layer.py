@@ -1,0 +1,177 @@
+"""The base class of every layer, built in or not."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+import torch
+from torch import nn
+
+from ..functional.operation import holds_symbolic, trust
+from ..shapes.callsite import Site, user_site
+from ..shapes.compiling import with_own_code
+from ..shapes.errors import ShapeError
+from ..shapes.spec import Symbolic
+from .weight import Weight
+
+Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
+
+
+class _Tracing(threading.local):
+    # While foreign code runs on fake tensors, this takes over the layers that it calls.
+    delegate: Callable[[Layer, tuple[Any, ...], dict[str, Any]], Any] | None = None
+
+
+tracing = _Tracing()
+
+
+class Layer(nn.Module):
+    """A module that sizes its weights from its input, and checks shapes when called on symbols.
+
+    A subclass gives `forward`, and any of these, which receive the same arguments:
+
+    - `declare` runs once, on symbols. It assigns `rv.Weight`s, and sublayers sized by the input.
+    - `output_shape` raises `ShapeError` if the input does not fit, and returns the output's shape
+      (`rv.Spec`s for another dtype or several outputs). Without it, `forward` is traced.
+
+    Example:
+        >>> class Scale(rv.Layer):
+        ...     def declare(self, x):
+        ...         self.gain = rv.Weight(x.shape[-1:], "ones")
+        ...
+        ...     def forward(self, x):
+        ...         return x * self.gain
+        >>> rv.Sequential("batch 3", Scale()).state_dict()["scale_0.gain"]
+        tensor([1., 1., 1.])
+    """
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    _site: Site
+
+    if TYPE_CHECKING:
+        declare: Any
+        output_shape: Any
+    else:
+        declare = output_shape = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        vars(layer).update(_arguments=(args, kwargs), _site=user_site())
+        return layer
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "forward" in vars(cls):
+            # What a base class promised about its own forward says nothing about this one.
+            cls.output_shape = vars(cls).get("output_shape")
+            type.__setattr__(
+                cls, "memory_layout", vars(cls).get("memory_layout", Layer.memory_layout)
+            )
+        if "__call__" not in vars(cls):
+            type.__setattr__(cls, "__call__", with_own_code(cls.__call__, cls.__name__))
+
+    def __init__(self, *, name: str | None = None) -> None:
+        super().__init__()
+        if name is not None and (not isinstance(name, str) or not name or "." in name):
+            raise ValueError(f"a layer's name must be text with no dot in it; got {name!r}")
+        self.name = name
+        self._declared = self.declare is None
+        self._weights: dict[str, Weight] = {}
+        self._unallocated: set[str] = set()
+
+    def memory_layout(self) -> Layout:
+        """How this layer's input may be stored: `"any"` way, or best `"channels_last"`.
+
+        Override it only if `forward` gives the same values for every layout. A model may then skip
+        the copy that makes the input contiguous.
+        """
+        return "contiguous"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not isinstance(value, Weight):
+            super().__setattr__(name, value)
+            return
+        placeholder = torch.empty(value.shape, dtype=value.dtype, device="meta")
+        if value.buffer:
+            self.register_buffer(name, placeholder)
+        else:
+            super().__setattr__(name, nn.Parameter(placeholder))
+        self._weights[name] = value
+        self._unallocated.add(name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if trust.shapes:
+            return self._wrapped_call_impl(*args, **kwargs)
+        if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
+            return Symbolic.record(self, args, kwargs)
+        if tracing.delegate is not None:
+            return tracing.delegate(self, args, kwargs)
+        try:
+            self._check_call(args, kwargs)
+            return self._wrapped_call_impl(*args, **kwargs)
+        except Exception as error:
+            if not torch.compiler.is_compiling():
+                _name_in(error, self)
+            raise
+
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        weightless = not self._declared
+        for name in self._weights:
+            weight = self._parameters.get(name)
+            if weight is not None and weight.is_meta:
+                weightless = any(isinstance(x, torch.Tensor) and not x.is_meta for x in args)
+                break
+        if weightless:
+            raise RuntimeError(
+                f"{describe(self)} has no weights yet. Call rv.build(module, pattern) on the module "
+                "that holds it, or rv.initialize(module) if that was made on the meta device."
+            )
+        if self.output_shape is not None:
+            self.output_shape(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        args, kwargs = self._arguments
+        shown = [("", arg) for arg in args] + [
+            (f"{k}=", v) for k, v in kwargs.items() if k != "name"
+        ]
+        return ", ".join(key + _brief(value) for key, value in shown)
+
+
+def arguments_of(layer: Layer) -> inspect.BoundArguments:
+    """The arguments that `layer` was constructed with, by name."""
+    args, kwargs = layer._arguments
+    return inspect.signature(layer.__init__).bind(*args, **kwargs)  # type: ignore[misc]
+
+
+def describe(layer: nn.Module, name: str | None = None) -> str:
+    """What messages call a layer: `head, Dense(10)`."""
+    name = name or getattr(layer, "name", None)
+    call, options = type(layer).__name__, layer.extra_repr()
+    if options or not layer._modules:
+        call += f"({options})"
+    return f"{name}, {call}" if name else call
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        return type(value).__name__
+    if isinstance(value, list | tuple) and any(isinstance(item, nn.Module) for item in value):
+        return f"[{', '.join(map(_brief, value))}]"
+    if isinstance(value, torch.Tensor):
+        return f"tensor of shape {tuple(value.shape)}"
+    return value.__name__ if inspect.isroutine(value) else repr(value)
+
+
+def _name_in(error: Exception, layer: Layer) -> None:
+    """The innermost layer is who complains; those around it say where that one is."""
+    if not isinstance(error, ShapeError):
+        error.add_note(f"in {describe(layer)}, made at {layer._site}")
+    elif error.located:
+        error.within(None, f"inside {describe(layer)}")
+    else:
+        error.within(
+            describe(layer), f"{type(layer).__name__} was made at {layer._site}"
+        ).located = True

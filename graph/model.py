@@ -1,0 +1,298 @@
+"""The module that a graph of symbols becomes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..functional.containers import deep_new
+from ..functional.operation import trust
+from ..shapes.compiling import with_own_code
+from ..shapes.dims import evaluate
+from ..shapes.matching import Sizes
+from ..shapes.names import announce, listeners
+from ..shapes.patterns import PatternLike
+from ..shapes.spec import Spec
+from .allocation import allocate
+from .entry import Entry, default_value, inputs_in
+from .graph import Flattener
+from .inputs import Input
+from .layer import Layer
+from .plan import Plan
+from .recording import record
+from .steps import FIRST_VALUE, Step, fill, run
+from .symbol import Symbol
+from .wrap import Wrap
+
+_REMEMBERED_CALLS = 256
+
+
+class Model(Layer):
+    """An ordinary module that computes `outputs` from `inputs`. It is a layer in its turn.
+
+    A call checks its inputs and the model's requirements once, at the entry.
+
+    Args:
+        inputs: An `Input` or a container of them. A list or tuple gives positional arguments.
+            Named inputs, and the items of a dict, can also be passed by keyword.
+        outputs: A symbol or a container of them.
+        seed: With it, each new weight depends only on the seed and its own path.
+        device: Where new weights go; `"meta"` allocates nothing. Built layers stay as they are.
+        dtype: The dtype of new weights. It and `device` default to those of any built layer.
+
+    Example:
+        >>> x = rv.Input("batch 4")
+        >>> model = rv.Model(x, x + L.Dense(4, name="update")(x), seed=0)
+        >>> model(torch.ones(3, 4)).shape, list(model.state_dict())
+        (torch.Size([3, 4]), ['update.weight', 'update.bias'])
+    """
+
+    _declared_class: type[Model]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # As with torch.fx, each instance has a class to itself: torch.compile caches by code
+        # object, and torch.export reads the arguments from the class's forward.
+        cls = vars(cls).get("_declared_class", cls)
+        members = {
+            "_declared_class": cls,
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "forward": with_own_code(cls.forward, "forward"),
+            "output_shape": cls.output_shape,
+        }
+        return super().__new__(type(cls.__name__, (cls,), members))
+
+    def __init__(
+        self,
+        inputs: Any,
+        outputs: Any,
+        *,
+        seed: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        symbols = inputs_in(inputs)
+        flat = Flattener(symbols, outputs)
+        self.seed = seed
+        self._graph = flat.graph
+        self._reset_caches()
+        defaults = {f"default_{i}": x.default for i, x in enumerate(symbols)}
+        buffers = flat.constants | {k: v.clone() for k, v in defaults.items() if torch.is_tensor(v)}
+        for key, tensor in buffers.items():
+            self.register_buffer(key, tensor)
+        self._dtype = torch.get_default_dtype()
+        self._reference = _first_weight(flat.layers)
+        self._entry = Entry(inputs, flat.graph.requirements, _composed_dtype(flat.layers))
+        self._adopt(flat.layers)
+        self._show_signature()
+
+        device = allocate(self, seed=seed, device=device, dtype=dtype)
+        self._dtype = dtype or self._current_dtype()
+        for key, tensor in buffers.items():
+            floating = tensor.dtype == torch.get_default_dtype()
+            self._buffers[key] = tensor.to(
+                device=None if device.type == "meta" else device,  # a constant cannot be redrawn
+                dtype=self._dtype if floating else None,
+            )
+
+    def _adopt(self, layers: dict[Layer, str]) -> None:
+        for layer, name in layers.items():
+            if (other := self._modules.get(name)) is not None:
+                raise ValueError(
+                    f"two layers are named {name!r}, made at {other._site} and {layer._site}; to "
+                    "share weights, call one layer twice"
+                )
+            if hasattr(self, name):
+                raise ValueError(
+                    f"the layer made at {layer._site} cannot be named {name!r}: that name is "
+                    "reserved, as an attribute of the model"
+                )
+            self.add_module(name, layer)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._entry.gather(args, kwargs)
+        values = self._enter(given)
+        plan = None if torch.compiler.is_compiling() else self._usable_plan()
+        if plan is None:
+            run(self._graph.steps, values, self._modules)
+        else:
+            trusted, trust.shapes = trust.shapes, True
+            try:
+                run(plan.steps, values, self._modules)
+            finally:
+                trust.shapes = trusted
+        return fill(self._graph.outputs, values)
+
+    def output_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The outputs for the given symbols, to whose sizes the axis names bind anew."""
+        given = self._entry.gather(args, kwargs)
+        sizes = self._entry.check(given, self._current_dtype())
+        ports = zip(self._entry.ports, given, strict=True)
+        floats = {p.spec.dtype: x.dtype for p, x in ports if p.follows_model and x is not None}
+
+        def spec_of(slot: Any) -> Spec:
+            spec: Any = self._graph.specs[slot.index]
+            shape = [evaluate(size, sizes) for size in spec.shape]
+            return Spec(shape, floats.get(spec.dtype, spec.dtype))
+
+        return deep_new(self._graph.outputs, spec_of)
+
+    def plan_within(self) -> Callable[..., Any]:
+        """How another model's plan calls this one: with feature maps in any layout, in and out."""
+        return partial(self._run_within, Plan(self, self._graph, nested=True).steps)
+
+    def _run_within(self, steps: Sequence[Step], /, *args: Any, **kwargs: Any) -> Any:
+        values = self._enter(self._entry.gather(args, kwargs))
+        run(steps, values, self._modules)
+        return fill(self._graph.outputs, values)
+
+    def _enter(self, given: Sequence[Any]) -> list[Any]:
+        """Check the inputs, and lay out the slots that a run starts from."""
+        weight = self._weight()
+        dtype = self._dtype if weight is None else weight.dtype
+        sizes = self._checked_sizes(given, dtype)
+        device = None
+        for x in given:
+            if x is not None:
+                device = x.device
+                if weight is not None and weight.is_meta and not x.is_meta:
+                    raise RuntimeError(
+                        "this model is on the meta device and has no weights; "
+                        "call rv.initialize(model) or rv.load_weights(model, path)"
+                    )
+                break
+        values = [sizes, device, dtype, *given]
+        for index, port in enumerate(self._entry.ports):
+            if given[index] is None:
+                values[FIRST_VALUE + index] = default_value(port, sizes, self, device, dtype)
+            elif listeners:
+                announce(given[index], port.pattern)
+        values += [None] * (len(self._graph.specs) - len(values))
+        for slot, name in self._graph.constants.items():
+            values[slot] = self._buffers[name]
+        return values
+
+    def _checked_sizes(self, given: Sequence[Any], dtype: torch.dtype) -> Sizes:
+        if torch.compiler.is_compiling():
+            return self._entry.check(given, dtype)
+        key = (dtype, *[(x.shape, x.dtype) if type(x) is Tensor else x is None for x in given])
+        sizes = self._passed.get(key)
+        if sizes is None:
+            sizes = self._entry.check(given, dtype)
+            # What passed only thanks to autocast, or is no plain tensor, is checked every time.
+            ports = zip(self._entry.ports, given, strict=True)
+            if False not in key and all(
+                x is None or x.dtype == dtype for p, x in ports if p.follows_model
+            ):
+                if len(self._passed) >= _REMEMBERED_CALLS:
+                    self._passed.clear()
+                self._passed[key] = sizes
+        return sizes
+
+    def _usable_plan(self) -> Plan | None:
+        plan = self._plan
+        if plan is None or not plan.is_current(self):
+            if any(parameter.is_meta for parameter in self.parameters()):
+                return None  # each layer refuses real data if its own weights are missing
+            plan = self._plan = Plan(self, self._graph)
+        return plan if plan.is_unobserved() and not torch.jit.is_tracing() else None
+
+    def _weight(self) -> Tensor | None:
+        """The weight whose dtype is the model's."""
+        if self._reference is None:
+            return None
+        owner: Any = self
+        for name in self._reference[:-1]:
+            owner = owner._modules.get(name)
+            if owner is None:
+                break
+        weight = None if owner is None else owner._parameters.get(self._reference[-1])
+        if weight is None:  # that layer has been replaced or reparametrized
+            weight = next((p for p in self.parameters() if p.is_floating_point()), None)
+        return weight
+
+    def _current_dtype(self) -> torch.dtype:
+        weight = self._weight()
+        return self._dtype if weight is None else weight.dtype
+
+    def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The entry does this, in `forward`, after any hook has had its turn at the inputs."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+
+    def _reset_caches(self) -> None:
+        self._plan: Plan | None = None
+        self._passed: dict[Any, Sizes] = {}
+
+    def _show_signature(self) -> None:
+        if self._declared_class.forward is Model.forward and (signature := self._entry.signature()):
+            vars(type(self).forward)["__signature__"] = signature
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {**self.__getstate__(), "_plan": None, "_passed": {}}
+        return _blank, (self._declared_class,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._show_signature()
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+def Sequential(
+    input: PatternLike,
+    /,
+    *layers: Callable[[Any], Any],
+    seed: int | None = None,
+    device: Any = None,
+    dtype: torch.dtype | None = None,
+    name: str | None = None,
+) -> Model:
+    """A model that passes one input through `layers` in turn. Torch modules are wrapped for you.
+
+    Example:
+        >>> model = rv.Sequential("batch 4", L.Dense(8), nn.GELU(), L.Dense(2))
+        >>> model(torch.ones(3, 4)).shape
+        torch.Size([3, 2])
+    """
+    if isinstance(input, nn.Module):
+        raise TypeError(
+            'Sequential takes the input\'s shape first: rv.Sequential("batch 784", ...)'
+        )
+    start = x = input if isinstance(input, Symbol) else Input(input)
+    wrapped: dict[nn.Module, Wrap] = {}
+    for position, layer in enumerate(layers):
+        if isinstance(layer, type) or not callable(layer):
+            fix = "unpack it with *" if isinstance(layer, list | tuple) else "construct one"
+            raise TypeError(f"item {position} of Sequential is {layer!r}, not a layer; {fix}")
+        if isinstance(layer, nn.Module) and not isinstance(layer, Layer):
+            layer = wrapped.setdefault(layer, Wrap(layer))
+        # Every call is made on one line of the user's, so each layer's own line says more.
+        x = record(layer, (x,), {}, layer._site) if isinstance(layer, Layer) else layer(x)
+    return Model(start, x, seed=seed, device=device, dtype=dtype, name=name)
+
+
+def _blank(cls: type[Model]) -> Model:
+    return cls.__new__(cls)
+
+
+def _first_weight(layers: dict[Layer, str]) -> tuple[str, ...] | None:
+    for layer, name in layers.items():
+        for path, parameter in layer.named_parameters():
+            if parameter.is_floating_point():
+                return (name, *path.split("."))
+    return None
+
+
+def _composed_dtype(layers: dict[Layer, str]) -> torch.dtype:
+    dtypes = (p.dtype for layer in layers for p in layer.parameters() if p.is_floating_point())
+    return next(dtypes, torch.get_default_dtype())

@@ -1,0 +1,107 @@
+"""A model's calls as a flat list of steps over numbered slots, and the loop that runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..functional.containers import deep_flatten, deep_new
+from ..shapes.callsite import Site
+from ..shapes.dims import Dim, evaluate
+
+
+class Slot:
+    """Stands for a run-time value among a step's arguments."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __repr__(self) -> str:
+        return f"Slot({self.index})"
+
+
+# The first slots hold the sizes of the named axes, the input's device and the model's dtype.
+SIZES, DEVICE, DTYPE, FIRST_VALUE = range(4)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call. With no `function` it is of the model's layer `name`, whichever that is by then."""
+
+    name: str
+    function: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: tuple[int, ...]
+    writes: tuple[int | None, ...]  # for each leaf of the result; None if it is not a tensor
+    site: Site
+    is_container: bool = False
+    is_simple: bool = True  # its arguments are exactly the slots in `reads`
+    releases: tuple[int, ...] = ()
+
+
+def with_releases(steps: Sequence[Step], kept: Iterable[int]) -> tuple[Step, ...]:
+    """Have each step drop the values that nothing after it reads."""
+    needed = {*kept, *range(FIRST_VALUE)}
+    result = []
+    for step in reversed(steps):
+        touched = {slot for slot in (*step.reads, *step.writes) if slot is not None}
+        result.append(replace(step, releases=tuple(sorted(touched - needed))))
+        needed |= touched
+    return tuple(reversed(result))
+
+
+def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
+    """Fill in `values`, which starts with the inputs and ends with the outputs."""
+    for step in steps:
+        function = step.function if step.function is not None else layers[step.name]
+        try:
+            if not step.is_simple:
+                result = function(*fill(step.args, values), **fill(step.kwargs, values))
+            elif len(step.reads) == 1:
+                result = function(values[step.reads[0]])
+            else:
+                result = function(*[values[slot] for slot in step.reads])
+        except Exception as error:
+            if not torch.compiler.is_compiling():
+                error.add_note(f"in {step.name}, composed at {step.site}")
+            raise
+        if step.is_container:
+            _store(step, result, values)
+        else:
+            values[step.writes[0]] = result  # type: ignore[index]
+        del result
+        for slot in step.releases:
+            values[slot] = None
+
+
+def fill(template: Any, values: Sequence[Any]) -> Any:
+    """Put values in place of the slots and named sizes in `template`."""
+    kind = type(template)
+    if kind is Slot:
+        return values[template.index]
+    if kind is tuple or kind is list:
+        return kind([fill(item, values) for item in template])
+    if kind is dict:
+        return {key: fill(item, values) for key, item in template.items()}
+    if kind is Dim:
+        return evaluate(template, values[SIZES])
+    if kind is slice:
+        return slice(*fill([template.start, template.stop, template.step], values))
+    if template is None or kind in (int, float, bool, str):
+        return template
+    return deep_new(template, lambda v: fill(v, values) if type(v) in (Slot, Dim, slice) else v)
+
+
+def _store(step: Step, result: Any, values: list[Any]) -> None:
+    leaves = list(deep_flatten(result)[0].values())
+    if len(leaves) != len(step.writes):
+        raise RuntimeError(
+            f"{step.name} returned {len(leaves)} values, but {len(step.writes)} when it was composed"
+        )
+    for slot, leaf in zip(step.writes, leaves, strict=True):
+        if slot is not None:
+            values[slot] = leaf

@@ -1,0 +1,201 @@
+"""Symbols, and the nodes that record how each was made."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from ..functional.containers import deep_flatten
+from ..shapes.broadcasting import axis_index
+from ..shapes.callsite import Site
+from ..shapes.dims import Size, product
+from ..shapes.requirements import Requirement
+from ..shapes.spec import Spec, Symbolic
+
+# What `symbol.device` gives. As an argument, this very object stands for the input's device.
+INPUT_DEVICE = torch.device("cpu")
+
+_serials = itertools.count()
+
+
+@dataclass(eq=False)
+class Node:
+    """One call of a layer or a function. An input's node has no target."""
+
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    site: Site
+    specs: list[Spec | None] = field(default_factory=list)  # one for each leaf of the result
+    is_container: bool = False
+    requirements: list[Requirement] = field(default_factory=list)
+    inner: list[Node] = field(default_factory=list, repr=False)  # calls made by the target
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def inputs(self) -> list[Symbol]:
+        return symbols_in((self.args, self.kwargs))
+
+
+class _Composing(threading.local):
+    def __init__(self) -> None:
+        # The calls whose outputs are being inferred, outermost first. Only those made while this
+        # is empty join a model; the rest happen again inside a forward when the model runs.
+        self.stack: list[Node] = []
+
+
+composing = _Composing()
+
+
+def _binary(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return (
+        lambda self, other: Symbolic.record(function, (self, other), {}),
+        lambda self, other: Symbolic.record(function, (other, self), {}),
+    )
+
+
+def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self: Symbolic.record(function, (self,), {})
+
+
+class Symbol(Spec, Symbolic):
+    """A tensor of a model that is being composed: a shape, a dtype and where it came from.
+
+    Layers, operators, tensor methods and torch functions take symbols and give new ones.
+    """
+
+    __array_ufunc__ = None  # makes NumPy's operators defer to the reflected ones here
+    device = INPUT_DEVICE
+
+    def __init__(self, spec: Spec, node: Node, index: int = 0) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        self.node, self.index = node, index
+
+    def require(self, requirements: Iterable[Requirement]) -> None:
+        self.node.requirements += requirements
+
+    def dim(self) -> int:
+        refuse_bare_module()  # torch's modules ask this before they touch their statistics
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[axis_index(dim, self.shape)]
+
+    def numel(self) -> Size:
+        return product(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def is_complex(self) -> bool:
+        return self.dtype.is_complex
+
+    @property
+    def T(self) -> Any:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Any:
+        return self.transpose(-2, -1)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            raise AttributeError(f"neither a symbol nor a tensor has an attribute {name!r}")
+        method = getattr(torch.Tensor, name)
+        if not callable(method) or name in ("item", "tolist", "numpy", "backward"):
+            refuse_bare_module()
+            raise AttributeError(f"{self} holds no values, so it has no .{name}")
+        return partial(_call_method, method, self)
+
+    def __len__(self) -> int:
+        return operator.index(self.size(0))
+
+    def __iter__(self) -> Iterator[Symbol]:
+        return iter(self.unbind(0))
+
+    def __setitem__(self, index: object, value: object) -> NoReturn:
+        raise TypeError("a symbol cannot be changed in place; use torch.where or torch.cat")
+
+    def _needs_values(self, *_: object, **__: object) -> NoReturn:
+        refuse_bare_module()
+        raise TypeError(
+            f"{self} holds no values, so Python cannot branch on it or make it a number. Choose "
+            "between values with torch.where, or between layers with L.Cond."
+        )
+
+    __bool__ = __int__ = __float__ = __array__ = __contains__ = _needs_values
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __matmul__, __rmatmul__ = _binary(operator.matmul)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __lt__, __le__ = _binary(operator.lt)[0], _binary(operator.le)[0]
+    __gt__, __ge__ = _binary(operator.gt)[0], _binary(operator.ge)[0]
+    __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
+    __getitem__ = _binary(operator.getitem)[0]
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
+    __hash__ = object.__hash__
+
+
+def _call_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return Symbolic.record(method, args, kwargs)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    """The leaves of a container, and the parts of any slice among them."""
+    found = []
+    for leaf in deep_flatten(tree)[0].values():
+        found += (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,)
+    return found
+
+
+def symbols_in(tree: Any) -> list[Symbol]:
+    return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Symbol)]
+
+
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    """`nodes` and all that they depend on, in the order in which they were made."""
+    seen = set(nodes)
+    waiting = list(seen)
+    while waiting:
+        for symbol in waiting.pop().inputs:
+            if symbol.node not in seen:
+                seen.add(symbol.node)
+                waiting.append(symbol.node)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def refuse_bare_module() -> None:
+    """Raise if a torch module is running on a symbol: the graph would get its operations only."""
+    if composing.stack:
+        return
+    frame, culprit = sys._getframe(1), None
+    while frame.f_back is not None:
+        if frame.f_code.co_name in ("forward", "_call_impl"):
+            local = dict(frame.f_locals)
+            given = [local.get(name) for name in frame.f_code.co_varnames[1:3]]
+            if isinstance(local.get("self"), nn.Module) and symbols_in(given):
+                culprit = type(local["self"]).__name__
+        frame = frame.f_back
+    if culprit is not None:
+        raise TypeError(
+            f"{culprit} is a plain torch module: called on a symbol, its parameters and its "
+            "train/eval mode would not join the model. Write L.Wrap(module)(x)."
+        )

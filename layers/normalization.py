@@ -1,0 +1,129 @@
+"""Normalization layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import functional as F, initializers
+from ..functional.normalization import batch_norm_shape, channel_index, feature_axes
+from ..functional.options import Channels, probability
+from ..graph import Layer, Weight
+from ..graph.layer import Layout
+from ..initializers.lookup import InitializerLike
+
+
+class _Norm(Layer):
+    """A normalization, followed if `affine` by a learned scale and shift."""
+
+    def __init__(
+        self,
+        eps: float,
+        affine: bool,
+        bias: bool,
+        weight_init: InitializerLike,
+        bias_init: InitializerLike,
+        name: str | None,
+    ) -> None:
+        super().__init__(name=name)
+        if not eps >= 0:
+            raise ValueError(f"eps cannot be negative; got {eps}")
+        self.eps = eps
+        self.weight_init = initializers.get(weight_init) if affine else None
+        self.bias_init = initializers.get(bias_init) if affine and bias else None
+
+    def _declare_affine(self, shape: Sequence[Any]) -> None:
+        self.weight = self.weight_init and Weight(shape, self.weight_init)
+        self.bias = self.bias_init and Weight(shape, self.bias_init)
+
+
+class BatchNorm(_Norm):
+    """Normalizes each channel of `(batch, channels, ...)` over every other axis.
+
+    Args:
+        momentum: The share of each training batch in the running statistics, as in torch.
+        channels: `"first"`, `"last"` or the number of the channel axis.
+
+    Example:
+        >>> L.BatchNorm()(rv.Input("batch 8 h w")).shape
+        (batch, 8, h, w)
+    """
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        bias: bool = True,
+        weight_init: InitializerLike = "ones",
+        bias_init: InitializerLike = "zeros",
+        channels: Channels | int = "first",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(eps, affine, bias, weight_init, bias_init, name)
+        self.momentum, self.channels = probability("momentum", momentum), channels
+
+    def declare(self, x: Any) -> None:
+        shape = [x.shape[channel_index(x, self.channels)]]
+        self._declare_affine(shape)
+        self.running_mean = Weight(shape, "zeros", buffer=True)
+        self.running_var = Weight(shape, "ones", buffer=True)
+        self.num_batches_tracked = Weight((), "zeros", dtype=torch.int64, buffer=True)
+
+    def output_shape(self, x: Any) -> tuple[Any, ...]:
+        return batch_norm_shape(x, self.running_mean, None, channels=self.channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.batch_norm(
+            x,
+            self.running_mean,
+            self.running_var,
+            self.weight,
+            self.bias,
+            training=self.training,
+            momentum=self.momentum,
+            eps=self.eps,
+            channels=self.channels,
+        )
+        if self.training:
+            self.num_batches_tracked.add_(1)
+        return y
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class LayerNorm(_Norm):
+    """Normalizes each sample over `dim`, one axis or several.
+
+    Example:
+        >>> L.LayerNorm()(rv.Input("batch seq 64")).shape
+        (batch, seq, 64)
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int | Sequence[int] = -1,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        weight_init: InitializerLike = "ones",
+        bias_init: InitializerLike = "zeros",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(eps, affine, bias, weight_init, bias_init, name)
+        self.dim = dim
+
+    def declare(self, x: Any) -> None:
+        self._declare_affine([x.shape[axis] for axis in feature_axes(x, self.dim)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, self.weight, self.bias, dim=self.dim, eps=self.eps)
+
+    def memory_layout(self) -> Layout:
+        return "any"
