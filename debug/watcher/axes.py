@@ -1,0 +1,224 @@
+"""The identity of an axis, which outlives any one tensor and does not depend on its size."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, Flag, auto
+from typing import NamedTuple
+
+from .findings import Place
+
+Shape = tuple[int, ...]
+
+# A state that is carried from step to step would otherwise remember every step.
+_LONGEST_HISTORY = 16
+_BATCH_NAMES = frozenset({"b", "bs", "bsz", "batch", "batch_size", "batchsize", "n_batch"})
+_clock = itertools.count()
+
+
+class Role(Enum):
+    """What made an axis. Where two meet, the result takes the one with the higher value."""
+
+    INSERTED = 0  # added on purpose, by `None`, `unsqueeze`, `expand` or `repeat`
+    KEPT = 1  # left behind by `keepdim=True`
+    RULER = 2  # counted out by `arange` and its like
+    WEIGHT = 3  # an axis of a parameter
+    DATA = 4  # nothing is known
+    FEATURE = 5  # the units or channels that a layer made
+
+
+class Use(Flag):
+    """What a layer or a loss takes an axis for."""
+
+    FEATURES = auto()
+    POSITIONS = auto()
+    SAMPLES = auto()
+    ANY = FEATURES | POSITIONS | SAMPLES
+
+
+@dataclass(slots=True, eq=False)
+class Event:
+    """An operation that has run, with the shapes of its first operand and its result."""
+
+    op: str
+    place: Place | None
+    before: Shape | None
+    after: Shape
+    time: int = field(default_factory=_clock.__next__)
+    # The operations that have applied this event's result to a square, along its own axis.
+    applied: frozenset[str] = frozenset()
+
+
+class Scramble(NamedTuple):
+    """A reshape that looks meant as a transpose, and the uses of an axis that would prove it."""
+
+    event: Event
+    proof: Use
+    hint: str
+
+
+@dataclass(slots=True, eq=False)
+class Axis:
+    """One axis. Those that the program has lined up form a class, whose `root` holds its facts."""
+
+    size: int
+    born: Event
+    role: Role = Role.DATA
+    source: Axis | None = None  # what it was resized from
+    parts: tuple[Axis, ...] = ()  # what it was merged from, outermost first
+    whole: Axis | None = None  # what it was split from
+    piece: tuple[int, int] = (0, 1)  # which piece of that it is, and of how many
+    scramble: Scramble | None = None
+    depth: int = 0
+    link: Axis | None = None
+
+    name: str | None = None
+    batch: bool = False  # named so, or stacked by a data loader
+    shifted: Event | None = None  # cut by `[:, :-1]`, as only a sequence is
+    numbered: Event | None = None  # given a position embedding
+    picks: frozenset[int] = frozenset()  # up to two of the integers it was indexed with
+
+    @property
+    def root(self) -> Axis:
+        axis = self
+        while axis.link is not None:
+            axis = axis.link
+        return axis
+
+    @property
+    def is_feature(self) -> bool:
+        return self.role is Role.FEATURE
+
+    @property
+    def is_heads(self) -> bool:
+        """Whether this is an outer piece of a layer's features."""
+        return self.is_feature and self.piece[0] < self.piece[1] - 1
+
+    @property
+    def varies(self) -> bool:
+        """Whether values can differ along this axis."""
+        return self.size > 1 and self.role is not Role.INSERTED
+
+    def same(self, other: Axis) -> bool:
+        return self.root is other.root
+
+    def among(self, axes: Iterable[Axis]) -> bool:
+        """Whether this is one of `axes`, or was merged into one."""
+        return any(self.same(axis) or self.among(axis.parts) for axis in axes)
+
+    def call(self, name: str) -> None:
+        """Take a name from an assertion, an annotation or a model's input. The first one stays."""
+        root = self.root
+        if root.name is None:
+            root.name = name
+            root.batch |= means_batch(name)
+
+    def twin(self) -> Axis:
+        """The same axis, to stand a second time in one tensor."""
+        return Axis(self.size, self.born, self.role, scramble=self.scramble, link=self.root)
+
+    def resized(self, size: int, event: Event) -> Axis:
+        if size == self.size:
+            return self
+        if self.depth >= _LONGEST_HISTORY:
+            return Axis(size, event, self.role)
+        return Axis(size, event, self.role, source=self, depth=self.depth + 1)
+
+    def split(self, sizes: Sequence[int], event: Event) -> list[Axis]:
+        if self.depth >= _LONGEST_HISTORY:
+            return [Axis(size, event, self.role) for size in sizes]
+        return [
+            Axis(size, event, self.role, whole=self, piece=(i, len(sizes)), depth=self.depth + 1)
+            for i, size in enumerate(sizes)
+        ]
+
+
+Axes = tuple[Axis, ...]
+
+
+def means_batch(name: str) -> bool:
+    return name.lower() in _BATCH_NAMES
+
+
+def fresh(shape: Iterable[int], event: Event, role: Role = Role.DATA) -> Axes:
+    return tuple([Axis(size, event, role) for size in shape])
+
+
+def leaves(axes: Iterable[Axis]) -> list[Axis]:
+    """`axes`, with each merged one replaced by its parts."""
+    return [leaf for axis in axes for leaf in axis.parts or (axis,)]
+
+
+def atoms(axes: Iterable[Axis]) -> list[Axis]:
+    """Like `leaves`, with the pieces of a split joined again where they lie in order."""
+    joined: list[Axis] = []
+    for axis in leaves(axes):
+        joined.append(axis)
+        while (whole := joined[-1].whole) is not None:
+            count = joined[-1].piece[1]
+            run = [(each.whole, each.piece) for each in joined[-count:]]
+            if run != [(whole, (i, count)) for i in range(count)]:
+                break
+            joined[-count:] = whole.parts or (whole,)
+    return joined
+
+
+def merge(axes: Iterable[Axis], event: Event) -> Axis:
+    """The one axis that `axes` are flattened into."""
+    parts = atoms(axes)
+    if len(parts) == 1:
+        return parts[0]
+    roles = {part.role for part in parts} - {Role.INSERTED} or {Role.INSERTED}
+    merged = Axis(math.prod(part.size for part in parts), event)
+    merged.role = roles.pop() if len(roles) == 1 else Role.DATA
+    if (depth := max(part.depth for part in parts)) < _LONGEST_HISTORY:
+        merged.parts, merged.depth = tuple(parts), depth + 1
+    return merged
+
+
+def unify(first: Axis, second: Axis) -> None:
+    """Record that the program treats two axes of data as one.
+
+    Rulers, weights and features never join a class: one of them may serve several axes.
+    """
+    if first.size == 1 or first.size != second.size:
+        return
+    if [part.size for part in first.parts] == [part.size for part in second.parts]:
+        for pair in zip(first.parts, second.parts, strict=True):
+            unify(*pair)
+    old, new = first.root, second.root
+    if old is new or not (first.role is second.role is Role.DATA):
+        return
+    # Links run from new to old, so that a lasting tensor keeps no later axis alive.
+    if new.born.time < old.born.time:
+        old, new = new, old
+    new.link = old
+    old.name = old.name or new.name
+    old.batch |= new.batch
+    old.shifted = old.shifted or new.shifted
+    old.numbered = old.numbered or new.numbered
+
+
+def strongest(axes: Iterable[Axis]) -> Axis:
+    """Of axes that are lined up, the one that says most about the result."""
+    return max(axes, key=lambda axis: (axis.size != 1, axis.scramble is not None, axis.role.value))
+
+
+def broadcast(operands: Sequence[Axes]) -> Axes:
+    """The axes that result from broadcasting."""
+    ordered = sorted(operands, key=len, reverse=True)
+    return distinct(
+        strongest(axes[-i] for axes in ordered if len(axes) >= i)
+        for i in range(len(ordered[0]), 0, -1)
+    )
+
+
+def distinct(axes: Iterable[Axis]) -> Axes:
+    """`axes`, with a twin for each repeat, so that rows can be told from columns."""
+    seen: list[Axis] = []
+    for axis in axes:
+        seen.append(axis.twin() if axis in seen else axis)
+    return tuple(seen)

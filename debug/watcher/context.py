@@ -1,0 +1,72 @@
+"""`watch`, the context manager that turns the watcher on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+from .findings import Finding, Report
+
+if TYPE_CHECKING:
+    from .tracker import Tracker
+
+
+class Watcher:
+    """Watches the code inside its `with` block. `watch` makes one."""
+
+    def __init__(self, report: Report, *, nan: bool) -> None:
+        self._report = report
+        self._nan = nan
+        self._tracker: Tracker | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What has been found so far, in order, with one finding per rule and line."""
+        return self._report.findings()
+
+    @property
+    def faults(self) -> list[str]:
+        """Tracebacks of the watcher's own errors. It skips the operation and carries on."""
+        return list(self._report.faults.values())
+
+    def __enter__(self) -> Self:
+        from .tracker import Tracker
+
+        if self._tracker is not None:
+            raise RuntimeError("this watcher is already watching; call watch() again for another")
+        self._tracker = Tracker(self._report, nan=self._nan)
+        self._tracker.start()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        tracker, self._tracker = self._tracker, None
+        if tracker is not None:
+            tracker.stop(error)
+
+
+def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = False) -> Watcher:
+    """Look for shape mistakes in any PyTorch code that this thread runs inside a `with` block.
+
+    An operation that fails keeps its exception, which gains a note on where the sizes came from.
+    A mistake that raises nothing is printed to standard error. Both are kept in `findings`.
+
+    Args:
+        ignore: Rules to silence everywhere. The comment `# ranvier: ignore[rule]` silences one line.
+        nan: Also name the first operation that makes a NaN, forward or backward. This reads every
+            result, so it is slow.
+        quiet: Print nothing.
+
+    Example:
+        >>> counts = torch.rand(3, 3)
+        >>> with rv.watch(quiet=True) as watcher:
+        ...     shares = counts / counts.sum(1)
+        >>> [finding.rule for finding in watcher.findings]
+        ['keepdim']
+    """
+    return Watcher(Report([ignore] if isinstance(ignore, str) else ignore, quiet=quiet), nan=nan)

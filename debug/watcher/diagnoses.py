@@ -1,0 +1,256 @@
+"""Works out, for an operation that failed, which axes are at fault and what would fix them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...shapes.errors import format_shape
+from . import ops_pointwise
+from .axes import Axis, Event
+from .history import is_joined, lineage, rounded
+from .records import Record
+from .step import FAMILIES, Step, is_readable
+
+
+class Diagnosis(NamedTuple):
+    """What is wrong, the axes and reshapings whose history explains it, and the likely fix."""
+
+    fact: str = ""
+    hint: str = ""
+    axes: Sequence[Axis] = ()
+    events: Sequence[Event] = ()
+
+
+Diagnoser = Callable[[Step], Diagnosis | None]
+_DIAGNOSERS: dict[str, Diagnoser] = {}
+
+
+def diagnoses(names: str) -> Callable[[Diagnoser], Diagnoser]:
+    """Have a function explain the failures of the torch functions with these names."""
+
+    def register(diagnoser: Diagnoser) -> Diagnoser:
+        _DIAGNOSERS.update(dict.fromkeys(names.split(), diagnoser))
+        return diagnoser
+
+    return register
+
+
+def diagnose(step: Step, error: Exception) -> Diagnosis:
+    elementwise = FAMILIES.get(step.op) is ops_pointwise.elementwise
+    diagnoser = _DIAGNOSERS.get(step.op, _broadcasting if elementwise else None)
+    if diagnoser and step.records and (diagnosis := diagnoser(step)):
+        return diagnosis
+    hint = ""
+    if "Dimension out of range" in str(error) or "too many indices" in str(error):
+        hint = "an axis is missing: look for a squeeze, an index or a reduction without keepdim"
+    elif len({t.dtype for t in step.tensors}) > 1 and "type" in str(error):
+        hint = "the dtypes differ: convert the input with .to(dtype)"
+    return Diagnosis(hint=hint, events=[record.shaped for record in step.records])
+
+
+def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Diagnosis | None:
+    """Explain an input whose features or channels are not as many as a layer takes."""
+    axis = x.axes[dim]
+    if axis.size == wanted:
+        return None
+    fact = f"it takes {wanted} {noun}, but axis {dim % len(x.axes)} of {x} has {axis.size}"
+    others = [each for each in x.axes if each is not axis]
+    if axis.scramble:
+        return Diagnosis(fact, axis.scramble.hint, [axis])
+    for each in others:
+        if is_joined(each) and wanted % axis.size == 0:
+            count = each.size // each.source.size if each.source else each.size
+            if count * axis.size == wanted or each.source is None or each is x.axes[0]:
+                where = f"{each.born.op} at {each.born.place}"
+                hint = f"{where} joined along axis {x.axes.index(each)}; use cat with dim={dim}"
+                return Diagnosis(fact, hint, [each])
+    if wanted == 1 and dim != -1:
+        if not any(each.size == 1 for each in others[1:]):
+            hint = f"if {x} lacks a channel axis, use unsqueeze(1); else set {option}={axis.size}"
+            return Diagnosis(fact, hint, [axis], [x.shaped])
+    for at in reversed(range(len(x.axes))):
+        if x.axes[at].size == wanted and (at > 0 or not axis.is_feature) and not axis.parts:
+            order = [i for i in range(len(x.axes)) if i != at]
+            order.insert(dim % len(x.axes), at)
+            last = "the input looks channels-last: " * (at == len(x.axes) - 1)
+            hint = f"{last}axis {at} has {wanted}, so use permute{format_shape(order)}, a transpose"
+            return Diagnosis(fact, hint, [axis], [x.shaped])
+    if dim == -1:
+        for start in range(len(x.axes) - 1):
+            if math.prod(x.shape[start:]) == wanted:
+                return Diagnosis(fact, f"use flatten({start}) first", [axis], [x.shaped])
+        if wanted == 1:
+            hint = f"for one feature per sample use unsqueeze(-1); else set {option}={axis.size}"
+            return Diagnosis(fact, hint, [axis], [x.shaped])
+    hint = f"set {option}={axis.size}"
+    if axis.born.op in ("lstm", "gru", "rnn_tanh", "rnn_relu") and axis.size == 2 * wanted:
+        hint += ": a bidirectional layer doubles its features"
+    elif len(x.axes) == 1 and len(axis.parts) > 1 and axis.size == axis.parts[0].size * wanted:
+        hint = "the batch was flattened too: use flatten(1)"
+    return Diagnosis(fact, hint, [axis, *(part for part in axis.parts if part.source)])
+
+
+def mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> Diagnosis:
+    """Explain two axes that had to agree."""
+    fact = (
+        f"axis {first.axes.index(ours)} of {first} is {ours.size}, "
+        f"but axis {second.axes.index(theirs)} of {second} is {theirs.size}"
+    )
+    events = [first.shaped, second.shaped]
+    lossy = rounded(ours) or rounded(theirs)
+    if lossy and lossy.source and abs(ours.size - theirs.size) < min(ours.size, theirs.size) / 2:
+        hint = (
+            f"{lossy.born.op} rounded {lossy.source.size} to {lossy.size}: pad or crop the input "
+            "to a size that its strides divide, or interpolate to the other side's size"
+        )
+    elif sorted(first.shape) == sorted(second.shape):
+        hint = "one side needs a transpose or permute"
+    elif any(a.source and a.born.op.startswith("conv") for a in (*lineage(ours), *lineage(theirs))):
+        hint = "a convolution's padding or stride changed this size on one side only"
+    elif ours.is_feature and theirs.is_feature:
+        hint = "give both layers the same number of features, or project one side"
+    else:
+        hint = "make the two sizes agree"
+    return Diagnosis(fact, hint, [ours, theirs], events)
+
+
+def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] | None:
+    pairs = list(zip(first.axes[::-1], second.axes[::-1], strict=False))[skip:]
+    return next(((a, b) for a, b in pairs if a.size != b.size and 1 not in (a.size, b.size)), None)
+
+
+@diagnoses("cosine_similarity pairwise_distance broadcast_tensors expand_as copy")
+def _broadcasting(step: Step) -> Diagnosis | None:
+    for i, first in enumerate(step.records):
+        for second in step.records[i + 1 :]:
+            if clash := clash_of(first, second):
+                diagnosis = mismatch(first, second, *clash)
+                hint = broadcast_hint(first, second)
+                return diagnosis._replace(hint=hint) if hint else diagnosis
+    return None
+
+
+def broadcast_hint(first: Record, second: Record) -> str | None:
+    """How to line up a tensor whose sizes all occur, in order, in the other."""
+    small, large = sorted((first, second), key=lambda record: len(record.axes))
+    wanted, index = [size for size in small.shape if size > 1], []
+    for size in large.shape:
+        index.append(":" if wanted[:1] == [size] else "None")
+        wanted = wanted[index[-1] == ":" :]
+    if wanted or len(small.axes) == len(large.axes):
+        return None
+    source = small.source
+    if source.before == large.shape and source.after == small.shape:
+        return f"pass keepdim=True to {source.op} at {source.place}"
+    squeezed = format_shape(size for size in small.shape if size > 1)
+    return (
+        "broadcasting starts from the last axis: unsqueeze, "
+        f"by indexing {squeezed} with [{', '.join(index)}]"
+    )
+
+
+@diagnoses("cat concat concatenate stack")
+def _joining(step: Step) -> Diagnosis | None:
+    first = step.records[0]
+    dim = step.arg(1, "dim", "axis", default=0)
+    for other in step.records[1:]:
+        if len(other.axes) != len(first.axes):
+            fact = f"{first} and {other} differ in rank"
+            return Diagnosis(fact, "unsqueeze the shorter one", (), [first.shaped, other.shaped])
+        differing = [i for i, size in enumerate(first.shape) if size != other.shape[i]]
+        wrong = [i for i in differing if step.op == "stack" or i != step.dim(dim)]
+        if wrong:
+            ours, theirs = first.axes[wrong[0]], other.axes[wrong[0]]
+            diagnosis = mismatch(first, other, ours, theirs)
+            if step.op == "stack":
+                return diagnosis._replace(hint="pad or crop every tensor to one shape, or use cat")
+            if len(differing) == 1 and not (rounded(ours) or rounded(theirs)):
+                if ours.is_feature or not (ours.source or theirs.source):
+                    return diagnosis._replace(hint=f"to join along that axis, pass dim={wrong[0]}")
+            return diagnosis
+    return None
+
+
+@diagnoses("view reshape")
+def _reshaping(step: Step) -> Diagnosis | None:
+    x = step.first
+    given = step.args[1:] if len(step.args) > 2 else step.arg(1, "shape", "size")
+    sizes = list(given) if isinstance(given, Sequence) else [given]
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    count, wanted = math.prod(x.shape), abs(math.prod(sizes))
+    if count == wanted or (-1 in sizes and wanted and count % wanted == 0):
+        hint = "a transpose or permute left it non-contiguous: use reshape, or contiguous() first"
+        return None if step.tensors[0].is_contiguous() else Diagnosis("", hint, (), [x.shaped])
+    factors = "·".join(map(str, x.shape))
+    fact = f"{x} holds {count} values ({factors}), which do not fill {format_shape(sizes)}"
+    batch, each = x.shape[:1], math.prod(x.shape[1:])
+    if batch and sizes[0] not in (-1, *batch) and (-1 in sizes or math.prod(sizes[1:]) == each):
+        hint = f"the batch is {batch[0]} here, not {sizes[0]}: read it from x.size(0)"
+    elif len(sizes) == 2:
+        hint = f"each sample holds {each} values: use flatten(1)"
+    elif x.axes and x.axes[-1].is_feature:
+        hint = f"the sizes that split the {x.shape[-1]} features must multiply to that number"
+    else:
+        hint = "take the sizes from the tensor's own shape"
+    return Diagnosis(fact, hint, [axis for axis in x.axes if axis.born.before is not None])
+
+
+@diagnoses("matmul mm bmm mv addmm baddbmm")
+def _product(step: Step) -> Diagnosis | None:
+    left, right = step.records[-2:]
+    if not (left.axes and right.axes):
+        return None
+    ours, theirs = left.axes[-1], right.axes[-min(2, len(right.axes))]
+    if ours.size == theirs.size:
+        clash = clash_of(left, right, skip=2)
+        if (
+            clash is None
+            and step.op != "matmul"
+            and {len(left.axes), len(right.axes)} != {2 + ("b" in step.op)}
+        ):
+            return Diagnosis(f"{step.op} takes one fixed rank", "use matmul, or unsqueeze")
+        return clash and mismatch(left, right, *clash)
+    if ours.scramble:
+        return wrong_width(left, -1, theirs.size, "features", "")
+    diagnosis = mismatch(left, right, ours, theirs)
+    if ours.size == right.shape[-1]:
+        return diagnosis._replace(hint="use transpose(-2, -1) on the second operand")
+    if left.shape[-2:-1] == (theirs.size,):
+        return diagnosis._replace(hint="use transpose(-2, -1) on the first operand")
+    return diagnosis
+
+
+@diagnoses("einsum")
+def _einsum(step: Step) -> Diagnosis | None:
+    terms = str(step.args[0]).replace(" ", "").partition("->")[0].split(",")
+    seen: dict[str, tuple[Record, Axis]] = {}
+    for term, record in zip(terms, step.records, strict=False):
+        if "." in term:
+            continue
+        if len(term) != len(record.axes):
+            fact = f"{term!r} names {len(term)} axes, but {record} has {len(record.axes)}"
+            return Diagnosis(fact, "give each axis one letter", (), [record.shaped])
+        for letter, axis in zip(term, record.axes, strict=True):
+            first, known = seen.setdefault(letter, (record, axis))
+            if known.size != axis.size and 1 not in (known.size, axis.size):
+                diagnosis = mismatch(first, record, known, axis)
+                hint = f"check where {letter!r} stands in {term!r}, or transpose that operand"
+                return diagnosis._replace(hint=hint)
+    return None
+
+
+def out_of_range(step: Step, indices: Record, axis: Axis, noun: str) -> Diagnosis | None:
+    """Explain indices that pass the end of `axis`."""
+    tensor = step.tensor(indices)
+    # After a failed assertion on a device, reading from it would fail too.
+    if not (tensor.is_cpu and tensor.numel() and is_readable(tensor)):
+        return None
+    low, high = int(tensor.min()), int(tensor.max())
+    if low >= 0 and high < axis.size:
+        return None
+    fact = f"the indices run from {low} to {high}, but there are {axis.size} {noun}"
+    more = f", or make room for {high + 1} {noun}" * (high >= axis.size)
+    return Diagnosis(fact, f"number them from 0 to {axis.size - 1}{more}", [axis], [indices.source])

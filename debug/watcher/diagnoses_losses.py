@@ -1,0 +1,83 @@
+"""Explains the failures of losses."""
+
+from __future__ import annotations
+
+from ...shapes.errors import format_shape
+from .diagnoses import Diagnosis, clash_of, diagnoses, out_of_range
+from .records import Record
+from .rule_sequence import Along
+from .step import Step
+
+
+@diagnoses("cross_entropy nll_loss")
+def _classification(step: Step) -> Diagnosis | None:
+    prediction, target = step.records[:2]
+    events = [target.shaped, prediction.shaped]
+    if len(prediction.axes) < 2:
+        hint = "the prediction needs a batch axis and a class axis; for one logit use a binary loss"
+        return Diagnosis("", hint, (), events)
+    wanted = prediction.shape[:1] + prediction.shape[2:]
+    fact = f"for a prediction of {prediction}, class indices have shape {format_shape(wanted)}"
+    if target.shape == wanted:
+        if step.tensors[1].is_floating_point():
+            return Diagnosis("class indices are integers", "convert the target with long()")
+        return out_of_range(step, target, prediction.axes[1], "classes")
+    fact += f", not {target}"
+    if target.shape == prediction.shape:
+        return Diagnosis(fact, "turn one-hot targets to indices with argmax(1), or use float()")
+    if [n for n in target.shape if n > 1] == [n for n in wanted if n > 1]:
+        return Diagnosis(fact, "squeeze the axis of size one out of the target", (), events)
+    if target.shape == prediction.shape[:-1]:
+        hint = "the class axis must come second: use transpose(1, -1), or flatten both"
+        return Diagnosis(fact, hint, prediction.axes[-1:], events)
+    return _samples(prediction, target)._replace(fact=fact)
+
+
+def _samples(prediction: Record, target: Record) -> Diagnosis:
+    """Explain a prediction whose batch is not its target's."""
+    events = [prediction.shaped, target.shaped]
+    if not (prediction.axes and target.axes):
+        return Diagnosis("", "give the prediction and the target one shape", (), events)
+    ours, theirs = prediction.axes[0], target.axes[0]
+    for along in prediction.suspicions:
+        if isinstance(along, Along) and theirs.size in (along.time.size, along.batch.size):
+            if ours.size != theirs.size:
+                hint = f"{along.fact} at {along.event.place}: {along.hint}"
+                dropped = [along.dropped] if along.dropped else []
+                return Diagnosis("", hint, [ours], [along.event, *dropped])
+    if ours.size == theirs.size:
+        clash = clash_of(prediction, target)
+        hint = "give the prediction and the target one shape"
+        return Diagnosis("", hint, clash or (), events)
+    born = ours.born
+    if (ours.parts or ours.whole) and (born.before or ())[:1] == (theirs.size,):
+        hint = (
+            f"{born.op} at {born.place} changed the batch from {theirs.size} to {ours.size}: keep "
+            "it, with flatten(1) or x.size(0), or flatten the target as well"
+        )
+    elif theirs.size in prediction.shape[1:-1]:
+        hint = "the batch is not the prediction's first axis: transpose, squeeze or index it"
+    else:
+        hint = f"the prediction has a batch of {ours.size}, and the target of {theirs.size}"
+    return Diagnosis("", hint, [ours, theirs], events)
+
+
+@diagnoses(
+    """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div
+    binary_cross_entropy_with_logits"""
+)
+def _elementwise_loss(step: Step) -> Diagnosis | None:
+    prediction, target = step.records[:2]
+    events = [prediction.shaped, target.shaped]
+    if prediction.shape == target.shape:
+        if not step.tensors[1].is_floating_point():
+            return Diagnosis("", "convert the target with float()")
+        hint = "it takes probabilities: for logits use binary_cross_entropy_with_logits"
+        return Diagnosis("", hint, (), [prediction.source]) if "entropy" in step.op else None
+    fact = f"the prediction is {prediction}, but the target is {target}"
+    if [n for n in prediction.shape if n > 1] == [n for n in target.shape if n > 1]:
+        return Diagnosis(fact, "squeeze or unsqueeze one axis, by its number", (), events)
+    if prediction.shape[:-1] == target.shape:
+        hint = "give the last layer one unit and squeeze it, or use cross_entropy for class indices"
+        return Diagnosis(fact, hint, prediction.axes[-1:])
+    return _samples(prediction, target)._replace(fact=fact)

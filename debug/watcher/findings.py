@@ -1,0 +1,156 @@
+"""Findings, and the report that keeps, silences and prints them."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...shapes.errors import unknown_name
+
+RULES = (
+    "error",
+    "broadcast",
+    "keepdim",
+    "axis-mismatch",
+    "reshape",
+    "batch-first",
+    "softmax-axis",
+    "one-unit",
+    "mask-axis",
+    "class-axis",
+    "feature-axis",
+    "logits",
+    "nan",
+)
+
+
+class Place(NamedTuple):
+    """A line of the watched program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One likely mistake.
+
+    Attributes:
+        rule: The rule that found it, by which it can be silenced.
+        message: What happened, and the likely fix.
+        file: The file of the line at fault.
+        line: That line's number.
+        causes: `(file, line)` of the other lines involved, likeliest first.
+    """
+
+    rule: str
+    message: str
+    file: str
+    line: int
+    causes: list[tuple[str, int]] = field(default_factory=list, hash=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: [{self.rule}] {self.message}"
+
+
+class Report:
+    """The findings of one watcher, at most one per rule and line."""
+
+    def __init__(self, ignore: Iterable[str], *, quiet: bool) -> None:
+        self.ignore = frozenset(ignore)
+        for rule in self.ignore.difference(RULES):
+            raise unknown_name("rule", rule, RULES)
+        self.quiet = quiet
+        self.faults: dict[tuple[str, int | None], str] = {}
+        self._found: dict[tuple[str, Place], Finding] = {}
+        self._pending: dict[tuple[str, Place], Callable[[], bool]] = {}
+        self._silenced: dict[tuple[str, Place], bool] = {}
+
+    def silences(self, rule: str, place: Place) -> bool:
+        """Whether an option or a comment silences `rule` at `place`."""
+        if (rule, place) not in self._silenced:
+            self._silenced[rule, place] = rule in self.ignore or _comment_silences(rule, place)
+        return self._silenced[rule, place]
+
+    def add(
+        self,
+        rule: str,
+        place: Place,
+        message: str,
+        causes: Iterable[Place | None] = (),
+        unless: Callable[[], bool] | None = None,
+    ) -> None:
+        """Keep a finding. One with `unless` is dropped if that holds by the next `settle`."""
+        key = (rule, place)
+        self._drop_if_excused(key)
+        if key in self._found or self.silences(rule, place):
+            return
+        others = dict.fromkeys((c.file, c.line) for c in causes if c and c != place)
+        self._found[key] = Finding(rule, message, *place, list(others))
+        if unless:
+            self._pending[key] = unless
+        else:
+            self._announce(self._found[key])
+
+    def findings(self) -> list[Finding]:
+        for key in list(self._pending):
+            self._drop_if_excused(key)
+        return list(self._found.values())
+
+    def settle(self) -> None:
+        """Decide the findings that were waiting to see what the program did next."""
+        for key in list(self._pending):
+            self._drop_if_excused(key)
+            if self._pending.pop(key, None):
+                self._announce(self._found[key])
+
+    def fault(self, error: Exception) -> None:
+        """Keep one of the watcher's own errors, once for each line that raises."""
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        self.faults.setdefault(
+            (last.filename, last.lineno), "".join(traceback.format_exception(error))
+        )
+
+    def _drop_if_excused(self, key: tuple[str, Place]) -> None:
+        if key in self._pending and self._pending[key]():
+            del self._pending[key], self._found[key]
+
+    def _announce(self, finding: Finding) -> None:
+        # A warning would become an exception under `-W error`. A failure has its own note.
+        if not self.quiet and finding.rule != "error":
+            print(finding, file=sys.stderr)
+
+
+def _comment_silences(rule: str, place: Place) -> bool:
+    lines = linecache.getlines(place.file)
+    if not any("ranvier:" in line for line in lines):
+        return False
+    first, last = _statement_at(place.line, "".join(lines))
+    comments = re.finditer(
+        r"#\s*ranvier:\s*ignore\b(?:\s*\[(.*?)\])?", "".join(lines[first - 1 : last])
+    )
+    return any(c[1] is None or rule in c[1].replace(",", " ").split() for c in comments)
+
+
+def _statement_at(line: int, source: str) -> tuple[int, int]:
+    """The first and last lines of the simple statement that covers `line`."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        return line, line
+    spans = (
+        (node.lineno, node.end_lineno or node.lineno)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.stmt) and not hasattr(node, "body") and not hasattr(node, "cases")
+    )
+    return next(((first, last) for first, last in spans if first <= line <= last), (line, line))

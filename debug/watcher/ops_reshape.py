@@ -1,0 +1,110 @@
+"""Operations that read the same values in the same order under another shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from . import rule_reshape
+from .axes import Axes, Axis, Event, Role, Shape, atoms, merge
+from .step import Step, family
+
+
+@family(
+    """view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze atleast_1d
+    atleast_2d atleast_3d"""
+)
+def reshape(step: Step) -> None:
+    record, shape = step.first, step.event.after
+    if len(step.results) > 1 or math.prod(shape) != math.prod(record.shape):
+        return
+    if step.op == "unsqueeze":
+        axes = list(record.axes)
+        axes.insert(int(step.arg(1, "dim", "axis")) % len(shape), step.new(1, Role.INSERTED))
+        step.viewed(axes)
+        return
+    old = [axis for axis in record.axes if axis.size > 1]
+    sizes = [size for size in shape if size > 1]
+    if hint := rule_reshape.forgotten_permute(step, record):
+        new = rule_reshape.scramble_all(old, sizes, step.event, hint)
+    else:
+        new = [axis for run in _runs(old, sizes) for axis in _regroup(step, *run)]
+        rule_reshape.suspect_heads(step, new)
+    result = step.viewed(_with_ones(step, new, record.axes, shape))
+    rule_reshape.suspect_squeeze(step, record, result)
+
+
+def _runs(axes: Sequence[Axis], sizes: Sequence[int]) -> Iterator[tuple[list[Axis], list[int]]]:
+    """Pair the shortest runs of `axes` and of `sizes` that hold as many elements."""
+    old, new = iter(axes), iter(sizes)
+    for axis in old:
+        run, wanted = [axis], [next(new)]
+        have, want = axis.size, wanted[0]
+        while have != want:
+            if have < want:
+                run.append(next(old))
+                have *= run[-1].size
+            else:
+                wanted.append(next(new))
+                want *= wanted[-1]
+        yield run, wanted
+
+
+def _regroup(step: Step, given: list[Axis], wanted: list[int]) -> list[Axis]:
+    if len(given) == len(wanted) == 1:
+        return given
+    axes: list[Axis] = []
+    for run, sizes in _runs(atoms(given), wanted):
+        if len(sizes) == 1:
+            axes.append(merge(run, step.event))
+        elif len(run) == 1:
+            axes += run[0].split(sizes, step.event)
+        else:
+            cut = _recut(run, sizes, step.event)
+            new = cut or merge(run, step.event).split(sizes, step.event)
+            rule_reshape.suspect_recut(step, given, run, new, clean=cut is not None)
+            axes += new
+    return axes
+
+
+def _recut(run: list[Axis], sizes: list[int], event: Event) -> list[Axis] | None:
+    """Build `sizes` from whole pieces of the axes in `run`, or return None if they do not divide."""
+    old = [math.prod(axis.size for axis in run[: i + 1]) for i in range(len(run))]
+    new = [math.prod(sizes[: i + 1]) for i in range(len(sizes))]
+    edges = sorted({1, *old, *new})
+    steps = list(zip(edges, edges[1:], strict=False))
+    if any(end % start for start, end in steps):
+        return None
+    pieces: list[Axis] = []
+    for axis, low, high in zip(run, [1, *old], old, strict=False):
+        cuts = [end // start for start, end in steps if low <= start < high]
+        pieces += axis.split(cuts, event) if len(cuts) > 1 else [axis]
+    return [
+        merge(
+            [p for p, (start, _) in zip(pieces, steps, strict=True) if low <= start < high], event
+        )
+        for low, high in zip([1, *new], new, strict=False)
+    ]
+
+
+def _with_ones(step: Step, axes: list[Axis], old: Axes, shape: Shape) -> list[Axis]:
+    """Put back the axes of size one: those that were there, or else new ones."""
+    spare = [axis for axis in old if axis.size == 1]
+    count = len(shape) - len(axes)
+    if count > len(spare):
+        spare = [step.new(1, Role.INSERTED) for _ in range(count - len(spare))] + spare
+    elif count < len(spare):
+        spare = spare[-count:] if shape and shape[-1] == 1 else spare
+    ones, others = iter(spare), iter(axes)
+    return [next(ones if size == 1 else others) for size in shape]
+
+
+@family("unfold")
+def windows(step: Step) -> None:
+    axes, shape = list(step.first.axes), step.event.after
+    if len(shape) == len(axes) + 1 and axes:  # the method; the function of that name is im2col
+        dim = step.dim(step.arg(1, "dimension"))
+        axes[dim] = axes[dim].resized(shape[dim], step.event)
+        step.viewed([*axes, step.new(shape[-1])]).kind = None
+    elif len(axes) == 4:
+        step.computed([axes[0], step.new(shape[1]), step.new(shape[2])], ())

@@ -1,0 +1,138 @@
+"""What the watcher knows about each tensor, and the table that holds it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from ...shapes.errors import format_shape
+from .axes import Axes, Axis, Event, Role, Shape, fresh
+
+if TYPE_CHECKING:
+    from .step import Step
+
+_MOST_SUSPICIONS = 8
+
+
+class Kind(Enum):
+    """What a tensor's values are."""
+
+    LOGITS = auto()  # straight from a linear layer or a convolution
+    SCORES = auto()  # products of queries and keys
+    PROBABILITIES = auto()
+    LOG_PROBABILITIES = auto()
+    SIGMOID = auto()
+    MASK = auto()
+    RULER = auto()
+    RESIDUAL = auto()  # a prediction less its target
+    ERROR = auto()  # the square or the size of that
+
+
+class Fate(Enum):
+    """How an operation uses up an axis."""
+
+    SUMMED = auto()  # by a sum or a mean
+    REDUCED = auto()  # by any other reduction
+    CONTRACTED = auto()  # by a matrix product or a layer
+    PICKED = auto()  # by an integer index
+    SELECTED = auto()  # by a slice, a gather or a tensor of indices
+    NORMALIZED = auto()  # by a softmax, which alone leaves the axis in place
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """Something that valid code also does. It travels downstream until a later step decides.
+
+    Each hook may report a finding. It returns what travels on, which is None once it is decided.
+    """
+
+    event: Event
+
+    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        """The tensor is an operand of an elementwise operation."""
+        return self
+
+    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
+        """The tensor loses `axes`."""
+        return self
+
+    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+        """The tensor reaches a loss, which takes `samples` for independent."""
+
+    def remark(self) -> str | None:
+        """What to say of this if an operation downstream fails."""
+        return None
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """What is known about one tensor."""
+
+    axes: Axes
+    source: Event  # made the values; views and functions of one tensor keep it
+    shaped: Event  # last changed the shape
+    learned: bool = False  # computed from parameters
+    arranged: bool = False  # permuted since the last layer
+    kind: Kind | None = None
+    over: Axis | None = None  # the axis along which probabilities sum to one
+    suspicions: tuple[Suspicion, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return tuple([axis.size for axis in self.axes])
+
+    def __str__(self) -> str:
+        return format_shape(
+            f"{axis.root.name}={axis.size}" if axis.root.name else axis.size for axis in self.axes
+        )
+
+    def suspect(self, suspicion: Suspicion) -> None:
+        self.suspicions = pooled([*self.suspicions, suspicion])
+
+
+def pooled(suspicions: Sequence[Suspicion | None]) -> tuple[Suspicion, ...]:
+    """The newest few of `suspicions`, one of a kind from each line."""
+    live = [each for each in suspicions if each]
+    if len(live) < 2:
+        return tuple(live)
+    live.sort(key=lambda each: each.event.time)
+    return tuple({(type(each), each.event.place): each for each in live}.values())[
+        -_MOST_SUSPICIONS:
+    ]
+
+
+class Table:
+    """Maps each living tensor to its record, without keeping the tensor alive."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Tensor], Shape, Record]] = {}
+
+    def find(self, tensor: Tensor) -> Record | None:
+        entry = self._entries.get(id(tensor))
+        return entry[2] if entry and entry[1] == tensor.shape else None
+
+    def __getitem__(self, tensor: Tensor) -> Record:
+        record = self.find(tensor)
+        if record is None:
+            learned = isinstance(tensor, nn.Parameter)
+            event = Event("parameter" if learned else "input", None, None, tuple(tensor.shape))
+            axes = fresh(event.after, event, Role.WEIGHT if learned else Role.DATA)
+            record = self[tensor] = Record(axes, event, event, learned)
+        return record
+
+    def __setitem__(self, tensor: Tensor, record: Record) -> None:
+        shape = record.shape
+        if shape != tensor.shape:
+            raise RuntimeError(f"worked out {shape} for a tensor of shape {tuple(tensor.shape)}")
+        # `Module.to` may swap a parameter's contents, which a weak reference would forbid.
+        if not isinstance(tensor, nn.Parameter):
+            key, entries = id(tensor), self._entries
+            entries[key] = (weakref.ref(tensor, lambda _: entries.pop(key, None)), shape, record)
+
+    def clear(self) -> None:
+        self._entries.clear()

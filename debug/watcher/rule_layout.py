@@ -1,0 +1,111 @@
+"""Layers and losses that take positions for features or classes, because the sizes agree."""
+
+from __future__ import annotations
+
+import torch
+
+from . import rule_reshape
+from .axes import Axis, Role, Use, leaves
+from .records import Record
+from .rule_alignment import label
+from .step import Step, is_readable
+
+
+def _layer_features(axes: list[Axis]) -> list[Axis]:
+    """Those of `axes` that are all the features of a layer."""
+    return [axis for axis in axes if axis.is_feature and axis.whole is None and axis.size > 1]
+
+
+def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -> None:
+    """Check the axis that a layer takes for its input features.
+
+    Args:
+        anywhere: Whether this layer is also used to mix positions where they lie.
+    """
+    axis = x.axes[dim]
+    if rule_reshape.check_used(step, (axis,), Use.FEATURES) or axis.size == 1:
+        return
+    if axis.root.batch and len(x.axes) > 1:
+        step.flag(
+            "feature-axis",
+            f"{step.op} takes the batch, axis {dim} of {x}, for its features or channels",
+            "an axis is missing or out of place: unsqueeze, transpose or permute the input",
+            causes=[x.shaped],
+        )
+    # After a permutation, the layout is taken to be what the program wants.
+    if axis.role is not Role.DATA or axis.parts and any(p.is_feature for p in axis.parts):
+        return
+    if x.arranged or anywhere:
+        return
+    for features in _layer_features(list(x.axes)):
+        if features.size == axis.size and features.born.op != "one_hot":
+            born = features.born
+            step.flag(
+                "feature-axis",
+                f"{step.op} takes axis {dim} of {x} for its features or channels, but {born.op} "
+                f"at {born.place} put them on axis {x.axes.index(features)}",
+                f"use transpose({x.axes.index(features)}, {dim}) or permute first",
+                causes=[born],
+            )
+            return
+
+
+def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bool:
+    """Report a loss whose class axis holds positions, while a layer's units lie elsewhere."""
+    classes = logits.axes[dim]
+    if classes.role is not Role.DATA or any(part.is_feature for part in classes.parts):
+        return False
+    for units in _layer_features(leaves(logits.axes)):
+        # Otherwise each unit may rightly point at a position, as a span's start and end do.
+        if units.size == classes.size or _sums_to_one(step, target, logits, units, dim):
+            where = next(i for i, axis in enumerate(logits.axes) if units.among([axis]))
+            step.flag(
+                "class-axis",
+                f"{step.op} reads the classes from axis {dim} of {logits}, but the {units.size} "
+                f"units of {units.born.op} at {units.born.place} are in axis {where}",
+                f"move the class axis to position {dim} with transpose or permute",
+                causes=[logits.shaped, units.born],
+            )
+            return True
+    return False
+
+
+def _sums_to_one(step: Step, target: Record, logits: Record, units: Axis, dim: int) -> bool:
+    """Whether soft targets are distributions over `units`, and not over axis `dim`."""
+    tensor = step.tensor(target).detach()
+    if target.shape != logits.shape or units not in logits.axes or not is_readable(tensor):
+        return False
+    over_units, over_dim = (
+        bool(torch.all((tensor.float().sum(i) - 1).abs() < 1e-2))
+        for i in (logits.axes.index(units), dim)
+    )
+    return over_units and not over_dim
+
+
+def check_keys(step: Step, record: Record, keys: Axis) -> None:
+    """Report attention that runs along the heads, with the sequence left among its batch axes."""
+    if len(record.axes) != 4 or keys.size == 1:
+        return
+    split = keys.root
+    if split.is_heads and record.axes[1].role is Role.DATA and len(split.born.after) == 4:
+        step.flag(
+            "axis-mismatch",
+            f"{step.op} attends across the heads of {record}, which {split.born.op} split off at "
+            f"{split.born.place}, and not along the sequence",
+            "use transpose(1, 2) on the queries, keys and values",
+            causes=[split.born],
+        )
+
+
+def check_gather(step: Step, record: Record, index: Record, dim: int) -> None:
+    """Report a gather of one unit per sample that runs along the samples."""
+    if len(record.axes) != 2 or index.shape != (record.shape[0], 1) or dim != 0:
+        return
+    units = record.axes[1]
+    if units.is_feature and units.size > 1 and not record.axes[0].is_feature:
+        step.flag(
+            "class-axis",
+            f"gather picks along the batch of {record}, and reads only the first of its "
+            f"{label(record, units)}",
+            "pass dim=1",
+        )

@@ -1,0 +1,134 @@
+"""Attention masks that hide queries instead of keys, or land on the heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from . import rule_alignment
+from .axes import Axes, Axis, Role, merge
+from .records import Fate, Kind, Record, Suspicion
+from .step import Step, is_readable
+
+_HIDING = -1e3
+_KEYS_HINT = "put the positions of a padding mask on the last axis, as in mask[:, None, None, :]"
+
+
+@dataclass(frozen=True)
+class KeysMasked(Suspicion):
+    """Padded keys are hidden, so it does no harm to mask padded queries as well."""
+
+    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class QueriesMasked(Suspicion):
+    """Whole rows of scores were masked, which hides nothing from a softmax along the rows."""
+
+    fact: str
+
+    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        return self
+
+    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> None:
+        keys_too = any(isinstance(each, KeysMasked) for each in record.suspicions)
+        if fate is Fate.NORMALIZED and axes == record.axes[-1:] and not keys_too:
+            fact = f"{self.fact}, so {step} still attends to every key"
+            step.flag("mask-axis", fact, _KEYS_HINT, at=self.event)
+
+
+def note_mask(step: Step, first: Record, second: Record, result: Record) -> None:
+    """Look at a mask that is filled into, or added to, attention scores."""
+    if step.op not in ("masked_fill", "where", "add", "sub") or len(result.axes) < 3:
+        return
+    for scores, mask in ((first, second), (second, first)):
+        is_mask = mask.kind is Kind.MASK or step.tensor(mask).dtype is torch.bool
+        if mask.kind is Kind.SCORES or scores.shape != result.shape:
+            continue
+        if is_mask and _check_heads(step, scores, mask):
+            return
+        queries, keys = scores.axes[-2:]
+        if keys.is_feature or keys.size != queries.size or not _is_per_sample(mask):
+            continue
+        if mask.axes[-1].varies:
+            result.suspect(KeysMasked(step.event))
+        elif mask.axes[-2].varies and (is_mask or not mask.learned) and _hides(step, mask):
+            fact = f"the mask {mask} varies along the queries of {scores} and not along the keys"
+            result.suspect(QueriesMasked(step.event, fact))
+
+
+def _is_per_sample(mask: Record) -> bool:
+    return len(mask.axes) > 2 and mask.axes[0].role is Role.DATA
+
+
+def _hides(step: Step, mask: Record) -> bool:
+    """Whether the operation puts something like minus infinity where the mask says."""
+    if step.op in ("masked_fill", "where"):
+        values = [*step.args, *step.kwargs.values()]
+        scalars = [t for t in step.tensors if t.ndim == 0 and is_readable(t)]
+        numbers = [v for v in values if isinstance(v, int | float)] + [t.item() for t in scalars]
+        return any(number < _HIDING for number in numbers)
+    tensor = step.tensor(mask)
+    usable = tensor.is_floating_point() and is_readable(tensor)
+    return usable and bool(tensor.detach().abs().max() > -_HIDING)
+
+
+def _check_heads(step: Step, scores: Record, mask: Record) -> bool:
+    """Report a padding mask of `(batch, 1, keys)` whose batch meets the heads."""
+    if len(scores.axes) != 4 or len(mask.axes) != 3 or not scores.axes[1].is_heads:
+        return False
+    batch, queries, keys = mask.axes
+    if not (batch.role is Role.DATA and batch.size == scores.axes[0].size > 1):
+        return False
+    if queries.role is not Role.INSERTED or not keys.varies:
+        return False
+    step.flag(
+        "mask-axis",
+        f"{step.op} broadcasts the mask {mask} against scores of {scores}, "
+        "so its batch axis lands on the heads",
+        "give the mask an axis for the heads: mask[:, None]",
+        causes=[mask.shaped],
+    )
+    return True
+
+
+def check_attention_mask(step: Step, scores: Record, mask: Record) -> None:
+    """Check the mask of `scaled_dot_product_attention` against the scores that it never shows."""
+    is_boolean = mask.kind is Kind.MASK or step.tensor(mask).dtype is torch.bool
+    if is_boolean and _check_heads(step, scores, mask):
+        return
+    if _is_per_sample(mask) and mask.axes[-2].varies and not mask.axes[-1].varies:
+        if scores.axes[-1].size == scores.axes[-2].size and mask.axes[-2].role is Role.DATA:
+            fact = f"the mask {mask} varies along the queries and not the keys, so it hides no key"
+            step.flag("mask-axis", fact, _KEYS_HINT, causes=[mask.shaped])
+            return
+    rule_alignment.line_up(step, scores, mask)
+
+
+def check_layer_masks(step: Step, key: Record, batch: Axis) -> None:
+    """Check the masks of `nn.MultiheadAttention`, which have the batch first in either layout."""
+    padding, mask = step.operand(14, "key_padding_mask"), step.operand(16, "attn_mask")
+    if padding and len(padding.axes) == 2 and batch.size > 1:
+        rows, columns = padding.axes
+        if rows.same(key.axes[0]) and columns.same(batch) and not rows.same(columns):
+            step.flag(
+                "mask-axis",
+                f"key_padding_mask {padding} has the layer's sequence first and its batch second",
+                "the mask is always (batch, keys): transpose it, or correct batch_first",
+                causes=[padding.shaped],
+            )
+    if mask and len(mask.axes) == 3 and 1 < batch.size < mask.axes[0].size:
+        heads = step.new(mask.axes[0].size // batch.size, Role.FEATURE)
+        scores = Record((merge([batch, heads], step.event), *mask.axes[1:]), step.event, step.event)
+        given = mask.axes[0].parts
+        if len(given) == 2 and given[0].role is Role.INSERTED and given[1].size == batch.size:
+            step.flag(
+                "mask-axis",
+                f"attn_mask {mask} repeats the whole batch for each head, but the layer reads it "
+                f"as {scores} with each sample's heads together",
+                "use repeat_interleave(heads, dim=0) instead of repeat",
+                causes=[mask.axes[0].born],
+            )

@@ -1,0 +1,184 @@
+"""Reshapes that stand where a transpose was meant.
+
+Merging and splitting whole axes is always innocent. A reshape that cuts across axes, and whose
+sizes suggest a reordering, marks its axes as scrambled. It is reported when a layer uses one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ...shapes.errors import format_shape
+from .axes import Axis, Event, Role, Scramble, Shape, Use, leaves, merge
+from .records import Record, Suspicion
+from .step import Step
+
+_RESHAPES = frozenset({"view", "reshape", "unflatten"})
+_REORDER = "move the axes with transpose or permute, and reshape only to merge or split them"
+
+
+def check_used(step: Step, axes: Iterable[Axis], use: Use) -> bool:
+    """Report the reshape that scrambled one of `axes`, if this use of it shows the mistake."""
+    for axis in axes:
+        for each in (axis, *axis.parts):
+            if each.scramble and use & each.scramble.proof:
+                _report(step, each.scramble)
+                return True
+    return False
+
+
+def check_met(step: Step, first: Record, second: Record) -> None:
+    """Report a scrambled tensor that is combined with one that still has the original axes."""
+    if first.shape != second.shape:
+        return
+    for ours, theirs in ((first, second), (second, first)):
+        for axis, met in zip(ours.axes, theirs.axes, strict=True):
+            if axis.scramble and axis.scramble.proof is Use.ANY and not met.scramble:
+                cut = [each.whole for each in leaves([axis]) if each.whole]
+                if any(met.among(cut) or each.among(theirs.axes) for each in leaves(cut)):
+                    _report(step, axis.scramble)
+
+
+def _report(step: Step, scramble: Scramble) -> None:
+    fact = f"{describe(scramble.event)}, and {step} then uses the mixed axes"
+    step.flag("reshape", fact, scramble.hint, at=scramble.event)
+
+
+def describe(event: Event) -> str:
+    before, after = format_shape(event.before or ()), format_shape(event.after)
+    return f"{event.op} reads {before} as {after} without moving any value"
+
+
+def suspect_recut(
+    step: Step, given: list[Axis], old: list[Axis], new: list[Axis], *, clean: bool
+) -> None:
+    """Mark `new` if its sizes suggest a reordering of `old`, which are the atoms of `given`.
+
+    Args:
+        clean: Whether each new axis is made of whole pieces of old ones.
+    """
+    if all(axis.role in (Role.FEATURE, Role.WEIGHT, Role.RULER) for axis in old):
+        return
+    sizes = [axis.size for axis in new]
+    leading = old[0] is leaves(step.first.axes)[0]
+    if len(given) == 1 and not _looks_like_patches(step.event):
+        # One merged axis is split another way, as when an upsampled axis is cut into windows.
+        whole = leading or all(axis.whole is None for axis in old)
+        if whole and sorted(sizes) == sorted(axis.size for axis in old):
+            _mark(new, Scramble(step.event, Use.ANY, _REORDER))
+        return
+    if not (_is_displaced(old, sizes) or _looks_like_patches(step.event)):
+        return
+    scramble = Scramble(step.event, Use.ANY, _hint(step.event))
+    if clean and len(old) == len(new) == 2:
+        outer, inner = old
+        if new[0].parts and not outer.is_feature and (leading or inner.is_feature):
+            # Chunks or heads folded into the batch: harmless while they stay there.
+            _mark(new[:1], scramble._replace(proof=Use.FEATURES | Use.POSITIONS))
+            return
+        if new[1].parts and not outer.is_feature:
+            # Neighbouring frames stacked into one: harmless while they stay frames.
+            proof = Use.ANY if leading and not inner.is_feature else Use.FEATURES
+            _mark(new[:1], scramble._replace(proof=proof))
+            return
+    _mark([axis for axis in new if not axis.is_feature], scramble)
+
+
+def _mark(axes: Iterable[Axis], scramble: Scramble) -> None:
+    for axis in axes:
+        if axis.born is scramble.event:
+            axis.scramble = scramble
+
+
+def _is_displaced(old: Sequence[Axis], sizes: Sequence[int]) -> bool:
+    """Whether a size that the old axes had, singly or together, turns up in another place."""
+    known = {axis.whole.size for axis in old if axis.whole and axis.is_feature}
+    for start in range(len(old)):
+        for stop in range(start + 1, len(old) + 1):
+            known.add(math.prod(axis.size for axis in old[start:stop]))
+    return not known.isdisjoint(sizes)
+
+
+def _looks_like_patches(event: Event) -> bool:
+    """Whether an image is reshaped straight to square patches, or to a multiple of its size."""
+    before, after = event.before or (), event.after
+    if len(before) < 4 or len(after) < 3:
+        return False
+    height, width = before[-2:]
+    if len(after) == 4:
+        low, high = sorted([(height, width), (after[2], after[3])])
+        scale = high[0] // low[0]
+        return scale > 1 and (low[0] * scale, low[1] * scale) == high
+    if len(before) != 4 or len(after) != 3 or after[-1] % before[1]:
+        return False
+    side = math.isqrt(after[-1] // before[1])
+    square = side > 1 and side * side * before[1] == after[-1]
+    rows = before[1] == 1 and after[-1] % width == 0
+    return square and not rows and height % side == width % side == 0
+
+
+def _hint(event: Event) -> str:
+    order = _permutation(event.before or (), event.after)
+    return f"use permute{format_shape(order)} to move the axes" if order else _REORDER
+
+
+def _permutation(before: Shape, after: Shape) -> list[int] | None:
+    if sorted(before) != sorted(after):
+        return None
+    order: list[int] = []
+    for size in after:
+        order.append(next(i for i, each in enumerate(before) if each == size and i not in order))
+    return order
+
+
+def suspect_heads(step: Step, axes: list[Axis]) -> None:
+    """Mark an axis that merges each head's width with the positions, leaving the heads outside."""
+    if not axes or len(axes[-1].parts) != 2:
+        return
+    positions, width = axes[-1].parts
+    heads = [axis for axis in leaves(axes[:-1]) if axis.is_heads]
+    if heads and width.is_feature and positions.role is Role.DATA:
+        # With other sizes this is a plain flatten, unless it fails.
+        proof = Use.FEATURES if math.prod(h.size for h in heads) == positions.size else Use(0)
+        hint = "transpose the heads next to their width before merging them: transpose(1, 2)"
+        _mark(axes[-1:], Scramble(step.event, proof, hint))
+
+
+def forgotten_permute(step: Step, record: Record) -> str | None:
+    """A hint, if two axes were just split into blocks and are now merged with nothing between."""
+    split, shape = record.shaped, step.event.after
+    if split.op not in _RESHAPES or split.time < record.source.time or shape == split.before:
+        return None
+    cut = {axis.whole for axis in record.axes if axis.born is split and axis.whole}
+    if len(cut) < 2 or not 2 < len(shape) < len(record.axes):
+        return None
+    if any(axis.is_feature for axis in cut):
+        return None
+    return f"permute the blocks that {split.op} made at {split.place} before merging them"
+
+
+def scramble_all(old: list[Axis], sizes: list[int], event: Event, hint: str) -> list[Axis]:
+    """Axes of these sizes that mean nothing, apart from a last one that is left as it was."""
+    kept = old[-1:] if old[-1].whole is None and old[-1].size == sizes[-1] else []
+    axes = merge(old[: len(old) - len(kept)], event).split(sizes[: len(sizes) - len(kept)], event)
+    _mark(axes, Scramble(event, Use.ANY, hint))
+    return [*axes, *kept]
+
+
+@dataclass(frozen=True)
+class Squeezed(Suspicion):
+    """A bare `squeeze()` removed the first axis. That only ever explains a later failure."""
+
+    def remark(self) -> str:
+        event = self.event
+        return (
+            f"squeeze() at {event.place} took {format_shape(event.before or ())} to "
+            f"{format_shape(event.after)}, dropping a batch of one; name the axis to squeeze"
+        )
+
+
+def suspect_squeeze(step: Step, record: Record, result: Record) -> None:
+    if step.op == "squeeze" and step.arg(1, "dim", "axis") is None and record.shape[:1] == (1,):
+        result.suspect(Squeezed(step.event))

@@ -1,0 +1,164 @@
+"""Recurrent and attention layers that run along the batch: `batch_first` mix-ups.
+
+A layer cannot tell `(batch, time)` from `(time, batch)`. The rest of the program can: by a name,
+a data loader, a shift by one step, a position embedding, or the axis that is left at the loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ...shapes.errors import format_shape
+from . import rule_reshape
+from .axes import Axes, Axis, Event, Role, Use
+from .records import Fate, Record, Suspicion
+from .step import Step
+
+_ATTENTION = "multi_head_attention_forward"
+
+
+@dataclass(frozen=True)
+class Along(Suspicion):
+    """Something took `time` for the sequence and `batch` for the batch."""
+
+    what: str
+    time: Axis
+    batch: Axis
+    batch_first: bool
+    dropped: Event | None = None  # what removed `batch`
+    fate: Fate | None = None
+
+    @property
+    def fact(self) -> str:
+        return (
+            f"{self.what} takes axis {int(self.batch_first)} (size {self.time.size}) for the "
+            f"sequence and axis {int(not self.batch_first)} (size {self.batch.size}) for the batch"
+        )
+
+    @property
+    def hint(self) -> str:
+        if self.what == "the position table":
+            return "the table is laid out for batch_first=False: index and add it along axis 1"
+        hint = f"pass batch_first={not self.batch_first} to the layer, or transpose its input"
+        if self.dropped:
+            hint += f"; if the layer is right, {self.dropped.op} at {self.dropped.place} is not"
+        return hint
+
+    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
+        if fate in (Fate.SELECTED, Fate.NORMALIZED) or self.dropped:
+            return self
+        if self.time.among(axes):
+            # Attention may sum over one copy of the sequence and leave another.
+            return self if self.time.among(a for a in record.axes if a not in axes) else None
+        return replace(self, dropped=step.event, fate=fate) if self.batch.among(axes) else self
+
+    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+        if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
+            return
+        batch, one_sample = self.batch, self.fate is Fate.PICKED and self.batch.root.picks != {-1}
+        if one_sample and target.shaped.op == "getitem" and target.shaped.before != target.shape:
+            if batch.size in (target.shaped.before or ())[:2] and len(
+                target.shaped.before or ()
+            ) > len(target.axes):
+                return
+        step.flag(
+            "batch-first",
+            f"{self.fact}, but {step} finds its samples along that sequence, so samples are mixed",
+            self.hint,
+            at=self.event,
+            causes=[self.dropped],
+            # A loop over the samples picks more than one.
+            unless=(lambda: len(batch.root.picks) > 1) if one_sample else None,
+        )
+
+    def confirm(self, step: Step, why: str, cause: Event | None = None) -> None:
+        step.flag(
+            "batch-first", f"{self.fact}, but {why}", self.hint, at=self.event, causes=[cause]
+        )
+
+    def remark(self) -> str | None:
+        return None
+
+
+def check_sequence(
+    step: Step, time: Axis, batch: Axis, batch_first: bool, results: Sequence[Record]
+) -> None:
+    """Check what a recurrent or attention layer runs along, and keep watching if that is open."""
+    if time.size == 1 or rule_reshape.check_used(step, (time,), Use.POSITIONS):
+        return
+    what = "attention" if step.op == _ATTENTION else step.op
+    along = Along(step.event, what, time, batch, batch_first)
+    if time.root.batch:
+        if batch.size == 1 and batch.role is not Role.DATA:
+            step.flag(
+                "batch-first",
+                f"{what} runs along the batch of {time.size}, so samples are mixed",
+                "give the input a sequence axis where batch_first says that it is",
+            )
+        else:
+            along.confirm(step, "that sequence is the batch")
+    elif batch.size == 1 or batch.root.batch:
+        return
+    elif (shift := batch.root.shifted) and not time.root.shifted:
+        along.confirm(step, f"that batch was shifted by one step at {shift.place}", shift)
+    elif (table := batch.root.numbered) and not time.root.numbered and step.op == _ATTENTION:
+        along.confirm(step, f"that batch was given positions at {table.place}", table)
+    elif not _check_agreement(step, along):
+        for result in results:
+            result.suspect(along)
+
+
+def _check_agreement(step: Step, along: Along) -> bool:
+    """Report two layers that read one layout in opposite ways. The default is the likelier slip."""
+    for other in step.first.suspicions:
+        if (
+            isinstance(other, Along)
+            and other.batch_first != along.batch_first
+            and other.time.same(along.batch)
+            and other.batch.same(along.time)
+        ):
+            wrong, right = (other, along) if along.batch_first else (along, other)
+            why = f"{right.what} at {right.event.place} reads them the other way round"
+            wrong.confirm(step, why, right.event)
+            return True
+    return False
+
+
+def note_slice(step: Step, old: Axis, new: Axis, cut: slice) -> None:
+    """Learn from `[:, :-1]` that an axis is a sequence."""
+    record = step.first
+    if cut.stop != -1 or cut.start or cut.step or record.axes.index(old) != 1 or old.is_feature:
+        return
+    new.root.shifted = step.event
+    for along in record.suspicions:
+        if isinstance(along, Along) and along.batch.same(old) and not along.time.root.shifted:
+            along.confirm(step, f"that batch is shifted by one step at {step.place}")
+
+
+def note_positions(step: Step, first: Record, second: Record, result: Record) -> None:
+    """Learn from a position embedding that an axis is a sequence."""
+    if step.op != "add" or len(result.axes) != 3 or not result.axes[2].is_feature:
+        return
+    outer, inner, _ = result.axes
+    for table in (first, second):
+        if len(table.axes) < 2 or table.axes[-1].size == 1 or 1 in (outer.size, inner.size):
+            continue
+        shared = len(table.axes) == 2 or not table.axes[0].varies
+        if shared and table.axes[-2].size > 1 and table.axes[-2].role in (Role.RULER, Role.WEIGHT):
+            inner.root.numbered = step.event
+        elif table.shape[1:-1] == (1,) and _is_cut_from_table(table):
+            what = "the position table"
+            along = Along(step.event, what, outer, inner, batch_first=False)
+            if outer.root.batch:
+                along.confirm(step, f"that sequence is the batch of {format_shape(result.shape)}")
+            else:
+                result.suspect(along)
+
+
+def _is_cut_from_table(table: Record) -> bool:
+    """Whether this is the start of a longer `(positions, 1, features)` constant or parameter."""
+    rows, cut = table.axes[0], table.shaped
+    longer = cut.before is not None and cut.before[1:] == table.shape[1:]
+    constant = not table.learned or rows.role is Role.WEIGHT
+    return cut.op == "getitem" and longer and constant and rows.source is not None

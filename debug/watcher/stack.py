@@ -1,0 +1,62 @@
+"""Reads the user's line and the running modules from the call stack.
+
+Module hooks would tell the same, but they switch off fast paths and so change results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+from torch import nn
+
+from .findings import Place
+
+_LIBRARIES = frozenset({"torch", "ranvier", "einops", "typeguard", "contextlib"})
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """`frame` and its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_name(frame: FrameType) -> str:
+    """The Python module whose code `frame` runs."""
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_library(frame: FrameType) -> bool:
+    """Whether `frame` runs code that the user calls, rather than code they wrote."""
+    generated = frame.f_code.co_filename.startswith("<eval_with_key>")
+    return generated or module_name(frame).partition(".")[0] in _LIBRARIES
+
+
+def user_place(frame: FrameType) -> Place:
+    """The innermost line outside torch and Ranvier."""
+    while frame.f_back is not None and is_library(frame):
+        frame = frame.f_back
+    return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
+    """The modules whose `forward` is among `frames`."""
+    for frame in frames:
+        if frame.f_code.co_name == "forward":
+            module = frame.f_locals.get("self")
+            if isinstance(module, nn.Module):
+                yield module
+
+
+def module_path(frames: Iterable[FrameType]) -> str | None:
+    """Name the innermost running module, as in `encoder.head (Linear)`."""
+    modules = list(running_modules(frames))
+    if not modules:
+        return None
+    inner, kind = modules[0], type(modules[0]).__name__
+    paths = (
+        path for root in reversed(modules) for path, each in root.named_modules() if each is inner
+    )
+    path = next(paths, "")
+    return f"{path} ({kind})" if path else kind
