@@ -1,0 +1,201 @@
+"""Puts stored weights into a module, all of them or none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..graph.allocation import _declared_weights, _draw, _replace
+from ..graph.layer import Layer
+from ..shapes.errors import format_dtype, format_shape
+from .files import PathLike, read_weights
+
+_WRAPPERS = {"module.": "DistributedDataParallel or L.Wrap", "_orig_mod.": "torch.compile"}
+
+
+class Unmatched(NamedTuple):
+    """The names that only the model has, and those that only the weights have."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def load_weights(
+    model: nn.Module,
+    path_or_dict: PathLike | Mapping[str, Any],
+    *,
+    convert: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    strict: bool = True,
+) -> Unmatched:
+    """Copy weights into any module, in place. Nothing changes unless everything fits.
+
+    The model keeps its dtypes, its ties and the identity of its parameters. A tied weight may be
+    given under any one of its names. A meta model becomes real, on the default device.
+
+    Args:
+        path_or_dict: A safetensors file, a folder of shards, a torch file of tensors, or a dict.
+        convert: Takes the stored dict and returns one with the model's names and layouts.
+        strict: If False, missing and extra names are returned, as `missing_keys` and
+            `unexpected_keys`, and a meta model draws what is missing. Wrong shapes are still errors.
+
+    Raises:
+        ValueError: Listing every missing, extra and misshapen entry.
+
+    Example:
+        >>> model = rv.Sequential("batch 2", L.Dense(1, bias=False, name="head"), device="meta")
+        >>> _ = rv.load_weights(model, {"head.weight": torch.tensor([[1.0, 2.0]])})
+        >>> model(torch.ones(1, 2)).item()
+        3.0
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"load_weights takes the model first, not {type(model).__name__}")
+    require_built(model)
+    is_path = isinstance(path_or_dict, str | os.PathLike)
+    source = os.fspath(path_or_dict) if is_path else "the weights"  # type: ignore[arg-type]
+    given = _as_dict(read_weights(Path(source)) if is_path else path_or_dict, source)
+    if convert is not None:
+        given = _as_dict(convert(given), "the result of convert")
+
+    wanted = model.state_dict(keep_vars=True)
+    groups = tied_names(wanted)
+    unmatched = Unmatched(
+        [names[0] for names in groups if not any(name in given for name in names)],
+        [name for name in given if name not in wanted],
+    )
+    problems = [problem for names in groups for problem in _misfits(names, wanted, given)]
+    if strict or problems or given.keys().isdisjoint(wanted):
+        problems += [f"missing: {_listed(name, wanted)}" for name in unmatched.missing_keys]
+        problems += [f"extra: {_listed(name, given)}" for name in unmatched.unexpected_keys]
+    if problems:
+        lines = [*problems, *(f"hint: {hint}" for hint in _hints(unmatched, given))]
+        raise ValueError("\n  ".join([f"cannot load {source}; nothing was changed", *lines]))
+
+    found = {name: given[name] for names in groups for name in _first_given(names, given)}
+    assign(model, found, torch.get_default_device())
+    return unmatched
+
+
+def assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -> None:
+    """Copy in `values`, which are known to fit, and make every meta tensor real on `device`."""
+    wanted = model.state_dict(keep_vars=True)
+    tensors = {name: value for name, value in values.items() if isinstance(wanted[name], Tensor)}
+    pairs = [(wanted[name], value.detach()) for name, value in tensors.items()]
+    pairs += _draw_the_rest(model, {id(old) for old, _ in pairs}, device)
+
+    own = {_memory(tensor) for tensor in wanted.values() if isinstance(tensor, Tensor)}
+    pairs = [(old, new.clone() if _memory(new) in own else new) for old, new in pairs]
+    for old, new in pairs:
+        place = device if old.is_meta else old.device
+        fresh = {"copy": True, "memory_format": torch.contiguous_format} if old.is_meta else {}
+        _replace(old, new.to(place, old.dtype, **fresh))
+    for _, layer, name in _declared_weights(model):
+        layer._unallocated.discard(name)
+    if extra_state := {name: value for name, value in values.items() if name not in tensors}:
+        model.load_state_dict(extra_state, strict=False)
+
+
+def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
+    """The names in a state dict, grouped by the tensor that they refer to."""
+    groups: dict[Any, list[str]] = {}
+    for name, value in state.items():
+        groups.setdefault(id(value) if isinstance(value, Tensor) else name, []).append(name)
+    return list(groups.values())
+
+
+def require_built(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        where = path or type(module).__name__
+        if isinstance(module, Layer) and not module._declared:
+            raise ValueError(f"{where} has not seen an input yet; call rv.build first")
+        if any(map(nn.parameter.is_lazy, module._parameters.values())):
+            raise ValueError(f"{where} has lazy parameters; run it on data once first")
+
+
+def _as_dict(weights: Any, source: str) -> dict[str, Any]:
+    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
+        fix = "; pass its state_dict()" if isinstance(weights, nn.Module) else ""
+        raise ValueError(f"{source} must map names to tensors; got {type(weights).__name__}{fix}")
+    return dict(weights)
+
+
+def _first_given(names: list[str], given: Mapping[str, Any]) -> list[str]:
+    return [name for name in names if name in given][:1]
+
+
+def _misfits(
+    names: list[str], wanted: Mapping[str, Any], given: Mapping[str, Any]
+) -> Iterator[str]:
+    """What is wrong with the values given for one tensor of the model."""
+    old, first = wanted[names[0]], None
+    for name in names if isinstance(old, Tensor) else ():
+        if name not in given:
+            continue
+        new = given[name]
+        if not isinstance(new, Tensor):
+            yield f"not a tensor: {name} is of type {type(new).__name__}"
+        elif new.is_meta or new.layout != torch.strided:
+            yield f"no dense values: {name} is a {'meta' if new.is_meta else 'sparse'} tensor"
+        elif new.shape != old.shape:
+            flipped = old.shape in (new.shape[::-1], (*new.shape[1::-1], *new.shape[2:]))
+            yield (
+                f"wrong shape: {name} is {format_shape(new.shape)}, but the model's is "
+                f"{format_shape(old.shape)}{'; it would fit transposed' if flipped else ''}"
+            )
+        elif _kind(new.dtype) != _kind(old.dtype):
+            yield (
+                f"wrong dtype: {name} is {format_dtype(new.dtype)}, "
+                f"but the model's is {format_dtype(old.dtype)}"
+            )
+        elif first is None:
+            first = name
+        elif not torch.allclose(new, given[first].to(new), rtol=0, atol=0, equal_nan=True):
+            yield f"tied, but given different values: {first} and {name}"
+
+
+def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex
+
+
+def _listed(name: str, state: Mapping[str, Any]) -> str:
+    return f"{name} {format_shape(state[name].shape)}" if torch.is_tensor(state[name]) else name
+
+
+def _hints(unmatched: Unmatched, given: Mapping[str, Any]) -> Iterator[str]:
+    missing, extra = map(set, unmatched)
+    for prefix, cause in _WRAPPERS.items():
+        for names, others, whose in ((extra, missing, "stored"), (missing, extra, "model's")):
+            if any(prefix in name and name.replace(prefix, "", 1) in others for name in names):
+                yield (
+                    f"the {whose} names have the prefix {prefix!r}, which {cause} adds; "
+                    "rename the stored ones with convert="
+                )
+    for name in unmatched.unexpected_keys:
+        if isinstance(given[name], Mapping) and not missing.isdisjoint(given[name]):
+            yield f"the weights are under {name!r}; pass convert=lambda stored: stored[{name!r}]"
+
+
+def _draw_the_rest(
+    model: nn.Module, loaded: set[int], device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """First values for the meta tensors that are not being loaded."""
+    declared = {id(getattr(m, name)): m._weights[name] for _, m, name in _declared_weights(model)}
+    seed, drawn = vars(model).get("seed") if isinstance(model, Layer) else None, []
+    for path, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta and id(tensor) not in loaded:
+            if id(tensor) not in declared:
+                raise ValueError(
+                    f"{path} is on the meta device and is not among the stored weights, so it "
+                    "would have no values; make it real first, as rv.initialize(model) does"
+                )
+            drawn.append((tensor, _draw(declared[id(tensor)], path, seed, device, tensor.dtype)))
+    return drawn
+
+
+def _memory(tensor: Tensor) -> int:
+    """Where a tensor's storage starts. One that a model shares must be copied before it changes."""
+    return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0
