@@ -15,7 +15,7 @@ def reduced_axes(dim: Dims, shape: Sequence[Any]) -> list[int]:
     """The axes that `dim` names, counted from the front. `None` is all of them and `()` none."""
     if dim is None:
         return list(range(len(shape)))
-    dims = dim if isinstance(dim, (tuple, list, range)) else [dim]
+    dims: Sequence[Any] = dim if isinstance(dim, (tuple, list, range)) else [dim]
     if len(shape) == 0 and list(dims) in ([0], [-1]):  # torch lets a scalar be reduced so.
         return []
     axes = [axis_index(each, shape) for each in dims]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..shapes.dims import Dim
 
 Device = torch.device | str | int | None
-DType = torch.dtype | None
+DType = torch.dtype | np.dtype[Any] | type | str | None
 
 # The leaves, other than tensors, that stand for one.
 NUMERIC = (int, float, complex, np.ndarray, np.number, np.bool_)
@@ -22,6 +22,7 @@ def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tens
 
     Tensors, and symbols that stand for them, pass through unless they must be cast or moved.
     """
+    dtype = as_dtype(dtype)
     if is_tensor_like(value):
         tensor: Tensor = value if device is None else value.to(device=device)
         return tensor if dtype is None else tensor.to(dtype)
@@ -34,6 +35,15 @@ def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tens
         device = inner.device if device is None and isinstance(inner, Tensor) else device
         return torch.stack([as_tensor(item, dtype=dtype, device=device) for item in value])
     return torch.as_tensor(value, dtype=dtype, device=device)
+
+
+def as_dtype(dtype: DType) -> torch.dtype | None:
+    """Torch's name for a dtype that may be given as NumPy would take it."""
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return dtype
+    if isinstance(dtype, int):
+        raise TypeError(f"expected a dtype, got {dtype}; a shape is one argument, such as (2, 3)")
+    return torch.from_numpy(np.empty(0, dtype)).dtype
 
 
 def is_tensor_like(value: object) -> bool:

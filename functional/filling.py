@@ -12,24 +12,24 @@ from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape
 from .containers import deep_new
-from .conversion import NUMERIC, Device, DType, as_tensor, is_tensor_like
+from .conversion import NUMERIC, Device, DType, as_dtype, as_tensor, is_tensor_like
 
 Sizes = int | Sequence[int]
 
 
 def empty(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Allocate a tensor and leave its values unset."""
-    return torch.empty(checked_shape("empty", shape), dtype=dtype, device=device)
+    return torch.empty(checked_shape("empty", shape), dtype=as_dtype(dtype), device=device)
 
 
 def zeros(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make a tensor of zeros."""
-    return torch.zeros(checked_shape("zeros", shape), dtype=dtype, device=device)
+    return torch.zeros(checked_shape("zeros", shape), dtype=as_dtype(dtype), device=device)
 
 
 def ones(shape: Sizes, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make a tensor of ones."""
-    return torch.ones(checked_shape("ones", shape), dtype=dtype, device=device)
+    return torch.ones(checked_shape("ones", shape), dtype=as_dtype(dtype), device=device)
 
 
 def full(shape: Sizes, fill_value: Any, dtype: DType = None, *, device: Device = None) -> Tensor:
@@ -108,7 +108,7 @@ def full_like(
             zero = torch.zeros_like(like, **options)
             return zero + as_tensor(fill_value, dtype=zero.dtype)
         place = options.get("device", like.device)
-        return _full("full_like", like.shape, fill_value, dtype or like.dtype, place)
+        return _full("full_like", like.shape, fill_value, as_dtype(dtype) or like.dtype, place)
 
     return _like("full_like", fill, tree, dtype, shape, device)
 
@@ -118,8 +118,9 @@ fulls_like = full_like
 
 def checked_shape(who: str, shape: Sizes) -> tuple[int, ...]:
     """Return `shape` as a tuple, refusing negative sizes. Symbolic sizes pass as they are."""
-    sizes = shape if isinstance(shape, Sequence) or getattr(shape, "ndim", 0) else [shape]
-    checked = tuple([_plain_size(who, size) for size in sizes])  # type: ignore[union-attr]
+    is_array = isinstance(shape, (np.ndarray, Tensor)) and shape.ndim > 0
+    sizes: Any = shape if is_array or isinstance(shape, Sequence) else [shape]
+    checked = tuple([_plain_size(who, size) for size in sizes])
     if any(isinstance(size, int) and size < 0 for size in checked):
         raise ShapeError(f"sizes must not be negative, got {format_shape(checked)}", who=who)
     return checked
@@ -128,14 +129,14 @@ def checked_shape(who: str, shape: Sizes) -> tuple[int, ...]:
 def _plain_size(who: str, size: Any) -> Any:
     if isinstance(size, float | str):
         raise TypeError(f"{who}: sizes must be integers, got {size!r}")
-    return operator.index(size) if isinstance(size, Tensor | np.generic) else size
+    return operator.index(size) if isinstance(size, (Tensor, np.integer)) else size
 
 
 def _full(
     who: str, shape: tuple[int, ...], fill_value: Any, dtype: DType, device: Device
 ) -> Tensor:
     if type(fill_value) in (bool, int, float, complex):
-        return torch.full(shape, fill_value, dtype=dtype, device=device)
+        return torch.full(shape, fill_value, dtype=as_dtype(dtype), device=device)
     fill = as_tensor(fill_value, dtype=dtype, device=device)
     aligned = zip(reversed(fill.shape), reversed(shape), strict=False)
     if fill.ndim > len(shape) or any(have != 1 and have != want for have, want in aligned):
@@ -152,7 +153,7 @@ def _like(
     shape: Sizes | None,
     device: Device,
 ) -> Any:
-    given = {"dtype": dtype, "device": device}
+    given = {"dtype": as_dtype(dtype), "device": device}
     options = {name: value for name, value in given.items() if value is not None}
     sizes = None if shape is None else checked_shape(who, shape)
 

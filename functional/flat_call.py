@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -22,7 +23,7 @@ Result = TypeVar("Result")
 
 def checked_argnums(argnums: Argnums, count: int) -> list[int]:
     """List the indices in `argnums`, each of which must be one of `count` arguments."""
-    indices = list(argnums) if isinstance(argnums, (tuple, list, range)) else [argnums]
+    indices: list[Any] = list(argnums) if isinstance(argnums, (tuple, list, range)) else [argnums]
     for index in indices:
         if not isinstance(index, int) or isinstance(index, bool):
             raise TypeError(f"argnums must be an integer or a sequence of them, got {argnums!r}")
@@ -106,15 +107,22 @@ class FlatCall:
         carried = [leaf for leaf in self._carried[0].values() if isinstance(leaf, Tensor)]
         return tuple([self._output(path, leaf) for path, leaf in leaves.items()]), tuple(carried)
 
-    def pushforward(self) -> Callable[[Tensors], tuple[Tensors, Tensors]]:
+    def pull(self) -> tuple[Tensors, Callable[[Tensors], Tensors], Tensors]:
+        """Run in reverse mode. Return the output's leaves, the pullback and the carried tensors."""
+        results: Any = torch.func.vjp(self.run, *self.primals, has_aux=True)
+        outputs, pullback, carried = results
+        return outputs, pullback, carried
+
+    def pushforward(self) -> Callable[[Tensors], Any]:
         """Make the function from tangents to the output's tangents and the carried tensors."""
         if not torch.compiler.is_compiling():
-            return lambda tangents: torch.func.jvp(self.run, self.primals, tangents, has_aux=True)[
-                1:
-            ]
+            # A tangent takes its primal's strides, so an expanded primal could not hold one.
+            primals = tuple([primal.contiguous() for primal in self.primals])
+            jvp = functools.partial(torch.func.jvp, self.run, primals, has_aux=True)
+            return lambda tangents: jvp(tangents)[1:]
         # The compiler fails on forward mode through batch norm. A pullback is linear, so its own
-        # pullback is the same map, and the compiler drops the work that this detour adds.
-        outputs, pullback, carried = torch.func.vjp(self.run, *self.primals, has_aux=True)
+        # pullback is the same map.
+        outputs, pullback, carried = self.pull()
         transposed = torch.func.vjp(pullback, tuple([torch.zeros_like(x) for x in outputs]))[1]
         return lambda tangents: (transposed(tangents)[0], carried)
 

@@ -72,7 +72,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
     """
     argnums = tuple(range(len(primals)))
     call = FlatCall("vjp", fn, primals, {}, argnums, has_aux, fused=_is_outermost())
-    leaves, flat_pullback, carried = torch.func.vjp(call.run, *call.primals, has_aux=True)
+    leaves, flat_pullback, carried = call.pull()
     output, aux = call.output_and_aux(carried)
 
     def pullback(cotangent: Any) -> Any:
@@ -154,7 +154,7 @@ def _differentiate(
 ) -> tuple[Any, Any, Any]:
     fused, check = _is_outermost(), validate_scalar_output
     call = FlatCall(who, fn, args, kwargs, argnums, has_aux, fused=fused, check_output=check)
-    leaves, pullback, carried = torch.func.vjp(call.run, *call.primals, has_aux=True)
+    leaves, pullback, carried = call.pull()
     gradients = pullback(create_ones_like_cotangent(leaves))
     return *call.output_and_aux(carried), call.per_argument(gradients)
 

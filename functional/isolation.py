@@ -18,6 +18,7 @@ from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .containers import deep_new
 
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_BACKENDS: tuple[Any, ...] = (torch.backends.mkldnn, torch.backends.cudnn)
 
 
 def as_function(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any]]:
@@ -95,7 +96,7 @@ class _UnfusedRecurrence(TorchFunctionMode):
         zero = args[0].new_zeros(()) + args[at + 1][0].new_zeros(())
         args = (*args[:at], deep_new(args[at], lambda state: state + zero), *args[at + 1 :])
         with contextlib.ExitStack() as restore:
-            for backend in (torch.backends.mkldnn, torch.backends.cudnn):
+            for backend in _BACKENDS:
                 restore.callback(setattr, backend, "enabled", backend.enabled)
                 backend.enabled = False
             return func(*args, **kwargs or {})

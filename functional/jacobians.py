@@ -102,7 +102,7 @@ def _jacobian(
 
 
 def _by_rows(call: FlatCall, chunk_size: int | None) -> Blocks:
-    outputs, pullback, carried = torch.func.vjp(call.run, *call.primals, has_aux=True)
+    outputs, pullback, carried = call.pull()
     if any(output.is_complex() for output in outputs):
         raise TypeError(f"{call.who}: expected real outputs; split complex ones with view_as_real")
     chunks = [torch.vmap(pullback)(_basis(outputs, *span)) for span in _spans(outputs, chunk_size)]
@@ -112,14 +112,16 @@ def _by_rows(call: FlatCall, chunk_size: int | None) -> Blocks:
 
 def _by_columns(call: FlatCall, chunk_size: int | None) -> Blocks:
     spans = _spans(call.primals, chunk_size)
-    push = torch.vmap(call.pushforward(), out_dims=(-1, None), randomness="same")
+    # Batching on the last axis would save a move, but vmap then mis-sizes constant outputs.
+    out_dims: Any = (0, None)
+    push = torch.vmap(call.pushforward(), out_dims=out_dims, randomness="same")
     chunks = []
     for index, span in enumerate(spans):
         # Uncompiled, each chunk runs the function again, and must draw the same random numbers.
         again = index < len(spans) - 1 and not torch.compiler.is_compiling()
         with _rewinding(call.primals) if again else contextlib.nullcontext():
             chunk, carried = push(_basis(call.primals, *span))
-        chunks.append(chunk)
+        chunks.append([part.movedim(0, -1) for part in chunk])
     return [_cut(parts, call.primals, -1) for parts in zip(*chunks, strict=True)], carried
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape
-from .conversion import Device, DType, as_tensor
+from .conversion import Device, DType, as_dtype, as_tensor
 from .filling import checked_shape
 
 
@@ -30,7 +30,7 @@ def eye(
 
 def identity(n: int, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Make the `(n, n)` identity matrix."""
-    return eye(*checked_shape("identity", (n, n)), dtype=dtype, device=device)
+    return _ones("identity", n, n, dtype, device).tril().triu()
 
 
 def tri(
@@ -86,7 +86,7 @@ def diagflat(v: Any, k: int = 0, *, dtype: DType = None, device: Device = None) 
 
 def _ones(who: str, rows: int, columns: int | None, dtype: DType, device: Device) -> Tensor:
     shape = checked_shape(who, (rows, rows if columns is None else columns))
-    return torch.ones(shape, dtype=dtype, device=device)
+    return torch.ones(shape, dtype=as_dtype(dtype), device=device)
 
 
 def _matrices(who: str, tensor: Tensor) -> Tensor:

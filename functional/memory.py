@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from .axes import Dims, reduced_axes, reduced_shape
-from .conversion import Device, DType, as_tensor
+from .conversion import Device, DType, as_dtype, as_tensor
 from .filling import Sizes, checked_shape
 
 
@@ -47,7 +47,7 @@ def required_bytes(
         >>> F.required_bytes((2, 3), torch.float32, strides=(16, 4), offset=8)
         36
     """
-    dtype = dtype or torch.get_default_dtype()
+    dtype = as_dtype(dtype) or torch.get_default_dtype()
     return offset + _layout("required_bytes", shape, dtype, strides, offset)[2]
 
 
@@ -83,10 +83,8 @@ def from_data(
     source = buffer if isinstance(buffer, Tensor) else np.asarray(memoryview(buffer))
     if not (source.is_contiguous() if isinstance(source, Tensor) else source.flags.c_contiguous):
         raise ValueError("from_data: the buffer must be contiguous; pass as_contiguous(buffer)")
-    if isinstance(source, Tensor):
-        dtype, length = dtype or source.dtype, source.numel() * source.itemsize
-    else:
-        dtype, length = dtype or torch.from_numpy(np.empty(0, source.dtype)).dtype, source.nbytes
+    dtype = cast(torch.dtype, as_dtype(source.dtype if dtype is None else dtype))
+    length = math.prod(source.shape) * source.itemsize
 
     sizes, steps, span = _layout("from_data", shape, dtype, strides, offset)
     if offset + span > length:
@@ -127,7 +125,7 @@ def empty_reduced(
     except ShapeError as error:
         error.within("empty_reduced")
         raise
-    result = allocate(reduced_shape(sizes, dim, keepdim), dtype=dtype, device=device)
+    result = allocate(reduced_shape(sizes, dim, keepdim), dtype=as_dtype(dtype), device=device)
     if not keepdim:
         return result
     strides = [0 if axis in axes else stride for axis, stride in enumerate(result.stride())]

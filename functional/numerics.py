@@ -52,10 +52,25 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
-    # Nearly all the time goes on the exponential, and on a CPU base 2 takes half as long.
+    # Most of the time goes on the exponential, and on a CPU base 2 takes half as long.
+    if _can_skip_shift(values, peak):
+        return (values * _LOG2_E).exp2_().sum(axes, keepdim=keepdim).log().to(dtype)
     total = (values - peak.nan_to_num()).mul_(_LOG2_E).exp2_().sum(axes, keepdim=True)
-    result = _zeros_to_ones(total).log() + peak
+    # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
+    result = total.clamp(min=0.5).log() + peak
     return (result if keepdim else result.squeeze(axes)).to(dtype)
+
+
+def _can_skip_shift(values: Tensor, peak: Tensor) -> bool:
+    """Whether the peaks are too small to need subtracting, where looking at them saves time."""
+    if torch.compiler.is_compiling() or type(values) is not Tensor or not values.is_cpu:
+        return False
+    traced = (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+    return not traced and values.numel() >= 2**18 and peak.abs().max().item() < 32
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:

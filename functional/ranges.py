@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, overload
+from typing import Any, Literal, cast, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..shapes.broadcasting import axis_index, broadcast
 from ..shapes.errors import ShapeError, format_dtype, format_shape, unknown_name
-from ..shapes.spec import Symbolic
-from .conversion import Device, DType, as_tensor, common_device, common_dtype, floating
+from ..shapes.spec import Spec, Symbolic
+from .conversion import (
+    Device,
+    DType,
+    as_dtype,
+    as_tensor,
+    common_device,
+    common_dtype,
+    floating,
+    is_number,
+)
 from .filling import checked_shape
-from .operation import holds_symbolic
+from .operation import holds_symbolic, operation
 
 
 def arange(
@@ -34,14 +44,13 @@ def arange(
         (tensor([0, 1, 2]), tensor([1.0000, 0.5000]))
     """
     given = [value for value in (start, stop, step) if value is not None]
-    dtype = dtype or common_dtype(*given)
+    dtype = as_dtype(dtype) or common_dtype(*given)
     device = common_device(*given) if device is None else device
     start, stop = (0, start) if stop is None else (start, stop)
     step = 1 if step is None else step
     if holds_symbolic(given):
-        placed = {} if device is None else {"device": device}
-        recorded: Tensor = Symbolic.record(arange, (start, stop, step, dtype), placed)
-        return recorded
+        options = {"dtype": dtype, "device": device}
+        return cast(Tensor, Symbolic.record(torch.arange, (start, stop, step), options))
 
     first, last, stride = [_scalar(value) for value in (start, stop, step)]
     count = _count(first, last, stride)
@@ -54,11 +63,29 @@ def arange(
             first, stride = int(first), int(first + stride) - int(first)
         if count and not _holds(dtype, first, first + (count - 1) * stride):
             raise ValueError(f"arange: {format_dtype(dtype)} cannot hold {first} up to {last}")
-        return (torch.arange(count, device=device) * stride + first).to(dtype)
+        return torch.arange(count, device=device).mul(stride).add(first).to(dtype)
 
     exact = _exact_dtype(device)
     start, step = [as_tensor(value, dtype=exact, device=device) for value in (start, step)]
-    return (torch.arange(count, dtype=exact, device=device) * step + start).to(dtype)
+    return torch.arange(count, dtype=exact, device=device).mul(step).add(start).to(dtype)
+
+
+def _spaced(
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: DType = None,
+    axis: int = 0,
+    *,
+    device: Device = None,
+) -> Spec | tuple[Spec, Spec]:
+    (num,) = checked_shape("linspace", num)
+    ends = broadcast(*[as_tensor(end) for end in (start, stop) if not is_number(end)])
+    axis, natural = axis_index(axis, ends, spare=1), floating(common_dtype(start, stop))
+    values = Spec((*ends[:axis], num, *ends[axis:]), as_dtype(dtype) or natural)
+    return (values, Spec(ends, natural)) if retstep else values
 
 
 @overload
@@ -89,6 +116,7 @@ def linspace(
 ) -> Any: ...
 
 
+@operation(_spaced)
 def linspace(
     start: Any,
     stop: Any,
@@ -116,22 +144,15 @@ def linspace(
         >>> F.linspace(0, 1, 4, endpoint=False)
         tensor([0.0000, 0.2500, 0.5000, 0.7500])
     """
-    (num,) = checked_shape("linspace", num)
     natural = floating(common_dtype(start, stop))
-    dtype = dtype or natural
+    dtype = as_dtype(dtype) or natural
     device = common_device(start, stop) if device is None else device
     exact = torch.promote_types(_exact_dtype(device), natural)
     start, stop = [as_tensor(value, dtype=exact, device=device) for value in (start, stop)]
-    try:
-        shape = broadcast(start, stop)
-        axis = axis_index(axis, shape, spare=1)
-    except ShapeError as error:
-        error.within("linspace")
-        raise
 
     gaps = num - 1 if endpoint else num
     step = (stop - start) / max(gaps, 1)
-    values = torch.arange(num, device=device).reshape(num, *[1] * len(shape)) * step + start
+    values = torch.arange(num, device=device).reshape(num, *[1] * step.ndim) * step + start
     if endpoint and num > 1:
         values[-1] = stop
     if dtype != floating(dtype) and dtype != torch.bool:
@@ -181,9 +202,11 @@ def meshgrid(
 
 
 def _scalar(value: Any) -> Any:
-    if getattr(value, "ndim", 0):
+    if not isinstance(value, (Tensor, np.ndarray, np.generic)):
+        return value
+    if value.ndim:
         raise ShapeError(f"expected scalars, got shape {format_shape(value.shape)}", who="arange")
-    return value.item() if hasattr(value, "item") else value
+    return value.item()
 
 
 def _count(start: Any, stop: Any, step: Any) -> int:

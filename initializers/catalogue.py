@@ -87,7 +87,9 @@ class identity(Initializer):
         per_group = int(math.prod(request.fans)) // (columns * math.prod(kernel) ** 2)
         groups = rows // per_group if kernel and per_group and rows % per_group == 0 else 1
         weight = torch.zeros(request.shape, dtype=request.dtype, device=request.device)
-        centre = weight[(..., *(size // 2 for size in kernel))]
+        centre = weight
+        for size in kernel:
+            centre = centre.select(2, size // 2)
         centre.unflatten(0, (groups, -1)).diagonal(dim1=1, dim2=2).fill_(self.gain)
         return weight
 

@@ -121,8 +121,9 @@ def test_the_default_dtype_follows_the_kind_of_the_arguments(default):
     ],
     ids=lambda call: call[0],
 )
-def test_dtype_and_device_are_respected(call):
-    result = getattr(F, call[0])(*call[1:], dtype=torch.float16, device="meta")
+@pytest.mark.parametrize("dtype", [torch.float16, np.float16, np.dtype("f2")])
+def test_dtype_and_device_are_respected(call, dtype):
+    result = getattr(F, call[0])(*call[1:], dtype=dtype, device="meta")
     assert result.is_meta and result.dtype == torch.float16
 
 
@@ -159,7 +160,7 @@ def test_routines_compile_to_one_graph():
         return made, [function(x) for function in DIFFERENTIABLE.values()]
 
     x = torch.rand(2, 3)
-    assert_close(torch.compile(work, fullgraph=True, backend="eager")(x), work(x))
+    assert_close(torch.compile(work, fullgraph=True, dynamic=True, backend="eager")(x), work(x))
 
 
 def test_like_routines_serve_containers():

@@ -7,6 +7,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose
 from scipy import special
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from ranvier import ShapeError, functional as F
@@ -82,6 +83,25 @@ def test_logsumexp_is_as_accurate_as_float32_allows():
     assert F.logsumexp([1000, 1000]).item() == pytest.approx(1000.693, abs=1e-3)
     x = torch.randn(5, 500) * torch.tensor([[1e-3], [1], [30], [1e10], [1e37]])
     assert_allclose(F.logsumexp(x, 1), special.logsumexp(x.double().numpy(), 1), rtol=2e-7)
+
+
+@pytest.mark.parametrize("offset", [0, 25, -30, 1000, -1000, -INF])
+def test_logsumexp_of_a_large_tensor_is_right_whether_or_not_it_shifts(offset):
+    x = torch.randn(512, 512)
+    x[0] += offset
+    exact = x.double().numpy()
+    y = F.logsumexp(x.requires_grad_(), 1)
+    assert_allclose(y.detach(), special.logsumexp(exact, 1), rtol=3e-7)
+    with np.errstate(invalid="ignore"):
+        slopes = np.nan_to_num(special.softmax(exact, 1))
+    assert_allclose(torch.autograd.grad(y.sum(), x)[0], slopes, rtol=5e-6)
+
+
+def test_a_trace_of_logsumexp_does_not_depend_on_the_example():
+    x = torch.randn(512, 512)
+    traced = make_fx(lambda x: F.logsumexp(x, 1))(x)
+    assert_close(traced(x + 1000), torch.logsumexp(x + 1000, 1))
+    assert_close(torch.vmap(F.logsumexp)(x[None])[0], torch.logsumexp(x, (0, 1)))
 
 
 def test_logsumexp_of_a_masked_row_has_zero_derivatives():

@@ -136,6 +136,16 @@ class TestJacobians:
         x, wide = torch.ones(16), torch.ones(500)
         assert largest(4) <= largest(None) / 3
 
+    def test_constant_outputs_get_zeros(self, jacobian):
+        result = jacobian(lambda x: (1.0, x.argmax(), torch.ones(3)))(torch.ones(2))
+        assert_close(result, (torch.zeros(2), torch.zeros(2), torch.zeros(3, 2)))
+        assert_close(jacobian(jacobian(torch.sum))(torch.ones(2)), torch.zeros(2, 2))
+
+    def test_arguments_that_share_memory_are_independent(self, jacobian):
+        rows, expanded = torch.tensor([[1.0, 2.0], [3.0, 4.0]]), torch.tensor(2.0).expand(2)
+        for a, b in [rows, (rows[0], rows[0]), (expanded, expanded)]:
+            assert_close(jacobian(torch.mul, (0, 1))(a, b), (b.diag(), a.diag()))
+
     def test_empty_tensors(self, jacobian):
         assert jacobian(torch.sin)(torch.ones(0, 2)).shape == (0, 2, 0, 2)
 
@@ -238,7 +248,7 @@ def test_another_threads_modules_still_update():
     assert other.num_batches_tracked == 1
 
 
-@pytest.mark.parametrize("name", ["jacfwd", "jacrev", "grad", "hessian"])
+@pytest.mark.parametrize("name", ["jacfwd", "jacrev", "grad", "hessian", "jvp"])
 def test_transforms_compile_to_one_graph(name):
     module, x = nn.Sequential(nn.BatchNorm1d(2), nn.Tanh()), torch.randn(3, 2)
     fn = {
@@ -246,6 +256,7 @@ def test_transforms_compile_to_one_graph(name):
         "jacrev": lambda x: F.jacrev(lambda p: ({"y": p["x"] ** 2}, "aux"), 0, True)({"x": x})[0],
         "grad": F.value_and_grad(lambda x: cubes(module(x))),
         "hessian": F.hessian(cubes),
+        "jvp": lambda x: (F.jvp(torch.sin, (x,), (x,)), F.vjp(torch.sin, x)[1](x)),
     }[name]
     assert_close(torch.compile(fn, fullgraph=True, backend="aot_eager")(x), fn(x))
     assert module[0].num_batches_tracked == 0
