@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..functional.nodes import Path, matching_children, split
+from ..shapes.compiling import with_own_code
 from .leaves import as_tensor, check_shape, widen
 
 
@@ -104,7 +106,7 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         return run(tx, updates, state, params, extra_args)
 
-    lifted = GradientTransformationExtraArgs(tx.init, update)
+    lifted = GradientTransformationExtraArgs(tx.init, compiled_apart(update))
     lifted._recipe = Recipe(with_extra_args_support, None, (tx,))
     return lifted
 
@@ -135,6 +137,11 @@ def _add(params: Any, updates: Any, path: Path) -> Any:
     if update.ndim:
         check_shape("apply_updates", path, update, param, "parameter")
     return (widen(param) + update).to(param.dtype)
+
+
+def compiled_apart(update: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
+    """Keep transformations that share an `update` from using up one limit on recompilation."""
+    return update if torch.compiler.is_compiling() else with_own_code(update, "update")
 
 
 def no_state(params: Any) -> EmptyState:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import dynamo now.
 
 from ..shapes.errors import format_dtype
 from .base import GradientTransformation, check_transformation
@@ -95,14 +96,13 @@ class TransformationOptimizer(torch.optim.Optimizer):
                 items.setdefault(id(param), item)
             group["params"] = list(items.values())
         self._settings.complete(group)
-        offset = sum(len(earlier["params"]) for earlier in self.param_groups)
         super().add_param_group(group)
         names = group.get("param_names", ())
         if len(set(names)) < len(names):
             self.param_groups.pop()
             repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
-        self._steppers.append(Stepper(self._settings, offset))
+        self._steppers.append(self._new_steppers(self.param_groups)[-1])
         # Were `state` empty, torch.distributed.checkpoint would take a step in order to fill it.
         self.state.update({param: {} for param in group["params"] if param.requires_grad})
 
@@ -116,7 +116,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
             self._update(extra_args)
         return loss
 
-    @torch._disable_dynamo  # The fused kernels cannot be traced.
+    @_disable_dynamo  # The fused kernels cannot be traced.
     def _update(self, extra_args: dict[str, Any]) -> None:
         batches = []
         gradients: list[Tensor] = []

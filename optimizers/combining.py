@@ -12,6 +12,7 @@ from .base import (
     GradientTransformationExtraArgs,
     Recipe,
     check_transformation,
+    compiled_apart,
     run,
 )
 from .leaves import HALF, as_tensor
@@ -62,6 +63,6 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
             updates = deep_unflatten(structure, {**leaves, **narrow})
         return updates, tuple(states)
 
-    chained = GradientTransformationExtraArgs(init, update)
+    chained = GradientTransformationExtraArgs(init, compiled_apart(update))
     chained._recipe = Recipe(chain, None, args)
     return chained

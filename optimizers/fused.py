@@ -50,7 +50,7 @@ class Kernel(NamedTuple):
             if type(param) not in _PLAIN:
                 tensors = local_parts(tensors)
             if _fit(tensors[:end]):
-                batches.setdefault((decays, param.dtype, param.device), []).append(tensors)
+                batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
             else:
                 self._step_on_copies(tensors, end, lr, decays)
         for (decays, _, _), batch in batches.items():
@@ -91,7 +91,7 @@ def _fit(tensors: list[Tensor]) -> bool:
     dtype = param.dtype
     if dtype in HALF or tensors[1].dtype is not dtype or last.dtype is not dtype:
         return False
-    if last.device != param.device:
+    if last.get_device() != param.get_device():
         return False
     if all(map(Tensor.is_contiguous, tensors)):
         return True
@@ -129,7 +129,8 @@ def recognise(tx: GradientTransformation) -> Kernel | None:
     common = (float(decay["weight_decay"]), decay["mask"], *factors)
 
     if adam:
-        if adam["nesterov"] or adam["eps_root"] or adam["mu_dtype"]:
+        # With no `eps`, the kernel turns a zero gradient into NaN.
+        if adam["nesterov"] or adam["eps_root"] or adam["mu_dtype"] or not adam["eps"]:
             return None
         options = {"beta1": adam["b1"], "beta2": adam["b2"], "eps": adam["eps"]}
         name = "_fused_adamw_" if decoupled else "_fused_adam_"

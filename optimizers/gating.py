@@ -15,6 +15,7 @@ from .base import (
     GradientTransformationExtraArgs,
     Recipe,
     check_transformation,
+    compiled_apart,
     run,
 )
 from .leaves import as_tensor, map_updates, map_with_params, tensors_in, widen, zero_count
@@ -136,7 +137,7 @@ class MultiSteps(GradientTransformationExtraArgs):
             taken = state.gradient_step + due
             return results, MultiStepsState(calls * ~due, taken, inner_state, left, skip_state)
 
-        self = super().__new__(cls, init, update)
+        self = super().__new__(cls, init, compiled_apart(update))
         given = {
             "opt": opt,
             "every_k_schedule": every,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import unknown_name
-from .base import GradientTransformation, GradientTransformationExtraArgs, run
+from .base import GradientTransformation, GradientTransformationExtraArgs, compiled_apart, run
 from .leaves import zero_count
 
 P = ParamSpec("P")
@@ -54,8 +54,8 @@ def inject_hyperparams(
     """
     signature = inspect.signature(inner_factory)
     static = {static_args} if isinstance(static_args, str) else set(static_args)
-    for name in static.difference(signature.parameters):
-        raise unknown_name("static argument", name, signature.parameters)
+    if unknown := static.difference(signature.parameters):
+        raise unknown_name("static argument", min(unknown), signature.parameters)
     factory: Callable[..., GradientTransformation] = inner_factory
 
     def as_hyperparam(value: Any) -> Tensor:
@@ -67,7 +67,7 @@ def inject_hyperparams(
     def make(*args: Any, **kwargs: Any) -> GradientTransformationExtraArgs:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        fixed = {}
+        fixed: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             spread = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             fixed.update(value if spread else {name: value})
@@ -93,7 +93,7 @@ def inject_hyperparams(
             updates, inner_state = run(inner, updates, state.inner_state, params, extra)
             return updates, InjectHyperparamsState(state.count + 1, values, inner_state)
 
-        return GradientTransformationExtraArgs(init, update)
+        return GradientTransformationExtraArgs(init, compiled_apart(update))
 
     return make
 

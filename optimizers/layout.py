@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -92,11 +92,9 @@ def _fill(skeleton: Any, entries: Entries) -> Any:
     if isinstance(skeleton, Slot):
         return entries[skeleton.owner][skeleton.name]
     node, children = split(skeleton)  # type: ignore[misc]
-    kept = dict(_present(node.keys, children, entries))
+    kept = {
+        key: child
+        for key, child in zip(node.keys, children, strict=True)
+        if not isinstance(key, Name | Position) or key in entries
+    }
     return node._replace(keys=tuple(kept)).build([_fill(child, entries) for child in kept.values()])
-
-
-def _present(keys: Any, children: Any, owners: Container[Any]) -> Iterator[tuple[Any, Any]]:
-    for key, child in zip(keys, children, strict=True):
-        if not isinstance(key, Name | Position) or key in owners:
-            yield key, child

@@ -67,9 +67,15 @@ def scale_by_factored_rms(
 
     def factor_dims(x: Tensor) -> list[int]:
         """The longest axis and then the next longest, or nothing if `x` is not factored."""
-        dims = [dim for _, dim in sorted([(size, dim) for dim, size in enumerate(x.shape)])][::-1]
-        large = factored and x.ndim >= 2 and x.shape[dims[1]] >= min_dim_size_to_factor
-        return dims[:2] if large else []
+        if not factored or x.ndim < 2:
+            return []
+        longest, second = 0, -1
+        for dim in range(1, x.ndim):  # The compiler cannot sort dynamic sizes.
+            if x.shape[dim] >= x.shape[longest]:
+                longest, second = dim, longest
+            elif second < 0 or x.shape[dim] >= x.shape[second]:
+                second = dim
+        return [longest, second] if x.shape[second] >= min_dim_size_to_factor else []
 
     def start_factor(param: Tensor, which: int) -> Tensor | None:
         dims = factor_dims(param)

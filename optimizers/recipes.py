@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from .base import GradientTransformation, Recipe
+from .base import GradientTransformation, Recipe, compiled_apart
 
 P = ParamSpec("P")
 Made = TypeVar("Made")
@@ -56,7 +56,10 @@ def recorded(factory: Callable[P, Made]) -> Callable[P, Made]:
             if name in _RANGES:
                 _check(who, name, value)
         made: Any = factory(*args, **kwargs)
-        made._recipe = Recipe(make, given, made._recipe.parts if made._recipe else None)
+        parts = made._recipe.parts if made._recipe else None
+        if isinstance(made, GradientTransformation):
+            made = type(made)(made.init, compiled_apart(made.update))
+        made._recipe = Recipe(make, given, parts)
         return made  # type: ignore[no-any-return]
 
     return make

@@ -18,7 +18,7 @@ SHAPES = {"wide": (3, 5), "tall": (6, 4), "conv": {"kernel": (2, 4, 3), "bias": 
 
 @dataclass(frozen=True)
 class Row:
-    """`descends` marks whole optimizers, and `transposed` those whose Optax weights are (in, out)."""
+    """`descends` marks whole optimizers, and `transposed` those that read (in, out) in Optax."""
 
     name: str
     make: Callable

@@ -13,9 +13,10 @@ from torch.testing import assert_close
 import ranvier as rv
 from ranvier import functional as F, optimizers as O
 
-from .table import drive, random_tree, train, trainable
+from .table import ROWS, drive, each, plainest, random_tree, train, trainable
 
 SHAPES = {"weight": (3, 4), "bias": (3,), "gain": (3,)}
+WRAPPERS = ("chain", "partition", "apply_if_finite", "inject_hyperparams", "MultiSteps")
 
 # One for each kernel, and one that runs purely.
 TWINS = pytest.mark.parametrize(
@@ -82,12 +83,9 @@ def test_groups_have_their_own_rates_but_one_global_norm(tx, twin):
     assert_close(ours, drive(peer, theirs, gradients), atol=1e-6, rtol=0)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["sgd", "adam", "adamw", "adabelief", "adagrad", "adadelta", "adafactor", "adamax", "nadam", "radam", "rmsprop", "lamb", "lars", "lion", "yogi", "noisy_sgd", "muon"],
-)
-def test_a_named_optimizer_shows_its_rate_and_follows_a_change(name):
-    factory, (start, *gradients) = getattr(O, name), trees(3)
+@each([row for row in plainest(ROWS) if row.descends and row.name not in WRAPPERS])
+def test_a_named_optimizer_shows_its_rate_and_follows_a_change(row):
+    factory, (start, *gradients) = getattr(O, row.name), trees(3)
     params = trainable(start)
     optimizer = O.as_optimizer(factory(0.25), params)
     assert optimizer.param_groups[0]["lr"] == 0.25

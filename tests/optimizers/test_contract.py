@@ -126,7 +126,7 @@ def test_derivatives_match_finite_differences(row):
 
 
 def compiled_rows():
-    """The steps that scale are compiled as parts of the optimizers, and most only with `interop`."""
+    """The `scale_by_` steps are compiled as parts of the optimizers."""
     rows = [row for row in plainest(ROWS) if not row.name.startswith("scale_by_")]
     quick = ("adamw", "MultiSteps")
     return [
@@ -146,11 +146,23 @@ def test_update_compiles_once_with_fullgraph(row):
     def tree():
         return random_tree(shapes={"wide": (3, 5), "conv": {"bias": (2,)}})
 
-    torch.compiler.reset()
-    compiled = tx._replace(update=torch.compile(tx.update, fullgraph=True, backend=backend))
+    compiled = tx._replace(
+        update=torch.compile(
+            tx.update, fullgraph=True, backend=backend, dynamic=row.name in ("adafactor", "muon")
+        )
+    )
     params, gradients = tree(), [tree() for _ in range(3)]
     assert_close(train(compiled, params, gradients), train(tx, params, gradients))
     assert len(graphs) <= 1
+
+
+def test_transformations_do_not_share_a_limit_on_recompilation():
+    torch.compiler.reset()
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for count in range(3):
+            tx = optimizers.chain(*[optimizers.scale(2.0)] * count)
+            update = torch.compile(tx.update, fullgraph=True, backend="eager")
+            assert update(torch.ones(()), tx.init(None))[0] == 2**count
 
 
 @each(ROWS)

@@ -48,6 +48,7 @@ CHAINS = [
     ("adamw", O.chain(O.clip_by_global_norm(11.0), O.adamw(WARMUP, eps=0.1))),
     ("adamw", O.chain(O.centralize(), O.adamw(lambda step: torch.cos(step) / 10), O.scale(0.5))),
     (None, O.nadam(0.1)),
+    (None, O.adam(0.1, eps=0.0)),
     (None, O.adam(0.1, eps_root=0.1)),
     (None, O.adamw(0.1, weight_decay=WARMUP)),
     (None, O.chain(O.scale(3.0), O.adam(0.1))),

@@ -1,4 +1,4 @@
-"""Two processes under FSDP2 agree with one, and resume through torch.distributed.checkpoint."""
+"""Two processes under FSDP2 or DDP agree with one, and resume from a distributed checkpoint."""
 
 from datetime import timedelta
 
@@ -65,6 +65,13 @@ def work(rank, folder):
         take_steps(alone, reference)
         gathered = {name: param.full_tensor() for name, param in sharded.named_parameters()}
         assert_close(gathered, dict(alone.named_parameters()), msg=lambda m, tx=tx: f"{tx}: {m}")
+
+    alone, replica = network(), nn.parallel.DistributedDataParallel(network())
+    reference, optimizer = (O.as_optimizer(O.adamw(0.1), model) for model in (alone, replica))
+    take_steps(alone, reference)
+    take_steps(replica, optimizer)
+    assert_close(replica.module.state_dict(), alone.state_dict())
+    reference.load_state_dict(optimizer.state_dict())  # The names have no prefix.
     dist.destroy_process_group()
 
 
