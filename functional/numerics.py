@@ -50,19 +50,22 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     if values.numel() == 0 or values.is_complex():
         return torch.logsumexp(values, axes, keepdim).to(dtype)
 
+    # Most of the time goes on the exponential, and on a CPU base 2 takes half as long.
+    if _may_need_no_shift(values):
+        result = (values * _LOG2_E).exp2_().sum(axes, keepdim=keepdim).log()
+        if _is_moderate(result):
+            return result.to(dtype)
+
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
-    # Most of the time goes on the exponential, and on a CPU base 2 takes half as long.
-    if _can_skip_shift(values, peak):
-        return (values * _LOG2_E).exp2_().sum(axes, keepdim=keepdim).log().to(dtype)
     total = (values - peak.nan_to_num()).mul_(_LOG2_E).exp2_().sum(axes, keepdim=True)
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
     result = total.clamp(min=0.5).log() + peak
     return (result if keepdim else result.squeeze(axes)).to(dtype)
 
 
-def _can_skip_shift(values: Tensor, peak: Tensor) -> bool:
-    """Whether the peaks are too small to need subtracting, where looking at them saves time."""
+def _may_need_no_shift(values: Tensor) -> bool:
+    """Whether to try saving two passes: for a large CPU tensor, if a sample is moderate."""
     if torch.compiler.is_compiling() or type(values) is not Tensor or not values.is_cpu:
         return False
     traced = (
@@ -70,7 +73,14 @@ def _can_skip_shift(values: Tensor, peak: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack() > 0
     )
-    return not traced and values.numel() >= 2**18 and peak.abs().max().item() < 32
+    if traced or values.numel() < 2**18 or not values.is_contiguous():
+        return False
+    return _is_moderate(values.view(-1)[::4093])  # Prime, so that the columns vary.
+
+
+def _is_moderate(x: Tensor) -> bool:
+    """Whether `exp(x)` is far from overflow and underflow, and loses only a few bits."""
+    return x.abs().max().item() < 32
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:

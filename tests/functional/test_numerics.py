@@ -85,10 +85,10 @@ def test_logsumexp_is_as_accurate_as_float32_allows():
     assert_allclose(F.logsumexp(x, 1), special.logsumexp(x.double().numpy(), 1), rtol=2e-7)
 
 
-@pytest.mark.parametrize("offset", [0, 25, -30, 1000, -1000, -INF])
+@pytest.mark.parametrize("offset", [0, 20, -30, -100, 1000, -1000, -INF])
 def test_logsumexp_of_a_large_tensor_is_right_whether_or_not_it_shifts(offset):
     x = torch.randn(512, 512)
-    x[0] += offset
+    x[1] += offset  # The sample that chooses the method misses this row.
     exact = x.double().numpy()
     y = F.logsumexp(x.requires_grad_(), 1)
     assert_allclose(y.detach(), special.logsumexp(exact, 1), rtol=3e-7)
