@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as nnf
 
 from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..shapes.requirements import agree
+from ..shapes.spec import Spec
 from .operation import operation
 from .tallies import Reduction, reduce
 from .targets import require_tensors, scores
 
 
-@operation()
+def _rule(prediction: Any, target: Any, *, reduction: str = "mean", **options: Any) -> Spec:
+    if not isinstance(prediction, Spec):
+        require_tensors("ctc", prediction=prediction, target=target)
+    ranked = (prediction.ndim, target.ndim) == (3, 2)
+    if not ranked or not agree(prediction.shape[0], target.shape[0]):
+        time_first = ranked and prediction.shape[1] == target.shape[0]
+        raise ShapeError(
+            "expected prediction (batch, time, classes) and target (batch, labels), "
+            f"got {format_shape(prediction.shape)} and {format_shape(target.shape)}",
+            hint="the batch comes first: use prediction.transpose(0, 1)" if time_first else None,
+        )
+    if target.dtype.is_floating_point:
+        fact = f"expected integer class indices, got {format_dtype(target.dtype)}"
+        raise ShapeError(fact, hint="use target.long()")
+    shape = prediction.shape[:1] if reduction == "none" else ()
+    return Spec(shape, torch.promote_types(prediction.dtype, torch.float32))
+
+
+@operation(_rule)
 def ctc(
     prediction: Tensor,
     target: Tensor,
@@ -43,19 +64,7 @@ def ctc(
         >>> F.ctc(torch.zeros(1, 2, 2), torch.tensor([[1, 0]]))  # Three of the four paths spell 1.
         tensor(0.2877)
     """
-    require_tensors("ctc", prediction=prediction, target=target)
     logits = scores("ctc", prediction)
-    if (logits.ndim, target.ndim) != (3, 2) or logits.shape[0] != target.shape[0]:
-        time_first = (logits.ndim, target.ndim) == (3, 2) and logits.shape[1] == target.shape[0]
-        raise ShapeError(
-            "expected prediction (batch, time, classes) and target (batch, labels), "
-            f"got {format_shape(logits.shape)} and {format_shape(target.shape)}",
-            who="ctc",
-            hint="the batch comes first: use prediction.transpose(0, 1)" if time_first else None,
-        )
-    if target.is_floating_point():
-        fact = f"expected integer class indices, got {format_dtype(target.dtype)}"
-        raise ShapeError(fact, who="ctc", hint="use target.long()")
     batch, time, classes = logits.shape
     if not 0 <= blank < classes:
         raise ValueError(f"ctc: blank must be a class from 0 to {classes - 1}, got {blank}")

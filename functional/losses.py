@@ -14,7 +14,7 @@ from torch.nn import functional as nnf
 
 from ..shapes.errors import ShapeError, format_shape
 from .operation import operation
-from .tallies import Reduction, reduce
+from .tallies import Reduction, ratio, reduce
 from .targets import (
     as_weight,
     class_axis,
@@ -56,7 +56,8 @@ def cross_entropy(
     logits = scores(who, prediction)
     axis = class_axis(who, logits, dim)
     soft = holds_probabilities(who, logits, target, axis)
-    classes = logits.shape[axis]
+    shape = logits.shape
+    classes = shape[axis]
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"{who}: label_smoothing must be from 0 to 1, got {label_smoothing}")
     if soft and ignore_index != -100:
@@ -68,7 +69,6 @@ def cross_entropy(
             raise ShapeError(fact, who=who)
 
     target = target.to(logits.dtype) if soft else target.long()
-    positions = logits.shape[:axis] + logits.shape[axis + 1 :]
     if axis != 1:
         # Torch wants the classes on axis 1. As rows, logits with the classes last need no copy.
         logits = logits.movedim(axis, -1).flatten(0, -2)
@@ -80,17 +80,18 @@ def cross_entropy(
             weight,
             ignore_index=ignore_index,
             label_smoothing=label_smoothing,
-            reduction="none",
+            reduction="sum" if reduction == "mean" else "none",
         )
     except IndexError as error:
         error.add_note(f"{who}: the prediction has {classes} classes, numbered from 0")
         raise
 
-    count = None
-    if not soft and reduction == "mean":
-        kept = target != ignore_index
-        count = kept.sum() if weight is None else (weight[target * kept] * kept).sum()
-    return reduce(losses if axis == 1 else losses.view(positions), reduction, count)
+    if reduction != "mean":
+        return reduce(losses.view(shape[:axis] + shape[axis + 1 :]), reduction)
+    if soft:
+        return ratio(losses, target.numel() // classes)
+    kept = target.ne(ignore_index)
+    return ratio(losses, kept.sum() if weight is None else (weight[target * kept] * kept).sum())
 
 
 @operation()

@@ -61,7 +61,7 @@ def ratio(numerator: Tensor, count: Tensor | int) -> Tensor:
     elif count.is_floating_point():
         divisor = count.masked_fill(count == 0, 1)
     else:
-        divisor = count.clamp(min=1)
+        divisor = count.clamp_min(1)
     return _recorded(numerator / divisor, Tally(numerator, count))
 
 
@@ -71,10 +71,10 @@ def total(values: Tensor) -> Tensor:
     return _recorded(result, Tally(result, None))
 
 
-def reduce(losses: Tensor, reduction: Reduction, count: Tensor | None = None) -> Tensor:
-    """Reduce `losses` as asked. The mean divides by `count`, or by how many there are."""
+def reduce(losses: Tensor, reduction: Reduction) -> Tensor:
+    """The mean of `losses`, their sum, or all of them."""
     if reduction == "mean":
-        return ratio(losses.sum(), losses.numel() if count is None else count)
+        return ratio(losses.sum(), losses.numel())
     if reduction == "sum":
         return total(losses)
     if reduction == "none":

@@ -12,7 +12,7 @@ from torch import nn
 from . import placement
 from .checkpoints import Checkpoint, Saver, find_checkpoint
 from .cluster import Cluster
-from .data import DEFAULT_BATCH_SIZE, Reader, as_source
+from .data import DEFAULT_BATCH_SIZE, as_source
 from .history import History
 from .inference import measure_all
 from .loop import Loop
@@ -25,6 +25,7 @@ from .progress import display
 from .randomness import RandomStream, derive
 from .rehearsal import rehearse
 from .run import Callback, Run
+from .sources import Reader
 from .stepping import Stepper
 
 if TYPE_CHECKING:
@@ -154,7 +155,7 @@ def fit(
 
 
 def _split_callbacks(given: Iterable[Callback]) -> tuple[list[Callback], Checkpoint | None]:
-    callbacks = [given] if isinstance(given, Callback) else list(given)
+    callbacks: list[Callback] = [given] if isinstance(given, Callback) else list(given)
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise TypeError(f"expected an instance of training.Callback, got {callback!r}")

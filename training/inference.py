@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from ..functional.containers import deep_flatten, deep_map, deep_new, format_path
 from ..shapes.errors import ShapeError, format_shape
 from .cluster import Cluster
-from .data import DEFAULT_BATCH_SIZE, Reader, Source, as_source
+from .data import DEFAULT_BATCH_SIZE, as_source
 from .meters import Meters
 from .objective import Loss, Metrics, Objective, named_metrics
 from .options import require_module
 from .placement import Device, array_dtype, choose_device, is_meta, mode, sharded_parameter, unwrap
 from .precision import Precision, PrecisionName
 from .rehearsal import explained
+from .sources import Reader, Source
 
 
 def evaluate(
@@ -99,7 +100,7 @@ def predict(
     model, device = _ready(model, device)
     source = as_source(data, Reader(device, array_dtype(model)), batch_size, targets=False)
     autocast = Precision(precision, device).autocast
-    parts = []
+    parts: list[Any] = []
     with torch.no_grad(), mode(model, training=False):
         for batch in source.batches():
             with contextlib.nullcontext() if parts else explained(batch, "the first batch"):

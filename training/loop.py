@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .cluster import Cluster
-from .data import Source
 from .run import Callback, Run
+from .sources import Source
 from .stepping import Stepper
 
 

@@ -90,8 +90,7 @@ class Meters:
         """The values so far, over all the processes, each of which must call this."""
         values = {}
         if self._objective is not None:
-            terms = self._losses.compute(self._cluster)
-            values = {"loss": 0.0, **terms} | {"loss": self._objective.total(terms)}
+            values = self._objective.logs(self._losses.compute(self._cluster))
         functions = self._metrics.compute(self._cluster) if self._functions else {}
         for name in self._names:
             if name in functions:

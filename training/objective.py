@@ -85,6 +85,10 @@ class Objective:
         first, *rest = (weights[k] * v if k in weights else v for k, v in values.items())
         return sum(rest, first)
 
+    def logs(self, values: Mapping[str, float]) -> dict[str, float]:
+        """The weighted sum as "loss", and then the terms."""
+        return {"loss": self.total(values)} | {k: v for k, v in values.items() if k != "loss"}
+
 
 def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
     """Call a metric that is a function."""

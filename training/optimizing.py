@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from .. import optimizers
 
@@ -14,6 +14,8 @@ class PendingOptimizer:
     """An optimizer that waits while sharding or initializing replaces the model's parameters."""
 
     def __init__(self, given: Any, model: nn.Module) -> None:
+        if isinstance(given, LBFGS):
+            raise TypeError("LBFGS evaluates the loss many times a step: write that loop by hand")
         if isinstance(given, Optimizer):
             names = {id(parameter): name for name, parameter in model.named_parameters()}
             groups = [group["params"] for group in given.param_groups]

@@ -66,6 +66,12 @@ def unwrap(model: nn.Module) -> nn.Module:
 def place(model: nn.Module, cluster: Cluster, *, shard: bool, seed: int) -> None:
     """Give `model` real weights on the device, the same in every process, and shard it if asked."""
     meta = is_meta(model)
+    real = next((name for name, p in model.named_parameters() if not p.is_meta), None)
+    if meta and real is not None:
+        raise ValueError(
+            f"part of the model is on the meta device, but {real} has values, which drawing the "
+            "weights would replace\n  hint: call rv.initialize on the part that has none"
+        )
     if sharded_parameter(model) is None:
         if not meta:
             cluster.copy_from_first(_tensors(model))

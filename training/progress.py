@@ -17,6 +17,7 @@ class Lines(Callback):
     """Prints a line for each epoch, and every half minute within a long one."""
 
     interval = 30.0
+    _started = _shown = 0.0
 
     def on_fit_start(self, run: Run) -> None:
         if run.step:

@@ -11,11 +11,11 @@ from torch import nn
 
 from ..shapes.errors import ShapeError
 from .batches import Batch
-from .data import Source
 from .meters import Meters
 from .objective import Objective
 from .placement import mode
 from .precision import Precision
+from .sources import Source
 
 _BROADCAST = "Using a target size"
 
@@ -35,7 +35,11 @@ def rehearse(
         The names that will be logged, and whether some trainable parameter got no gradient.
     """
     batch = next(source.batches())
-    buffers = {name: b.clone() for name, b in model.named_buffers() if b.layout is torch.strided}
+    buffers = {
+        name: buffer.clone()
+        for name, buffer in model.named_buffers()
+        if not nn.parameter.is_lazy(buffer) and buffer.layout is torch.strided
+    }
     model.zero_grad()
     try:
         with (

@@ -58,31 +58,41 @@ class Stepper:
         seen: Tensor | None = None
         for batch in batches:
             last = batch is batches[-1]
-            with contextlib.nullcontext() if last else without_averaging(self.model):
-                with self.precision.autocast():
-                    outputs = batch.feed(self.model)
-                    terms = self.objective.terms(outputs, batch)
-                if len(batches) == 1 and self.cluster.size == 1:
-                    loss = self.objective.total({name: term.value for name, term in terms.items()})
-                else:
-                    loss, seen = self._part_of_loss(terms, batch, seen)
-                self.scaler.scale(loss).backward()
-            sums.add(terms)
-            self.meters.update(outputs, batch, terms)
-            del outputs  # The next batch should not have to fit beside these.
+            try:
+                with contextlib.nullcontext() if last else without_averaging(self.model):
+                    seen = self._backward(batch, sums, seen, alone=len(batches) == 1)
+            except Exception as error:
+                error.add_note(f"  in step {number}: {batch}")
+                raise
 
-        losses = sums.compute(self.cluster)
-        losses["loss"] = self.objective.total(losses)
+        losses = self.objective.logs(sums.compute(self.cluster))
         if self.check_finite:
             self._require_finite(losses, number)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return losses
 
+    def _backward(
+        self, batch: Batch, sums: Sums, seen: Tensor | None, *, alone: bool
+    ) -> Tensor | None:
+        """Add one batch's gradient. `seen` is the weight of the step's batches so far."""
+        with self.precision.autocast():
+            outputs = batch.feed(self.model)
+            terms = self.objective.terms(outputs, batch)
+        if alone and self.cluster.size == 1:
+            loss = self.objective.total({name: term.value for name, term in terms.items()})
+        else:
+            loss, seen = self._part_of_loss(terms, batch, seen)
+        sums.add(terms)
+        self.meters.update(outputs, batch, terms)
+        del outputs  # Backward can free them as it goes.
+        self.scaler.scale(loss).backward()
+        return seen
+
     def _part_of_loss(
         self, terms: Mapping[str, Term], batch: Batch, seen: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """Weigh this process's loss on one batch. `seen` is the weight of the batches before it."""
+        """Weigh this process's loss on one batch by its share of what the step counts."""
         device, size = self.cluster.device, self.cluster.size
         tallies = [term.tally.count for term in terms.values()]
         numbers = [0 if count is None else count for count in (*tallies, batch.samples)]
@@ -107,8 +117,9 @@ class Stepper:
         torch._foreach_mul_(self._gradients(), _divide(seen, seen + weight))
         return loss * _divide(weight, seen + weight), seen + weight
 
-    def _require_finite(self, losses: Mapping[str, float], number: int) -> None:
-        fault = next((name for name, value in losses.items() if not math.isfinite(value)), None)
+    def _require_finite(self, losses: dict[str, float], number: int) -> None:
+        # From the end, so that a term is blamed before the sum.
+        fault = next((name for name in reversed(losses) if not math.isfinite(losses[name])), None)
         if fault is not None:
             fact = f"{'the loss' if fault == 'loss' else f'the loss {fault!r}'} is {losses[fault]}"
             hint = "look for NaN or infinity in the data, or lower the learning rate"

@@ -144,10 +144,11 @@ class Saved:
             ) from error
 
     def _read_shards(self, like: Any) -> dict[str, Tensor]:
-        import torch.distributed.checkpoint as dcp
         from torch.distributed import tensor as dtensor
+        from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader
+        from torch.distributed.checkpoint.state_dict_loader import load
 
-        reader = dcp.HuggingFaceStorageReader(str(self.path / "shared"))
+        reader = HuggingFaceStorageReader(str(self.path / "shared"))
         entries: dict[str, Any] = reader.read_metadata().state_dict_metadata
         tensors: dict[str, Tensor] = {}
         for name, entry in entries.items():
@@ -165,7 +166,7 @@ class Saved:
                 tensors[name] = torch.empty(entry.size, dtype=dtype, device="cpu")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            dcp.load(tensors, storage_reader=reader, no_dist=like is None)
+            load(tensors, storage_reader=reader, no_dist=like is None)
         return tensors
 
 
@@ -173,13 +174,14 @@ def _write_shared(folder: Path, tensors: dict[str, Tensor], cluster: Cluster) ->
     if cluster.size == 1 and not any(map(is_sharded, tensors.values())):
         _write_tensors(folder / _WHOLE, tensors, None)
         return
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
 
     # Running statistics differ between the processes, and rank 0's are the ones that count.
     mine = {name: t for name, t in tensors.items() if cluster.rank == 0 or is_sharded(t)}
     # This writer stores safetensors. The default one would need pickle to be read.
-    writer = dcp.HuggingFaceStorageWriter(str(folder / "shared"), save_distributed=True)
-    dcp.save(_separate(mine), storage_writer=writer)
+    writer = HuggingFaceStorageWriter(str(folder / "shared"), save_distributed=True)
+    save(_separate(mine), storage_writer=writer)
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None) -> None:

@@ -226,6 +226,15 @@ def test_needs_no_values_on_the_host(row):
     assert not [event for event in profile.events() if event.name in waits and not event.cpu_parent]
 
 
+@rows
+def test_works_on_symbols(row):
+    x, y = row.data()
+    inputs = [rv.Input(("batch", *tensor.shape[1:]), tensor.dtype) for tensor in (x, y)]
+    output = row(*inputs, reduction="none")
+    assert output.shape[0] == inputs[0].shape[0]
+    torch.testing.assert_close(rv.Model(inputs, output)(x, y), row.expected(x, y, "none"))
+
+
 def test_losses_compile_as_one_graph():
     cases = [(row, *row.data()) for row in TABLE if row.name != "ctc"]
     calls = [
@@ -357,3 +366,15 @@ def test_a_loss_changed_in_place_has_no_tally():
         loss = F.huber(*reals())
         loss += 1
     assert ledger.find(loss) is None
+
+
+def test_a_loss_on_symbols_is_a_checked_part_of_a_model():
+    logits, labels = rv.Input("batch seq 4"), rv.Input("batch seq: int64")
+    each = F.cross_entropy(logits, labels, dim=-1, reduction="none")
+    assert each.shape == labels.shape
+    model = rv.Model([logits, labels], [each, F.cross_entropy(logits, labels, dim=-1)])
+    x, y = torch.randn(2, 3, 4), torch.randint(4, (2, 3))
+    expected = nnf.cross_entropy(x.mT, y, reduction="none")
+    torch.testing.assert_close(model(x, y), [expected, expected.mean()])
+    with pytest.raises(rv.ShapeError, match=r"prediction.squeeze\(1\)"):
+        F.huber(rv.Input("batch 1"), rv.Input("batch"))

@@ -11,8 +11,13 @@ quiet_fit = functools.partial(rv.fit, progress=False)
 
 
 def classifier(*middle):
+    """The same weights every time."""
+    model = nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
     torch.manual_seed(1)
-    return nn.Sequential(nn.Linear(4, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
+    for layer in model:
+        if isinstance(layer, nn.Linear):
+            layer.reset_parameters()
+    return model
 
 
 def points(samples=23):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import ranvier as rv
@@ -101,6 +102,21 @@ def meta(folder, **options):
     share = max(held) / sum(p.numel() for p in model.parameters())
     outputs = {"predicted": rv.predict(model, points(5)[0]).flatten().tolist()}
     return outcome(model, {**history, **outputs}) | {"share": share}
+
+
+@scenario()
+def meta_torch_layers(folder):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return outcome(model, train(model, optimizer=optimizer, batch_size=6, **FSDP))
+
+
+@scenario(ddp={"wrap": nn.parallel.DistributedDataParallel}, fsdp={"wrap": fully_shard})
+def wrapped_by_the_user(folder, wrap):
+    model = classifier()
+    given = wrap(model) if torch.distributed.is_initialized() else model
+    return outcome(model, train(given, batch_size=6, accumulate=2, validation=points(7)))
 
 
 @scenario()

@@ -14,7 +14,8 @@ from torch.utils.data import (
 )
 
 import ranvier as rv
-from ranvier.training.data import Reader, as_source
+from ranvier.training.data import as_source
+from ranvier.training.sources import Reader
 
 from .common import assert_same_weights, classifier, points, train, train_by_hand
 
@@ -58,6 +59,7 @@ KINDS = {
     "Dataset": Rows(zip(X, Y.tolist(), strict=True)),
     "IterableDataset": Flow(),
     "DataLoader": DataLoader(TensorDataset(X, Y), 5),
+    "DataLoader of rows": DataLoader(Rows(zip(X, Y, strict=True)), 5),
     "DataLoader of batches": DataLoader(list(Batches()), batch_size=None),
     "iterable": Batches(),
 }

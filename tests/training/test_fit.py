@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as nnf
 
 import ranvier as rv
-from ranvier import functional as F, optimizers
+from ranvier import functional as F, layers as L, optimizers
 
 from .common import Hook, assert_same_weights, classifier, points, train, train_by_hand
 
@@ -202,6 +202,7 @@ X, Y = points()
         ({"loss_weights": {"los": 2}}, ValueError, "did you mean 'loss'"),
         ({"optimizer": optimizers.adam}, TypeError, r"optimizers.adamw\(1e-3\)"),
         ({"optimizer": torch.optim.SGD([X], 0.1)}, ValueError, "not the model's"),
+        ({"optimizer": torch.optim.LBFGS([X])}, TypeError, "write that loop by hand"),
         ({"epochs": 1.5}, ValueError, "epochs must be an integer"),
         ({"batch_size": 0}, ValueError, "batch_size must be an integer of at least 1"),
         ({"accumulate": 0}, ValueError, "accumulate must be"),
@@ -218,6 +219,34 @@ def test_a_mistake_is_reported_before_anything_happens(options, error, message):
     with pytest.raises(error, match=message):
         train(model, **{"callbacks": [started]} | options)
     assert_same_weights(model, classifier(nn.BatchNorm1d(8)), exactly=True)
+
+
+def test_an_error_in_a_later_step_says_which_and_on_what():
+    with pytest.raises(ValueError, match=r"in step 3: inputs float32 \(1, 4\), targets int64"):
+        train(classifier(nn.BatchNorm1d(8)), batch_size=11)
+
+
+def test_a_ranvier_model_checks_the_first_batch_at_its_entry():
+    model = rv.Sequential("batch 5", L.Dense(3))
+    with pytest.raises(rv.ShapeError, match=r"(?s)\(batch, 5\).*first training batch"):
+        train(model)
+
+
+def test_a_meta_model_gets_the_weights_of_its_seed():
+    meta, real = (rv.Sequential("batch 4", L.Dense(3), seed=4, device=d) for d in ("meta", "cpu"))
+    train(meta, optimizer=torch.optim.SGD(meta.parameters(), 0.1))
+    assert_same_weights(meta, train_by_hand(real, points(), batch_size=32))
+
+
+def test_weights_that_exist_are_never_drawn_again():
+    with pytest.raises(ValueError, match="0.weight has values"):
+        train(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3, device="meta")))
+
+
+def test_lazy_modules_train():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    losses = train(model, epochs=2)["loss"]
+    assert losses[1] < losses[0]
 
 
 def test_a_frozen_model_is_refused():

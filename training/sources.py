@@ -1,0 +1,229 @@
+"""Every kind of data, as batches in an order that depends only on the seed and the epoch.
+
+That is what lets a run resume in the middle of an epoch, and lets each process take its own part of
+a batch without asking the others.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    TensorDataset,
+    default_collate,
+)
+
+from ..functional.containers import deep_flatten, deep_new
+from .batches import Batch, count_samples, halves, mover
+from .randomness import RandomStream, derive, isolated
+
+Part = tuple[Any, Any, int]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Who reads the data: which of how many processes, onto what device, from what seed."""
+
+    device: torch.device
+    dtype: torch.dtype
+    seed: int = 0
+    rank: int = 0
+    size: int = 1
+
+    def share(self, samples: Any) -> tuple[Any, int]:
+        """This process's part of a batch's samples and their number, or a stand-in and 0."""
+        if self.size == 1:
+            return samples, len(samples)
+        part = samples[self.rank :: self.size]
+        return (part if len(part) else samples), len(part)
+
+    def stream(self, epoch: int, *owners: Any) -> RandomStream:
+        """Start `epoch` for a loader's samplers, with numbers that every process draws alike."""
+        own = None
+        for owner in owners:
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(epoch)
+            if isinstance(generator := getattr(owner, "generator", None), torch.Generator):
+                own = generator, derive(generator.initial_seed(), epoch)
+        return RandomStream(derive(self.seed, "order", epoch), own=own)
+
+
+class Source:
+    """Data that can be read from any batch of any epoch.
+
+    Attributes:
+        length: The number of batches in an epoch, if it is known.
+        layout: What must not change for a position in an epoch to mean the same.
+    """
+
+    def __init__(self, reader: Reader, length: int | None, **layout: object) -> None:
+        self.reader = reader
+        self.length = length
+        self.layout = {"batches": length, **layout}
+
+    def batches(self, epoch: int = 0, skip: int = 0) -> Iterator[Batch]:
+        """This process's part of each batch of `epoch` after the first `skip`."""
+        move = mover(self.reader.device, self.reader.dtype)
+        empty = skip == 0
+        for inputs, targets, samples in self._parts(epoch, skip):
+            empty = False
+            yield Batch(move(inputs), move(targets), samples)
+        if empty:
+            raise ValueError(
+                "the data gave no batches\n  hint: it is empty, or can be read only once, "
+                "or is smaller than one batch and has drop_last=True"
+            )
+
+    def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
+        raise NotImplementedError
+
+
+class Arrays(Source):
+    """Tensors and arrays, from which one gather makes each batch."""
+
+    def __init__(self, reader: Reader, pair: Any, batch_size: int, shuffle: bool) -> None:
+        self._pair = deep_new(tuple(pair), _as_array)
+        self._samples = count_samples(*self._pair, strict=True)
+        self._batch_size, self._shuffle = batch_size, shuffle
+        length = math.ceil(self._samples / batch_size)
+        super().__init__(reader, length, samples=self._samples, size=batch_size, shuffle=shuffle)
+
+    def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
+        order = torch.arange(self._samples)
+        if self._shuffle:
+            generator = torch.Generator().manual_seed(derive(self.reader.seed, "order", epoch))
+            order = torch.randperm(self._samples, generator=generator)
+        leaves = deep_flatten(self._pair)[0].values()
+        if all(isinstance(leaf, Tensor) and leaf.device == self.reader.device for leaf in leaves):
+            order = order.to(self.reader.device)
+
+        # A gather copies, so a model that works in place cannot change the user's data.
+        def gather(tree: Any) -> Any:
+            if isinstance(tree, Tensor):
+                return tree.index_select(0, rows.to(tree.device))
+            return tree[rows.numpy()] if isinstance(tree, np.ndarray) else deep_new(tree, gather)
+
+        inputs, targets = self._pair
+        for start in range(skip * self._batch_size, self._samples, self._batch_size):
+            rows, samples = self.reader.share(order[start : start + self._batch_size])
+            yield gather(inputs), gather(targets), samples
+
+
+class Indexed(Source):
+    """A loader with a batch sampler, rebuilt so that a process loads only its own samples."""
+
+    def __init__(self, reader: Reader, loader: DataLoader[Any]) -> None:
+        sampler = type(loader.sampler).__name__
+        super().__init__(reader, _length(loader), size=loader.batch_size, sampler=sampler)
+        self._original = loader
+        self._plan = _Plan()
+        self._generator = torch.Generator()
+        dataset: Any = loader.dataset
+        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+        simple = loader.collate_fn is default_collate and not loader.num_workers
+        if simple and type(dataset) is TensorDataset:
+            dataset, options["collate_fn"] = _Gathered(dataset), list
+        self._loader: DataLoader[Any] = DataLoader(
+            dataset, batch_sampler=self._plan, generator=self._generator, **options
+        )
+
+    def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
+        loader, reader = self._original, self.reader
+        sampler: Any = loader.batch_sampler
+        stream = reader.stream(epoch, loader.dataset, sampler, getattr(sampler, "sampler", None))
+        # A worker's random numbers depend on all it has loaded, so it must load it again.
+        reloaded = skip if loader.num_workers else 0
+        order = itertools.islice(isolated(sampler, stream, chunk=256), skip - reloaded, None)
+        counts: deque[int] = deque()
+
+        def shares() -> Iterator[list[int]]:
+            for indices in order:
+                mine, samples = reader.share(indices)
+                counts.append(samples)
+                yield mine
+
+        self._plan.indices = shares()
+        self._generator.manual_seed(derive(reader.seed, "workers", epoch, reader.rank))
+        parts = ((*halves(batch), counts.popleft()) for batch in self._loader)
+        return itertools.islice(parts, reloaded, None)
+
+
+_LOADER_OPTIONS = (
+    *("collate_fn", "pin_memory", "timeout", "num_workers", "worker_init_fn"),
+    *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
+)
+
+
+class _Gathered:
+    """A TensorDataset that gives a batch in one gather, where a loader would stack single rows."""
+
+    def __init__(self, dataset: TensorDataset) -> None:
+        self._tensors = dataset.tensors
+
+    def __getitems__(self, indices: list[int]) -> list[Tensor]:
+        rows = torch.as_tensor(indices)
+        return [tensor[rows] for tensor in self._tensors]
+
+
+class _Plan:
+    """A batch sampler whose contents can be replaced between epochs."""
+
+    indices: Iterator[list[int]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.indices
+
+
+class Stream(Source):
+    """Any other iterable of batches. Every process reads all of it and keeps its own rows."""
+
+    def __init__(self, reader: Reader, batches: Iterable[Any]) -> None:
+        super().__init__(reader, _length(batches), size=getattr(batches, "batch_size", None))
+        self._batches = batches
+
+    def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
+        batches, reader = self._batches, self.reader
+        owners = (getattr(batches, name, None) for name in ("dataset", "sampler"))
+        stream = reader.stream(epoch, batches, *owners)
+
+        def mine(leaf: Any) -> Any:
+            if not isinstance(leaf, (Tensor, np.ndarray)):
+                return leaf
+            part = reader.share(leaf)[0]
+            return part.contiguous() if isinstance(part, Tensor) else part
+
+        for batch in itertools.islice(isolated(batches, stream), skip, None):
+            pair = halves(batch)
+            samples = count_samples(*pair, strict=reader.size > 1)
+            inputs, targets = pair if reader.size == 1 else deep_new(pair, mine)
+            yield inputs, targets, reader.share(range(samples))[1]
+
+
+def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach()
+    if not hasattr(leaf, "__array__"):
+        raise TypeError(
+            f"expected the data to hold tensors or arrays, got {type(leaf).__name__}\n"
+            "  hint: convert a list of numbers with torch.tensor"
+        )
+    array = np.asarray(leaf)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"expected arrays of numbers, got one of {array.dtype}")
+    return array
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:
+        return None
