@@ -1,0 +1,206 @@
+"""Finds a module's calls without data: Ranvier's layers run on symbols, others on fake tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ..graph.inference import _symbolic_weights
+from ..graph.layer import Layer, tracing
+from ..graph.model import Model
+from ..graph.recording import record
+from ..graph.steps import DEVICE, DTYPE, FIRST_VALUE, SIZES, fill
+from ..graph.symbol import INPUT_DEVICE, Node, Symbol, composing
+from ..graph.wrap import Wrap
+from ..shapes.callsite import user_site
+from ..shapes.dims import Dim, evaluate
+from ..shapes.errors import ShapeError
+from ..shapes.spec import Spec
+from .calls import Call, Recorder, specs_in
+from .costs import multiply_adds
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+UNKNOWN = Dim.named("?")
+
+
+def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    """Fill in `call` from symbolic arguments. If it raises, the calls up to then are there."""
+    if not isinstance(call.target, Layer):
+        _on_fakes(call, args, kwargs)
+        return
+    try:
+        call.outputs = specs_in(record(call.target, args, kwargs))
+    finally:
+        _look_inside(call, args, kwargs)
+
+
+def _look_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    """Add a layer's children and cost. A shape rule gave its outputs without running it."""
+    try:
+        if isinstance(call.target, Model):
+            _through_steps(call, args, kwargs)
+        elif isinstance(call.target, Wrap) or not _on_symbols(call, args, kwargs):
+            _on_fakes(call, args, kwargs)
+    except Exception:
+        if call.outputs is not None:  # it has a rule because it cannot be traced
+            call.children, call.multiply_adds = [], None
+
+
+def _call_of(node: Node) -> Call:
+    call = Call(node.target, specs_in(node.specs) if node.specs else None)
+    if isinstance(node.target, Layer):
+        _look_inside(call, node.args, node.kwargs)
+    elif node.specs:
+        call.multiply_adds = multiply_adds(node.target, node.args, node.kwargs, node.specs)
+        if call.multiply_adds == 0:
+            _adopt(call, node.inner)
+    return call
+
+
+def _adopt(call: Call, nodes: list[Node]) -> None:
+    """Layers become children. Operations between them add to the cost of `call` itself."""
+    for child in map(_call_of, nodes):
+        if isinstance(child.target, Layer):
+            call.children.append(child)
+        else:
+            call.children += child.children
+            call.multiply_adds += child.multiply_adds
+
+
+def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    model = call.target
+    graph, entry = model._graph, model._entry
+    given = entry.gather(args, kwargs)
+    sizes = entry.check(given, model._current_dtype())
+    ports = list(zip(entry.ports, given, strict=True))
+    floats = {port.spec.dtype: x.dtype for port, x in ports if port.follows_model and x is not None}
+
+    origin = Node(None, (), {}, user_site())
+    values: list[Any] = [
+        spec
+        and Symbol(
+            Spec([evaluate(n, sizes) for n in spec.shape], floats.get(spec.dtype, spec.dtype)),
+            origin,
+        )
+        for spec in graph.specs
+    ]
+    values[SIZES], values[DEVICE], values[DTYPE] = sizes, INPUT_DEVICE, model._current_dtype()
+    for index, (port, x) in enumerate(ports):
+        if x is None and port.default is None:
+            values[FIRST_VALUE + index] = None
+    for step in graph.steps:
+        target = step.function or model._modules[step.name]
+        outputs = [None if slot is None else values[slot] for slot in step.writes]
+        arguments = fill(step.args, values), fill(step.kwargs, values)
+        if step.function is None and not isinstance(target, Layer):  # swapped for a torch module
+            child = Call(target, specs_in(outputs))
+            with suppress(Exception):
+                _on_fakes(child, *arguments)
+        else:
+            child = _call_of(Node(target, *arguments, step.site, outputs))
+        call.children.append(child)
+
+
+@contextmanager
+def _gathering(target: Any) -> Iterator[Node]:
+    """A node whose `inner` receives the calls that this block makes on symbols."""
+    composing.stack.append(Node(target, (), {}, user_site()))
+    try:
+        yield composing.stack[-1]
+    finally:
+        composing.stack.pop()
+
+
+def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
+    """Run a layer's `forward` on symbols, and say whether it takes them."""
+    try:
+        with _gathering(call.target) as node, _symbolic_weights(call.target, node):
+            call.target.forward(*args, **kwargs)
+    except ShapeError:
+        _adopt(call, node.inner)
+        raise
+    except (TypeError, AttributeError, RuntimeError, AssertionError):
+        return False
+    _adopt(call, node.inner)
+    return True
+
+
+def _on_fakes(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    from ..graph.fake import exercise
+    from ..graph.fake_sizes import NoFormulaError
+
+    module = call.target
+    attempts: list[_Attempt] = []
+
+    def body(*args: Any, **kwargs: Any) -> None:
+        attempts.append(_Attempt(module))
+        attempts[-1].make(args, kwargs)
+
+    try:
+        with _gathering(Wrap(module, name=type(module).__name__)):
+            exercise(body, args, kwargs, module)
+    except NoFormulaError as error:
+        error.hint = error.hint if error.located else "pass example tensors in place of patterns"
+        raise
+    finally:
+        if attempts:  # when every example size fails, the error is that of the first
+            found = attempts[0 if attempts[-1].call.outputs is None else -1].finished()
+            outputs = found.outputs if call.outputs is None else call.outputs
+            vars(call).update(vars(found), outputs=outputs)
+
+
+class _Attempt:
+    """One run on fake tensors. The layers that it reaches are looked into once it is over."""
+
+    def __init__(self, module: Any) -> None:
+        self.call = Call(module)
+        self._recorder = Recorder(self.call)
+        self._layers: dict[Call, Node] = {}
+        self._delegate: Any = tracing.delegate  # a method of the `FakeRun` in progress
+        self._sizes = self._delegate.__self__.sizes
+
+    def make(self, args: Arguments, kwargs: Keywords) -> None:
+        module = self.call.target
+        tracing.delegate = self._on_layer  # until the run ends
+        with self._recorder.recording():
+            body = module.forward if isinstance(module, Layer) else module
+            self.call.outputs = specs_in(body(*args, **kwargs))
+
+    def _on_layer(self, layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
+        stack, nodes = self._recorder.stack, composing.stack[-1].inner
+        place, depth, count = Call(layer), len(stack), len(nodes)
+        stack[-1].children.append(place)
+        stack.append(Call(layer))  # takes whatever the layer's own tracing sets off
+        try:
+            return self._delegate(layer, args, kwargs)
+        finally:
+            del stack[depth:]
+            self._layers[place] = nodes[count]
+
+    def finished(self) -> Call:
+        """The call, with the names of the patterns in place of torch's symbolic integers."""
+
+        def named(size: Any) -> Any:
+            try:
+                return self._sizes.from_torch(size)
+            except ShapeError:
+                return UNKNOWN
+
+        for call in list(self.call.walk()):
+            if call in self._layers:
+                vars(call).update(vars(_call_of(self._layers[call])))
+                continue
+            call.multiply_adds = named(call.multiply_adds)
+            if call.outputs is not None:
+                call.outputs = [Spec(map(named, x.shape), x.dtype) for x in call.outputs]
+        self.call.assumptions = [
+            f"{guard.left} = {guard.right}"
+            for guard in self._sizes.guards()
+            if guard.relation == "=="
+            and str(guard.left) in self._sizes.examples
+            and isinstance(guard.right, int)
+        ]
+        return self.call
