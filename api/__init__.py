@@ -1,8 +1,9 @@
 """Neural-network layers for PyTorch that report a shape mistake at the line that made it."""
 
 from . import functional, initializers, layers, optimizers, shapes, training
-from .debug import watch
+from .debug import assert_causal, assert_independent, diagram, summary, watch
 from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
+from .models import load_weights
 from .shapes import (
     Shape,
     ShapeError,
@@ -33,11 +34,13 @@ __all__ = [
     "Symbol",
     "Weight",
     "assert_broadcastable",
+    "assert_causal",
     "assert_divisible",
     "assert_dtype",
     "assert_equal_rank",
     "assert_equal_shape",
     "assert_finite",
+    "assert_independent",
     "assert_min_rank",
     "assert_rank",
     "assert_shape",
@@ -45,15 +48,18 @@ __all__ = [
     "build",
     "checked",
     "checks",
+    "diagram",
     "evaluate",
     "fit",
     "functional",
     "initialize",
     "initializers",
     "layers",
+    "load_weights",
     "optimizers",
     "predict",
     "shapes",
+    "summary",
     "training",
     "watch",
 ]

@@ -22,6 +22,8 @@ from .activations import (
     softsign,
     tanh,
 )
+from .attention import attention
+from .combining import add, cond, multiply, residual, subtract
 from .containers import (
     Structure,
     deep_flatten,
@@ -57,7 +59,7 @@ from .gradients import (
 )
 from .isolation import as_function
 from .jacobians import hessian, jacfwd, jacrev
-from .linear import dense, embedding
+from .linear import add_bias, bilinear, dense, embedding, expand_batch
 from .losses import (
     binary_cross_entropy,
     cosine_similarity_loss,
@@ -84,7 +86,7 @@ from .metrics import (
     true_negatives,
     true_positives,
 )
-from .normalization import batch_norm, layer_norm
+from .normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from .numerics import (
     l2_normalize,
     logsumexp,
@@ -96,6 +98,7 @@ from .numerics import (
 )
 from .operation import operation
 from .pooling import avg_pool, global_avg_pool, max_pool
+from .positions import learned_positions, rotary, sinusoidal_positions, sinusoids
 from .ranges import arange, linspace, meshgrid
 from .reshaping import concatenate, flatten, reshape
 from .tree_checks import assert_trees_close, assert_trees_equal_shapes
@@ -103,18 +106,23 @@ from .tree_checks import assert_trees_close, assert_trees_equal_shapes
 __all__ = [
     "Structure",
     "accuracy",
+    "add",
+    "add_bias",
     "arange",
     "as_contiguous",
     "as_function",
     "ascontiguousarray",
     "assert_trees_close",
     "assert_trees_equal_shapes",
+    "attention",
     "avg_pool",
     "batch_norm",
+    "bilinear",
     "binary_cross_entropy",
     "categorical_hinge",
     "celu",
     "concatenate",
+    "cond",
     "conv",
     "copy",
     "cosine_similarity_loss",
@@ -138,6 +146,7 @@ __all__ = [
     "empty_like",
     "empty_reduced",
     "exp",
+    "expand_batch",
     "eye",
     "false_negatives",
     "false_positives",
@@ -149,6 +158,7 @@ __all__ = [
     "gelu",
     "global_avg_pool",
     "grad",
+    "group_norm",
     "hard_sigmoid",
     "hard_silu",
     "hard_tanh",
@@ -156,6 +166,7 @@ __all__ = [
     "hinge",
     "huber",
     "identity",
+    "instance_norm",
     "jacfwd",
     "jacrev",
     "jvp",
@@ -163,6 +174,7 @@ __all__ = [
     "l2_normalize",
     "layer_norm",
     "leaky_relu",
+    "learned_positions",
     "linspace",
     "log_cosh",
     "log_sigmoid",
@@ -175,6 +187,7 @@ __all__ = [
     "mean_squared_error",
     "meshgrid",
     "mish",
+    "multiply",
     "normalize",
     "ones",
     "ones_like",
@@ -187,16 +200,22 @@ __all__ = [
     "relu6",
     "required_bytes",
     "reshape",
+    "residual",
+    "rms_norm",
+    "rotary",
     "select_gradients_by_argnums",
     "selu",
     "sensitivity",
     "sigmoid",
     "silu",
+    "sinusoidal_positions",
+    "sinusoids",
     "soft_margin",
     "softmax",
     "softplus",
     "softsign",
     "specificity",
+    "subtract",
     "tanh",
     "to_predicate",
     "top_k_accuracy",

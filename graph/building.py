@@ -28,7 +28,7 @@ class _StandIn(Layer):
     def output_shape(self, *args: Any, **kwargs: Any) -> tuple[()]:
         from .fake import exercise
 
-        exercise(self.target, args, kwargs)
+        exercise(self.target, args, kwargs, self.target)
         return ()
 
     def extra_repr(self) -> str:

@@ -28,7 +28,7 @@ from .unmet import unmet, wrong_size_hint
 
 @dataclass(frozen=True)
 class Port:
-    """What a model keeps of an `Input`. A tensor default is the name of the buffer that holds it."""
+    """What a model keeps of an `Input`. A tensor default becomes the name of its buffer."""
 
     name: str | None
     label: str
@@ -208,7 +208,7 @@ def _check_type(port: Port, value: Any, entry: Entry) -> None:
     elif not isinstance(value, (torch.Tensor, Spec)):
         fix = "convert it with torch.as_tensor"
         if isinstance(value, (tuple, list, dict)) and len(entry.ports) > 1:
-            fix = f"pass each input as its own argument, with {'**' if isinstance(value, dict) else '*'}"
+            fix = f"unpack the inputs with {'**' if isinstance(value, dict) else '*'}"
         raise TypeError(f"{port.label} must be a tensor, not {type(value).__name__}; {fix}")
 
 

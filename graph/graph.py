@@ -32,6 +32,7 @@ class Graph:
     outputs: Any  # a container of slots
     constants: dict[int, str]  # slot, and the name of the model's buffer that fills it
     requirements: tuple[Requirement, ...]
+    asserted: dict[int, tuple[Requirement, ...]]  # those that came from assertions, by slot
 
     @property
     def output_slots(self) -> list[int]:
@@ -54,20 +55,22 @@ class Flattener:
         for x in inputs:
             self._new_slot((x.node, 0), Spec(x.shape, x.dtype))
         steps = []
-        requirements: dict[tuple[Any, ...], Requirement] = {}
+        requirements: list[Requirement] = []
+        asserted = {}
         for node in nodes:
             if node.target is not None:
                 steps.append(self._step(node))
             elif (node, 0) not in self._slots:
                 name = node.kwargs.get("name") or format_shape(node.specs[0].shape)  # type: ignore[union-attr]
                 raise ValueError(
-                    f"the outputs are not connected to the inputs alone: they need the input {name} "
+                    f"an output is not connected to the model's inputs: it needs the input {name} "
                     f"made at {node.site}, which is not among them"
                 )
             for needed in node.requirements:
-                if needed.names <= self._names:
-                    key = (needed.left, needed.relation, needed.right)
-                    requirements.setdefault(key, self._attributed(needed, node))
+                requirements.append(needed.of(f"{self._label(node)} at {node.site}"))
+            for index, claims in node.asserted.items():
+                asserted[self._slots[node, index]] = self._checkable(claims)
+                requirements += claims
 
         template = deep_new(outputs, self._template)
         self.graph = Graph(
@@ -75,17 +78,22 @@ class Flattener:
             tuple(self._specs),
             template,
             self._constant_slots,
-            tuple(requirements.values()),
+            self._checkable(requirements),
+            asserted,
         )
 
-    def _attributed(self, requirement: Requirement, node: Node) -> Requirement:
+    def _checkable(self, requirements: list[Requirement]) -> tuple[Requirement, ...]:
+        """The first of each that is about this model's axes."""
+        distinct: dict[tuple[Any, ...], Requirement] = {}
+        for needed in requirements:
+            if needed.names <= self._names:
+                distinct.setdefault((needed.left, needed.relation, needed.right), needed)
+        return tuple(distinct.values())
+
+    def _label(self, node: Node) -> str:
         if isinstance(node.target, Layer):
-            return requirement.of(
-                f"{describe(node.target, self.layers[node.target])} at {node.site}"
-            )
-        if requirement.needed_by:  # an assertion
-            return requirement
-        return requirement.of(f"{operation_name(node.target)} at {node.site}")
+            return describe(node.target, self.layers[node.target])
+        return operation_name(node.target)
 
     def _step(self, node: Node) -> Step:
         is_layer = isinstance(node.target, Layer)

@@ -126,8 +126,8 @@ class Layer(nn.Module):
                 break
         if weightless:
             raise RuntimeError(
-                f"{describe(self)} has no weights yet. Call rv.build(module, pattern) on the module "
-                "that holds it, or rv.initialize(module) if that was made on the meta device."
+                f"{describe(self)} has no weights yet. Call rv.build(module, pattern) on what "
+                "holds it, or rv.initialize(module) if that was made on the meta device."
             )
         if self.output_shape is not None:
             self.output_shape(*args, **kwargs)

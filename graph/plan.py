@@ -98,11 +98,9 @@ class Plan:
 
         if layout == "contiguous":
             self._make_contiguous(step.reads, step)
-        elif layout == "channels_last" and step.reads and self._is_map(step.reads[0]):
-            if step.reads[0] not in self._converted:
-                self._convert(to_channels_last, step.reads[0], step)
-                self._loose.add(step.reads[0])
-                self._converted.add(step.reads[0])
+        elif layout == "channels_last":
+            for slot in filter(self._is_map, step.reads[:1]):
+                self._make_channels_last(slot, step)
         self._steps.append(step)
         if not self._loose.isdisjoint(step.reads):
             written = [slot for slot in step.writes if slot is not None]
@@ -113,6 +111,12 @@ class Plan:
     def _is_map(self, slot: int) -> bool:
         spec = self._graph.specs[slot]
         return spec is not None and spec.ndim == 4
+
+    def _make_channels_last(self, slot: int, near: Step) -> None:
+        if slot not in self._converted:
+            self._convert(to_channels_last, slot, near)
+            self._loose.add(slot)
+            self._converted.add(slot)
 
     def _make_contiguous(self, slots: Any, near: Step) -> None:
         for slot in slots:
@@ -130,7 +134,7 @@ def _layout(module: Any) -> str:
 
 
 def to_channels_last(x: Tensor) -> Tensor:
-    # Only oneDNN's convolutions are measured to gain. `contiguous` would leave one channel as it is.
+    # Only oneDNN's convolutions are measured to gain. `contiguous` would skip a single channel.
     if x.is_cpu and x.dtype in (torch.float32, torch.bfloat16):
         return x.to(memory_format=torch.channels_last)
     return x

@@ -42,6 +42,18 @@ class Step:
     is_simple: bool = True  # its arguments are exactly the slots in `reads`
     releases: tuple[int, ...] = ()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Some of torch's functions are closures, which pickle finds only by their public name.
+        name = getattr(self.function, "__name__", "")
+        if self.function is not None and getattr(torch.nn.functional, name, None) is self.function:
+            return {**vars(self), "function": name}
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["function"], str):
+            vars(self)["function"] = getattr(torch.nn.functional, state["function"])
+
 
 def with_releases(steps: Sequence[Step], kept: Iterable[int]) -> tuple[Step, ...]:
     """Have each step drop the values that nothing after it reads."""
@@ -100,7 +112,7 @@ def _store(step: Step, result: Any, values: list[Any]) -> None:
     leaves = list(deep_flatten(result)[0].values())
     if len(leaves) != len(step.writes):
         raise RuntimeError(
-            f"{step.name} returned {len(leaves)} values, but {len(step.writes)} when it was composed"
+            f"{step.name} returned {len(leaves)} values, but {len(step.writes)} when composed"
         )
     for slot, leaf in zip(step.writes, leaves, strict=True):
         if slot is not None:

@@ -38,6 +38,7 @@ class Node:
     specs: list[Spec | None] = field(default_factory=list)  # one for each leaf of the result
     is_container: bool = False
     requirements: list[Requirement] = field(default_factory=list)
+    asserted: dict[int, list[Requirement]] = field(default_factory=dict)  # by index in `specs`
     inner: list[Node] = field(default_factory=list, repr=False)  # calls made by the target
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -81,7 +82,8 @@ class Symbol(Spec, Symbolic):
         self.node, self.index = node, index
 
     def require(self, requirements: Iterable[Requirement]) -> None:
-        self.node.requirements += requirements
+        if not composing.stack:  # otherwise they belong to the layer whose forward asserts
+            self.node.asserted.setdefault(self.index, []).extend(requirements)
 
     def dim(self) -> int:
         refuse_bare_module()  # torch's modules ask this before they touch their statistics

@@ -37,7 +37,8 @@ def unmet(
     places = []
     for name in names:
         found = [
-            f"{port.label} has shape {format_shape(x.shape)}, in which {name} is {sizes[name]} (axis {axis})"
+            f"{port.label} has shape {format_shape(x.shape)}, "
+            f"in which {name} is {sizes[name]} (axis {axis})"
             for port, x in given
             for axis, size in enumerate(port.spec.shape)
             if name in names_in([size])

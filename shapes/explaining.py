@@ -66,6 +66,9 @@ def _source(name: str, labels: Sequence[str], patterns: Sequence[Pattern]) -> st
     for label, pattern in zip(labels, patterns, strict=True):
         if any(axis.name == name and not axis.or_one for axis in pattern.axes):
             return f" in {label}"
+    for label, pattern in zip(labels, patterns, strict=True):  # from #n, or solved from a formula
+        if any(name in (axis.name, *names_of(axis.size)) for axis in pattern.axes):
+            return f" in {label}"
     return ""
 
 

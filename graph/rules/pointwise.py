@@ -17,8 +17,8 @@ _ELEMENTWISE = """
     logaddexp atan2 hypot lerp addcmul addcdiv clamp clip clamp_min clamp_max xlogy exp exp2 expm1
     log log2 log10 log1p sqrt rsqrt square reciprocal sign floor ceil round trunc sin cos tan asin
     acos atan sinh cosh tanh erf erfc logit isnan isinf isfinite isneginf isposinf nan_to_num
-    sigmoid relu relu6 leaky_relu elu celu selu gelu silu mish softplus softsign log_sigmoid hardtanh
-    hardsigmoid hardswish float double half bfloat16 long int bool detach
+    sigmoid relu relu6 leaky_relu elu celu selu gelu silu mish softplus softsign log_sigmoid
+    hardtanh hardsigmoid hardswish float double half bfloat16 long int bool detach
 """
 _ANY_LAYOUT = {*_ELEMENTWISE.split(), "cat", "concat", "mean", "sum", "amax", "interpolate"}
 

@@ -1,0 +1,72 @@
+"""The benchmark's models as one would write them with torch.nn."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+import ranvier as rv
+
+
+def small_cnn() -> nn.Sequential:
+    """The twin of `examples.fashion_mnist.compose`."""
+
+    def block(inputs: int, filters: int) -> list[nn.Module]:
+        convolution = nn.Conv2d(inputs, filters, 3, padding=1)
+        return [convolution, nn.BatchNorm2d(filters), nn.ReLU(), nn.MaxPool2d(2)]
+
+    head = [nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(*block(1, 32), *block(32, 64), *head)
+
+
+def mlp(depth: int = 8, width: int = 64) -> nn.Sequential:
+    return nn.Sequential(*(m for _ in range(depth) for m in (nn.Linear(width, width), nn.ReLU())))
+
+
+def _conv_norm(inputs: int, filters: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    convolution = nn.Conv2d(inputs, filters, kernel, stride, kernel // 2, bias=False)
+    return [convolution, nn.BatchNorm2d(filters)]
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        relu = nn.ReLU(inplace=True)
+        if outputs == width:
+            body = [*_conv_norm(inputs, width, 3, stride), relu, *_conv_norm(width, width, 3)]
+        else:
+            body = [*_conv_norm(inputs, width, 1), relu, *_conv_norm(width, width, 3, stride)]
+            body += [relu, *_conv_norm(width, outputs, 1)]
+        self.body = nn.Sequential(*body)
+        projects = stride > 1 or inputs != outputs
+        self.shortcut = nn.Sequential(*(_conv_norm(inputs, outputs, 1, stride) if projects else ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.body(x)
+        y += self.shortcut(x)
+        return y.relu_()
+
+
+def resnet(
+    depths: Sequence[int] = (3, 4, 6, 3), *, bottleneck: bool = True, classes: int = 1000
+) -> nn.Sequential:
+    """ResNet-50 as it stands, or ResNet-18 with `(2, 2, 2, 2)` and no bottleneck."""
+    layers = [*_conv_norm(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)]
+    inputs = 64
+    for stage, depth in enumerate(depths):
+        width = 64 * 2**stage
+        outputs = 4 * width if bottleneck else width
+        for index in range(depth):
+            layers.append(_Block(inputs, width, outputs, 2 if stage and not index else 1))
+            inputs = outputs
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+
+@torch.no_grad()
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """Copy between two models that hold the same tensors in the same order."""
+    for ours, theirs in zip(
+        source.state_dict().values(), target.state_dict().values(), strict=True
+    ):
+        rv.assert_equal_shape(ours, theirs)
+        theirs.copy_(ours)
