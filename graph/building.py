@@ -20,6 +20,8 @@ from .layer import Layer, describe
 class _StandIn(Layer):
     """Stands for a hand-written module while its layers are reached. Its result is not needed."""
 
+    target: nn.Module
+
     def __init__(self, module: nn.Module) -> None:
         super().__init__(name="module")
         self._modules.update(module._modules)

@@ -173,7 +173,7 @@ def _unchanged(root: nn.Module | None) -> Iterator[None]:
     """Undo what a forward stores on its module, and keep torch from logging what it raises."""
     modules = [] if root is None else list(root.modules())
     for module in modules:
-        if any(map(nn.parameter.is_lazy, module._parameters.values())):
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise TypeError(f"{type(module).__name__} has lazy parameters; run it on data first")
     foreign = [m for m in modules if m is root or not isinstance(m, Layer)]
     saved = [(table, dict(table)) for m in foreign for table in (vars(m), m._buffers)]

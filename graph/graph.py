@@ -115,7 +115,8 @@ class Flattener:
             kwargs,
             reads=tuple(v.index for v in leaves_of((args, kwargs)) if isinstance(v, Slot)),
             writes=tuple(
-                spec and self._new_slot((node, i), spec) for i, spec in enumerate(node.specs)
+                None if spec is None else self._new_slot((node, index), spec)
+                for index, spec in enumerate(node.specs)
             ),
             site=node.site,
             is_container=node.is_container,

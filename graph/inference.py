@@ -114,7 +114,8 @@ def _symbolic_weights(layer: Layer | None, node: Node) -> Iterator[None]:
     while waiting:
         module = waiting.pop()
         waiting += [child for child in module.children() if not isinstance(child, Layer)]
-        for table in (module._parameters, module._buffers):
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for table in tables:
             for name, tensor in table.items():
                 if isinstance(tensor, torch.Tensor):
                     symbol = Symbol(_as_spec(tensor), Node(None, (), {}, node.site))

@@ -28,6 +28,19 @@ class _Tracing(threading.local):
 tracing = _Tracing()
 
 
+class _QuickParameter:
+    """Finds a parameter five times sooner than `Module.__getattr__`, which waits for a failure."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, layer: Layer | None, owner: type | None = None) -> Any:
+        if layer is None:
+            return self
+        parameter = layer._parameters.get(self.name)
+        return layer.__getattr__(self.name) if parameter is None else parameter
+
+
 class Layer(nn.Module):
     """A module that sizes its weights from its input, and checks shapes when called on symbols.
 
@@ -56,6 +69,7 @@ class Layer(nn.Module):
         output_shape: Any
     else:
         declare = output_shape = None
+        weight, bias = _QuickParameter(), _QuickParameter()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
@@ -104,14 +118,14 @@ class Layer(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if trust.shapes:
-            return self._wrapped_call_impl(*args, **kwargs)
+            return nn.Module.__call__(self, *args, **kwargs)
         if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
             return Symbolic.record(self, args, kwargs)
         if tracing.delegate is not None:
             return tracing.delegate(self, args, kwargs)
         try:
             self._check_call(args, kwargs)
-            return self._wrapped_call_impl(*args, **kwargs)
+            return nn.Module.__call__(self, *args, **kwargs)
         except Exception as error:
             if not torch.compiler.is_compiling():
                 _name_in(error, self)

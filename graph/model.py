@@ -52,6 +52,8 @@ class Model(Layer):
     """
 
     _declared_class: type[Model]
+    _plan: Plan | None
+    _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # As with torch.fx, each instance has a class to itself: torch.compile caches by code
@@ -81,7 +83,7 @@ class Model(Layer):
         flat = Flattener(symbols, outputs)
         self.seed = seed
         self._graph = flat.graph
-        self._reset_caches()
+        self._plan, self._passed = None, {}
         defaults = {f"default_{i}": x.default for i, x in enumerate(symbols)}
         buffers = flat.constants | {k: v.clone() for k, v in defaults.items() if torch.is_tensor(v)}
         for key, tensor in buffers.items():
@@ -201,7 +203,7 @@ class Model(Layer):
             if any(parameter.is_meta for parameter in self.parameters()):
                 return None  # each layer refuses real data if its own weights are missing
             plan = self._plan = Plan(self, self._graph)
-        return plan if plan.is_unobserved() and not torch.jit.is_tracing() else None
+        return plan if plan.is_unobserved() else None
 
     def _weight(self) -> Tensor | None:
         """The weight whose dtype is the model's."""
@@ -226,22 +228,19 @@ class Model(Layer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
-
-    def _reset_caches(self) -> None:
-        self._plan: Plan | None = None
-        self._passed: dict[Any, Sizes] = {}
+        nn.Module._apply(self, fn, recurse)
+        return self
 
     def _show_signature(self) -> None:
         if self._declared_class.forward is Model.forward and (signature := self._entry.signature()):
             vars(type(self).forward)["__signature__"] = signature
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state = {**self.__getstate__(), "_plan": None, "_passed": {}}
+        state: dict[str, Any] = {**nn.Module.__getstate__(self), "_plan": None, "_passed": {}}
         return _blank, (self._declared_class,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self._show_signature()
 
     def extra_repr(self) -> str:

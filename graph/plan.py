@@ -69,6 +69,7 @@ class Plan:
             any(chain.from_iterable(map(_attachments, self._watched)))
             or torch_module._has_any_global_hook()
             or torch._C._are_functorch_transforms_active()
+            or torch._C._get_tracing_state()
         )
 
     def _current_members(self) -> list[Any]:
@@ -84,7 +85,7 @@ class Plan:
                 self._watch(child)
 
     def _add(self, step: Step) -> None:
-        layer = self.layers[step.name] if step.function is None else None
+        layer: Any = self.layers[step.name] if step.function is None else None
         if layer is None:
             layout = "any" if ignores_layout(step.function) else "contiguous"
         else:
@@ -125,7 +126,7 @@ class Plan:
                 self._loose.discard(slot)
                 self._converted.discard(slot)
 
-    def _convert(self, function: Callable[[Tensor], Tensor], slot: int, near: Step) -> None:
+    def _convert(self, function: Callable[..., Any], slot: int, near: Step) -> None:
         self._steps.append(Step(near.name, function, (), {}, (slot,), (slot,), near.site))
 
 

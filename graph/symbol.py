@@ -122,7 +122,7 @@ class Symbol(Spec, Symbolic):
         return operator.index(self.size(0))
 
     def __iter__(self) -> Iterator[Symbol]:
-        return iter(self.unbind(0))
+        yield from self.unbind(0)
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError("a symbol cannot be changed in place; use torch.where or torch.cat")
@@ -162,7 +162,7 @@ def _call_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def leaves_of(tree: Any) -> list[Any]:
     """The leaves of a container, and the parts of any slice among them."""
-    found = []
+    found: list[Any] = []
     for leaf in deep_flatten(tree)[0].values():
         found += (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,)
     return found

@@ -62,7 +62,8 @@ _notes = _Notes()
 def collecting() -> Iterator[list[Requirement]]:
     """Gather the requirements that the questions below raise in this block."""
     outer = _notes.found
-    _notes.found = found = []
+    found: list[Requirement] = []
+    _notes.found = found
     try:
         yield found
     finally:

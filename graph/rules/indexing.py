@@ -31,7 +31,8 @@ def getitem(x: Any, index: Any) -> Any:
         raise ShapeError(f"too many indices for shape {format_shape(x.shape)}")
     items[gaps[0] : gaps[0] + 1] = [slice(None)] * (x.ndim - used)
 
-    shape, axis = [], 0
+    shape: list[Any] = []
+    axis = 0
     for item in items:
         if item is None:
             shape.append(1)
