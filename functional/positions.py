@@ -1,0 +1,251 @@
+"""Ways to tell attention where each token is: sinusoids, a learned table and rotation."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..shapes.requirements import at_least, divisible
+from ..shapes.spec import Spec
+from .linear import embedding
+from .operation import operation
+from .options import positive
+from .sequences import require_axes, require_sequence, require_sizes
+
+# A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
+Frequencies: TypeAlias = float | Sequence[float]
+
+
+def sinusoids_shape(positions: Any, features: int, *, base: float = 10_000.0, **_: Any) -> Spec:
+    positive("features", features)
+    check_frequencies(base)
+    floating = positions.dtype.is_floating_point
+    return Spec(
+        (*positions.shape, features), positions.dtype if floating else torch.get_default_dtype()
+    )
+
+
+@operation(sinusoids_shape)
+def sinusoids(
+    positions: Tensor, features: int, *, base: float = 10_000.0, interleaved: bool = True
+) -> Tensor:
+    """Encode positions or times as sines and cosines: `(...)` gives `(..., features)`.
+
+    Args:
+        base: Pair `i` has the frequency `base ** (-2 * i / features)`.
+        interleaved: Alternates sines and cosines. Otherwise all the sines come first.
+
+    Example:
+        >>> F.sinusoids(torch.tensor([0]), 4)
+        tensor([[0., 1., 0., 1.]])
+    """
+    dtype = positions.dtype if positions.is_floating_point() else torch.get_default_dtype()
+    angles = _angles(positions, base, features, dtype)
+    return _paired(angles.sin(), angles.cos(), interleaved)[..., :features].to(dtype)
+
+
+def sinusoidal_positions_shape(
+    x: Any, positions: Any = None, *, start: Any = 0, base: float = 10_000.0, **_: Any
+) -> tuple[Any, ...]:
+    check_frequencies(base)
+    require_sequence(x)
+    _check_positions(positions, start, x)
+    return tuple(x.shape)
+
+
+@operation(sinusoidal_positions_shape)
+def sinusoidal_positions(
+    x: Tensor,
+    positions: Tensor | None = None,
+    *,
+    start: int = 0,
+    base: float = 10_000.0,
+    interleaved: bool = True,
+) -> Tensor:
+    """Add to `(batch, seq, features)` the `sinusoids` of its positions.
+
+    Args:
+        positions: `(batch, seq)` or `(seq,)`. By default they count from `start`.
+
+    Example:
+        >>> F.sinusoidal_positions(torch.ones(1, 1, 2))
+        tensor([[[1., 2.]]])
+    """
+    if positions is None:
+        positions = torch.arange(start, start + x.shape[1], device=x.device)
+    precise = positions.to(torch.promote_types(x.dtype, torch.float32))
+    return x + sinusoids(precise, x.shape[2], base=base, interleaved=interleaved).to(x.dtype)
+
+
+def learned_positions_shape(
+    x: Any, weight: Any, positions: Any = None, *, start: Any = 0
+) -> tuple[Any, ...]:
+    require_sequence(x)
+    require_axes("the table", weight, ("max_length", "features"))
+    require_sizes("the input", x, ("batch", "seq", "features"), (*x.shape[:2], weight.shape[1]))
+    _check_positions(positions, start, x)
+    if positions is not None and positions.dtype not in (torch.int64, torch.int32):
+        raise ShapeError(
+            f"expected int64 or int32 positions, got {format_dtype(positions.dtype)}",
+            hint="convert them with .long()",
+        )
+    if positions is None and not at_least(start, 0):
+        raise ShapeError(f"start cannot be negative; got {start}")
+    if positions is None and not at_least(weight.shape[0], start + x.shape[1]):
+        raise ShapeError(
+            f"the table holds {weight.shape[0]} positions, too few for {start + x.shape[1]}",
+            hint="truncate the sequence, or raise max_length",
+            blame=[(x, 1)],
+        )
+    return tuple(x.shape)
+
+
+@operation(learned_positions_shape)
+def learned_positions(
+    x: Tensor, weight: Tensor, positions: Tensor | None = None, *, start: int = 0
+) -> Tensor:
+    """Add to `(batch, seq, features)` its positions' rows of a `(max_length, features)` table.
+
+    Args:
+        positions: Integers, `(batch, seq)` or `(seq,)`. By default they count from `start`.
+
+    Example:
+        >>> F.learned_positions(torch.zeros(1, 1, 3), torch.eye(3), start=2)
+        tensor([[[0., 0., 1.]]])
+    """
+    if positions is None:
+        return x + weight.narrow(0, start, x.shape[1])
+    return x + embedding(positions, weight)
+
+
+def rotary_shape(
+    x: Any,
+    positions: Any = None,
+    *,
+    start: Any = 0,
+    base: Frequencies = 10_000.0,
+    features: int | None = None,
+    **_: Any,
+) -> tuple[Any, ...]:
+    require_axes("the input", x, ("batch", "heads", "seq", "head_dim"))
+    _check_positions(positions, start, x)
+    check_frequencies(base)
+    turned = x.shape[3] if features is None else positive("features", features)
+    if not divisible(turned, 2) or not at_least(x.shape[3], turned):
+        raise ShapeError(
+            f"cannot rotate {turned} of a head's {x.shape[3]} features in pairs",
+            hint="choose an even head_dim, or rotate an even part of it with features=",
+        )
+    if isinstance(base, (tuple, list)) and 2 * len(base) != turned:
+        raise ShapeError(f"{turned} features need {turned // 2} frequencies, got {len(base)}")
+    return tuple(x.shape)
+
+
+@operation(rotary_shape)
+def rotary(
+    x: Tensor,
+    positions: Tensor | None = None,
+    *,
+    start: int = 0,
+    base: Frequencies = 10_000.0,
+    features: int | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    """Rotate pairs of features in `(batch, heads, seq, head_dim)` by position times frequency.
+
+    Args:
+        positions: `(batch, seq)` or `(seq,)`. By default they count from `start`.
+        base: Pair `i` has the frequency `base ** (-2 * i / features)`. For a rescaled scheme, pass
+            the list of frequencies instead.
+        features: Rotates only this many of each head's features, the first.
+        interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama.
+
+    Example:
+        >>> F.rotary(torch.tensor([[[[1.0, 0.0]]]]), start=1)
+        tensor([[[[0.5403, 0.8415]]]])
+    """
+    length, head_dim = x.shape[2:]
+    if features is not None and features < head_dim:
+        part = rotary(x[..., :features], positions, start=start, base=base, interleaved=interleaved)
+        return torch.cat([part, x[..., features:]], -1)
+
+    scheme = (tuple(base) if isinstance(base, list) else base, head_dim, interleaved, x.dtype)
+    if positions is not None:
+        cos, sin = _rotation(positions.unsqueeze(-2), *scheme)
+    elif length == 1 and _is_plain(x):
+        cos, sin = _rotation_of_step(start, *scheme)
+    else:
+        cos, sin = _rotation(torch.arange(start, start + length, device=x.device), *scheme)
+    if interleaved:
+        partners = x.reshape(*x.shape[:3], head_dim // 2, 2).flip(-1).flatten(-2)
+    else:
+        partners = x.roll(head_dim // 2, -1)
+    return torch.addcmul(x * cos, partners, sin)
+
+
+def check_frequencies(base: Frequencies) -> None:
+    if not isinstance(base, (tuple, list)) and (isinstance(base, bool) or not base > 0):
+        raise ValueError(f"base must be a positive number, such as 10000; got {base!r}")
+
+
+def _rotation(
+    positions: Tensor, base: Frequencies, features: int, interleaved: bool, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """What each feature, and its partner, is multiplied by."""
+    angles = _angles(positions, base, features, dtype)
+    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
+    return _paired(cos, cos, interleaved), _paired(-sin, sin, interleaved)
+
+
+@functools.lru_cache(maxsize=8)
+def _rotation_of_step(position: int, *scheme: Any) -> tuple[Tensor, Tensor]:
+    """Every layer asks for the same one at each step of decoding, where small operations tell."""
+    with torch.inference_mode(False):
+        return _rotation(torch.tensor([position], device="cpu"), *scheme)
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether nothing is tracing or capturing, so that a tensor made now can be kept."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.is_cpu
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dtype) -> Tensor:
+    # A half-precision float cannot count past a few hundred.
+    like: Any = {"dtype": torch.promote_types(dtype, torch.float32), "device": positions.device}
+    if isinstance(base, int | float):
+        frequencies = 1 / base ** (torch.arange(0, features, 2, **like) / features)
+    else:
+        frequencies = torch.tensor(base, **like)
+    angles: Tensor = positions.to(frequencies.dtype).unsqueeze(-1) * frequencies
+    return angles
+
+
+def _paired(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
+    return torch.stack([first, second], -1 if interleaved else -2).flatten(-2)
+
+
+def _check_positions(positions: Any, start: Any, x: Any) -> None:
+    if isinstance(start, (Tensor, Spec)):
+        raise TypeError("start is a size, such as a cache's length; pass a tensor as positions")
+    if positions is None:
+        return
+    if positions.dtype == torch.bool:
+        raise ShapeError(
+            f"expected positions, got bool {format_shape(positions.shape)}",
+            hint="a mask gives positions as (mask.cumsum(1) - 1).clamp(min=0)",
+        )
+    first = 1 if positions.ndim == 1 else 0
+    axes, sizes = ("batch", "seq")[first:], (x.shape[0], x.shape[-2])[first:]
+    require_sizes("the positions", positions, axes, sizes, shared=["batch"])

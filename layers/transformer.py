@@ -1,0 +1,165 @@
+"""The transformer block, and its feed-forward half."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from .. import functional as F, initializers
+from ..functional.activations import ActivationLike, resolve
+from ..functional.attention import Cache
+from ..functional.options import positive, probability
+from ..graph import Layer
+from ..initializers.lookup import InitializerLike
+from ..shapes.errors import unknown_name
+from .attention import fixed_features
+from .linear import Dense
+from .normalization import LayerNorm, RMSNorm
+
+_NORMS = {"layer": LayerNorm, "rms": RMSNorm}
+
+
+class FeedForward(Layer):
+    """Widens the last axis to `hidden` and narrows it again: `down_proj(activation(up_proj(x)))`.
+
+    Args:
+        gated: Computes `down_proj(activation(gate_proj(x)) * up_proj(x))` instead. That is SwiGLU
+            with `"silu"`, and GEGLU with `"gelu"`.
+        dropout: The share of the hidden units dropped in training.
+
+    Example:
+        >>> L.FeedForward(256, activation="silu", gated=True)(rv.Input("batch seq 64")).shape
+        (batch, seq, 64)
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        *,
+        activation: ActivationLike = "gelu",
+        gated: bool = False,
+        dropout: float = 0.0,
+        bias: bool = True,
+        weight_init: InitializerLike = "glorot_uniform",
+        bias_init: InitializerLike = "zeros",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.hidden, self.activation = positive("hidden", hidden), resolve(activation)
+        self.gated, self.dropout, self.bias = gated, probability("dropout", dropout), bias
+        self.weight_init = initializers.get(weight_init)
+        self.bias_init = initializers.get(bias_init)
+
+    def declare(self, x: Any) -> None:
+        def dense(units: int) -> Dense:
+            return Dense(
+                units, bias=self.bias, weight_init=self.weight_init, bias_init=self.bias_init
+            )
+
+        if self.gated:
+            self.gate_proj = dense(self.hidden)
+        self.up_proj, self.down_proj = dense(self.hidden), dense(fixed_features(x))
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = self.gate_proj(x) if self.gated else self.up_proj(x)
+        if self.activation is not None:
+            hidden = self.activation(hidden)
+        if self.gated:
+            hidden = hidden * self.up_proj(x)
+        if self.dropout:
+            hidden = F.dropout(hidden, self.dropout, training=self.training)
+        y: Tensor = self.down_proj(hidden)
+        return y
+
+
+class TransformerBlock(Layer):
+    """Attention, any cross-attention, then a feed-forward, each with a residual and a norm.
+
+    The norms are `attention_norm`, `cross_attention_norm` and `feed_forward_norm`.
+
+    Args:
+        attention: A `MultiHeadAttention`, or a layer that is called in the same way.
+        feed_forward: A `FeedForward`, or any layer that keeps the shape.
+        cross_attention: Makes it a decoder block, which is called with a context.
+        norm: `"layer"` or `"rms"`.
+        norm_first: Normalizes each branch's input, as GPT-2 and Llama do. Otherwise each sum is
+            normalized, as in BERT. Unlike torch's, it is True by default.
+        dropout: The share of each branch's output dropped in training.
+
+    Example:
+        >>> block = L.TransformerBlock(L.MultiHeadAttention(4, causal=True), L.FeedForward(256))
+        >>> block(rv.Input("batch seq 64")).shape
+        (batch, seq, 64)
+    """
+
+    def __init__(
+        self,
+        attention: Layer,
+        feed_forward: Layer,
+        *,
+        cross_attention: Layer | None = None,
+        norm: Literal["layer", "rms"] = "layer",
+        norm_first: bool = True,
+        eps: float = 1e-5,
+        dropout: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        if not isinstance(attention, Layer) or not isinstance(feed_forward, Layer):
+            raise TypeError(
+                "a block is made of layers, as in "
+                "TransformerBlock(L.MultiHeadAttention(8), L.FeedForward(2048))"
+            )
+        if norm not in _NORMS:
+            raise unknown_name("norm", norm, _NORMS)
+        self.norm_first, self.dropout = norm_first, probability("dropout", dropout)
+        self.attention_norm, self.attention = _NORMS[norm](eps=eps), attention
+        self.cross_attention_norm = None if cross_attention is None else _NORMS[norm](eps=eps)
+        self.cross_attention = cross_attention
+        self.feed_forward_norm, self.feed_forward = _NORMS[norm](eps=eps), feed_forward
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        context_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        **options: Any,
+    ) -> Any:
+        """Returns the output, or `(output, cache)` if given a cache.
+
+        Args:
+            context_mask: The cross-attention's mask.
+            cache: The self-attention's, as are the `options`: `mask`, `bias` and `positions`.
+        """
+        cross_attention = self.cross_attention
+        if cross_attention is None and (context is not None or context_mask is not None):
+            raise TypeError("this block has no cross_attention for a context; a mask goes in mask=")
+        if cross_attention is not None and context is None:
+            raise TypeError("this block has cross_attention, so call it with a context")
+
+        norm: Any = self.attention_norm
+        if cache is None:
+            y = self.attention(self._enter(x, norm), **options)
+        else:
+            y, cache = self.attention(self._enter(x, norm), cache=cache, **options)
+        x = self._leave(x, y, norm)
+        del y
+        if cross_attention is not None:
+            norm = self.cross_attention_norm
+            x = self._leave(
+                x, cross_attention(self._enter(x, norm), context, mask=context_mask), norm
+            )
+        norm = self.feed_forward_norm
+        x = self._leave(x, self.feed_forward(self._enter(x, norm)), norm)
+        return x if cache is None else (x, cache)
+
+    def _enter(self, x: Tensor, norm: Layer) -> Any:
+        return norm(x) if self.norm_first else x
+
+    def _leave(self, x: Tensor, branch: Tensor, norm: Layer) -> Any:
+        if self.dropout:
+            branch = F.dropout(branch, self.dropout, training=self.training)
+        return x + branch if self.norm_first else norm(x + branch)
