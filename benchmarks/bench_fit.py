@@ -1,6 +1,7 @@
 """`rv.fit` against the loop that a user would write, and against Lightning.
 
-All sides train the same torch.nn model with the same torch optimizer, so only the loop differs.
+All sides train the same torch.nn model with AdamW, and the peers use torch's default one. `fit` is
+timed with Ranvier's, as it is normally called, and with torch's, so that only the loop differs.
 """
 
 import copy
@@ -24,12 +25,13 @@ SAMPLES, BATCH, FEATURES, CLASSES = 4096, 32, 64, 10
 Trainer = Callable[[nn.Module, Tensor, Tensor, bool], float]
 
 
-def with_fit(model: nn.Module, x: Tensor, y: Tensor, shuffle: bool) -> float:
+def with_fit(model: nn.Module, x: Tensor, y: Tensor, shuffle: bool, *, own: bool) -> float:
+    adamw = rv.optimizers.adamw(1e-3, weight_decay=0.01)
     history = rv.fit(
         model,
         (x, y),
         loss="cross_entropy",
-        optimizer=torch.optim.AdamW(model.parameters()),
+        optimizer=adamw if own else torch.optim.AdamW(model.parameters()),
         batch_size=BATCH,
         shuffle=shuffle,
         progress=False,
@@ -83,25 +85,28 @@ def with_lightning(model: nn.Module, x: Tensor, y: Tensor, shuffle: bool) -> flo
     return trainer.callback_metrics["loss"].item()
 
 
-def compare(peer: str, theirs: Trainer, device: torch.device, target: float | None) -> Comparison:
+def compare(
+    peer: str, theirs: Trainer, device: torch.device, *, own: bool, target: float | None = None
+) -> Comparison:
     torch.manual_seed(0)
     x, y = torch.randn(SAMPLES, FEATURES), torch.randint(CLASSES, (SAMPLES,))
     hidden = [nn.Linear(FEATURES, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()]
     model = nn.Sequential(*hidden, nn.Linear(64, CLASSES)).to(device)
     twin = copy.deepcopy(model)
 
-    losses = with_fit(model, x, y, False), theirs(twin, x, y, False)
+    losses = with_fit(model, x, y, False, own=own), theirs(twin, x, y, False)
     torch.testing.assert_close(*losses, rtol=1e-5, atol=0)
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=1e-3, atol=1e-4)
     return Comparison(
-        f"`rv.fit`, small MLP, an epoch of {SAMPLES // BATCH} batches of {BATCH}",
+        f"`rv.fit` with {'Ranvier' if own else 'torch'}'s AdamW, an epoch of a small MLP",
         peer,
-        lambda: with_fit(model, x, y, True),
+        lambda: with_fit(model, x, y, True, own=own),
         lambda: theirs(twin, x, y, True),
         target,
     )
 
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
-    yield compare("a hand-written DataLoader loop", by_hand, device, 1.2)
-    yield compare("Lightning", with_lightning, device, None)
+    yield compare("a hand-written DataLoader loop", by_hand, device, own=True, target=1.2)
+    yield compare("a hand-written DataLoader loop", by_hand, device, own=False)
+    yield compare("Lightning", with_lightning, device, own=True)

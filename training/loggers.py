@@ -23,23 +23,33 @@ class CSVLogger(Callback):
                 f"CSVLogger needs the path of a file, got the folder {self.path}"
             )
         self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._names: list[str] = []
 
     def on_epoch_end(self, run: Run) -> None:
+        if run.logs.keys() - self._names:
+            self._rewrite(run)
+        elif run.rank == 0:
+            with self.path.open("a", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerow(self._row(run.epoch, run.logs))
+
+    def on_fit_end(self, run: Run) -> None:
+        # A later callback may have added to the logs.
+        if run.history:
+            self._rewrite(run)
+
+    def _rewrite(self, run: Run) -> None:
+        self._names = list(run.history)
         if run.rank:
             return
-        names = list(run.history)
         partial = self.path.with_name(f"{self.path.name}.partial")
         with partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(["epoch", *map(_as_text, names)])
-            for epoch, values in enumerate(run.history.epochs, 1):
-                writer.writerow([epoch, *(values.get(name, "") for name in names)])
+            writer.writerow(["epoch", *map(_as_text, self._names)])
+            writer.writerows(self._row(*entry) for entry in enumerate(run.history.epochs, 1))
         partial.replace(self.path)
 
-    def on_fit_end(self, run: Run) -> None:
-        # A later callback may have added to the last epoch's logs.
-        if run.history:
-            self.on_epoch_end(run)
+    def _row(self, epoch: int, values: dict[str, float]) -> list[object]:
+        return [epoch, *(values.get(name, "") for name in self._names)]
 
 
 class TensorBoardLogger(Callback):

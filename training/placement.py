@@ -86,7 +86,7 @@ def place(model: nn.Module, cluster: Cluster, *, shard: bool, seed: int) -> None
 
 def replicate(model: nn.Module, cluster: Cluster, *, unused: bool) -> nn.Module:
     """The module to call so that gradients are averaged. `unused` says that some get none."""
-    spread = sharded_parameter(model) is not None or _ddp(model) is not None
+    spread = sharded_parameter(model) is not None or find_ddp(model) is not None
     if cluster.size == 1 or spread:
         return model
     return DistributedDataParallel(model, find_unused_parameters=cluster.any(unused))
@@ -94,7 +94,7 @@ def replicate(model: nn.Module, cluster: Cluster, *, unused: bool) -> nn.Module:
 
 def without_averaging(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
     """Keep DDP's gradients local. FSDP goes on averaging, since whole gradients would not fit."""
-    ddp = _ddp(model)
+    ddp = find_ddp(model)
     return contextlib.nullcontext() if ddp is None else ddp.no_sync()
 
 
@@ -108,13 +108,16 @@ def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
     finally:
         for module, was in before:
             module.training = was
+            # A forward pass with no backward can leave FSDP's whole weights in place of its shards.
+            if hasattr(type(module), "reshard"):
+                module.reshard()  # type: ignore[operator]
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
-def _ddp(model: nn.Module) -> DistributedDataParallel | None:
+def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
     model = model._modules.get("_orig_mod") or model
     return model if isinstance(model, DistributedDataParallel) else None
 

@@ -127,13 +127,11 @@ class Indexed(Source):
         self._original = loader
         self._plan = _Plan()
         self._generator = torch.Generator()
-        dataset: Any = loader.dataset
-        options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
-        simple = loader.collate_fn is default_collate and not loader.num_workers
-        if simple and type(dataset) is TensorDataset:
-            dataset, options["collate_fn"] = _Gathered(dataset), list
-        self._loader: DataLoader[Any] = DataLoader(
-            dataset, batch_sampler=self._plan, generator=self._generator, **options
+        self._loader = DataLoader(
+            loader.dataset,
+            batch_sampler=self._plan,
+            generator=self._generator,
+            **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
         )
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
@@ -151,27 +149,24 @@ class Indexed(Source):
                 counts.append(samples)
                 yield mine
 
-        self._plan.indices = shares()
         self._generator.manual_seed(derive(reader.seed, "workers", epoch, reader.rank))
-        parts = ((*halves(batch), counts.popleft()) for batch in self._loader)
+        parts = ((*halves(batch), counts.popleft()) for batch in self._load(shares()))
         return itertools.islice(parts, reloaded, None)
+
+    def _load(self, indices: Iterator[list[int]]) -> Iterable[Any]:
+        loader = self._loader
+        stacks = loader.collate_fn is default_collate and not loader.num_workers
+        if stacks and type(dataset := loader.dataset) is TensorDataset and not loader.pin_memory:
+            # One gather gives what the loader would stack from single rows.
+            return (dataset[torch.as_tensor(rows)] for rows in indices)
+        self._plan.indices = indices
+        return loader
 
 
 _LOADER_OPTIONS = (
     *("collate_fn", "pin_memory", "timeout", "num_workers", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
-
-
-class _Gathered:
-    """A TensorDataset that gives a batch in one gather, where a loader would stack single rows."""
-
-    def __init__(self, dataset: TensorDataset) -> None:
-        self._tensors = dataset.tensors
-
-    def __getitems__(self, indices: list[int]) -> list[Tensor]:
-        rows = torch.as_tensor(indices)
-        return [tensor[rows] for tensor in self._tensors]
 
 
 class _Plan:

@@ -14,7 +14,7 @@ from .batches import Batch
 from .cluster import Cluster
 from .meters import Meters, Sums
 from .objective import Objective, Term
-from .placement import without_averaging
+from .placement import find_ddp, without_averaging
 from .precision import Precision
 
 
@@ -41,6 +41,9 @@ class Stepper:
         self.check_finite = check_finite
         self.scaler = precision.scaler()
         self._parameters = list(model.parameters())
+        # DDP averages only what was trainable when it was made.
+        replicated = find_ddp(model) is not None
+        self._frozen = [p for p in self._parameters if replicated and not p.requires_grad]
         # A forward pass on bad data spoils batch norm's statistics before any loss is known.
         self._statistics = [
             buffer
@@ -51,6 +54,11 @@ class Stepper:
 
     def step(self, batches: Sequence[Batch], number: int) -> dict[str, float]:
         """Take the step that is `number` from 1, and return its losses."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            raise RuntimeError(
+                "a parameter was unfrozen during training, and DDP would not average its gradient\n"
+                "  hint: unfreeze it between two calls to fit"
+            )
         for parameter in self._parameters:
             parameter.grad = None
         _copy(self._backup, self._statistics)
@@ -114,7 +122,8 @@ class Stepper:
         weight = overall[0] if len(terms) == 1 else overall[-1]
         if seen is None:
             return loss, weight
-        torch._foreach_mul_(self._gradients(), _divide(seen, seen + weight))
+        if gradients := self._gradients():
+            torch._foreach_mul_(gradients, _divide(seen, seen + weight))
         return loss * _divide(weight, seen + weight), seen + weight
 
     def _require_finite(self, losses: dict[str, float], number: int) -> None:
@@ -147,7 +156,14 @@ def _local(tensor: Any) -> Any:
 
 
 def _finite(tensors: list[Tensor]) -> bool:
-    return not tensors or math.isfinite(torch.stack(torch._foreach_norm(tensors)).sum().item())
+    if not tensors:
+        return True
+    if any(tensor.dtype is not torch.float32 for tensor in tensors):
+        return math.isfinite(torch.stack(torch._foreach_norm(tensors)).sum().item())
+    # GradScaler's kernel does it in one call, which shows on a small model.
+    found, one = tensors[0].new_zeros(()), tensors[0].new_ones(())
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, one)
+    return not found.item()
 
 
 def _copy(destinations: list[Tensor], sources: list[Tensor]) -> None:

@@ -149,6 +149,15 @@ def non_finite(folder, **options):
         return outcome(model, {}) | {"error": str(error)}
 
 
+def unfrozen(folder):
+    model = classifier()
+    model[0].requires_grad_(False)
+    try:
+        train(model, epochs=2, callbacks=[Hook(on_epoch_end=lambda run: model.requires_grad_())])
+    except RuntimeError as error:
+        return str(error)
+
+
 def resumed(folder, **options):
     def run(name, *callbacks):
         best = training.EarlyStopping("loss", mode="max", patience=9)
@@ -172,6 +181,6 @@ RESUMED = {
 
 
 if __name__ == "__main__":
-    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED
+    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED | {"unfrozen": unfrozen}
     results = {name: everything[name](root / name) for name in sys.argv[2:] or everything}
     torch.save(results, root / f"results-{RANK}.pt")

@@ -133,6 +133,13 @@ def test_the_csv_log_holds_the_history_and_no_formula(tmp_path):
     assert [[float(cell) for cell in row] for row in rows] == expected
 
 
+def test_the_csv_log_is_current_after_every_epoch(tmp_path):
+    path, seen = tmp_path / "run.csv", []
+    read = Hook(on_epoch_end=lambda run: seen.append(path.read_text().splitlines()))
+    train(classifier(), epochs=2, callbacks=[scripted(3, 2), training.CSVLogger(path), read])
+    assert seen == [["epoch,loss", "1,3"], ["epoch,loss", "1,3", "2,2"]]
+
+
 @pytest.mark.interop
 def test_tensorboard_reads_the_log(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

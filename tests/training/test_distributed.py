@@ -62,6 +62,10 @@ def test_a_non_finite_loss_stops_every_process(cluster, strategy):
         assert "nan at step 2" in results[f"non_finite {strategy}"]["error"]
 
 
+def test_unfreezing_under_ddp_is_refused_before_the_processes_drift_apart(cluster):
+    assert all("unfrozen during training" in results["unfrozen"] for results in cluster.ranks)
+
+
 @pytest.mark.parametrize("name", RESUMED)
 def test_resuming_gives_identical_weights(cluster, name):
     for results in cluster.ranks:

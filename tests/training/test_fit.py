@@ -159,6 +159,12 @@ def test_a_non_finite_term_is_named():
         train(classifier(), loss=lambda y, _: {"a": y.mean(), "b": y.mean() + torch.inf})
 
 
+def test_a_non_finite_gradient_is_found_in_any_dtype():
+    x, y = points()
+    with pytest.raises(FloatingPointError, match="gradient is not at step 1"):
+        train(classifier().double(), (x.double(), y), loss=lambda y, _: (0 * y).sqrt().mean())
+
+
 def test_a_non_finite_gradient_stops_too_unless_the_optimizer_is_to_handle_it():
     model, options = classifier(), {"loss": lambda y, _: (y - y.detach()).abs().sqrt().mean()}
     with pytest.raises(FloatingPointError, match="gradient is not at step 1"):
