@@ -131,10 +131,19 @@ def _projected_attention(
     return projections + 2 * _size(query) * key.shape[0]
 
 
-@_counts("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-def _recurrence(output: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Every matrix is applied once to each position. A packed sequence has one argument more."""
-    is_packed = len(args) == 8 and not isinstance(args[2], bool)
-    weights = deep_flatten(args[2 if is_packed else 1 :])[0].values()
-    matrices = [weight for weight in weights if getattr(weight, "ndim", 0) == 2]
-    return _size(x, slice(-1)) * sum(map(_size, matrices))
+@_counts("rnn_cell rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell conv_lstm_cell conv_lstm rnn")
+def _cell(output: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Both weights are applied once at each position, of a sequence or of an image."""
+    x, _, w_ih, w_hh = _operands(
+        args, kwargs, "input|x", "hx|state", "w_ih|weight_ih", "w_hh|weight_hh"
+    )
+    return _size(x) // w_ih.shape[1] * (_size(w_ih) + _size(w_hh))
+
+
+@_counts("lstm gru rnn_tanh rnn_relu")
+def _recurrence(output: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's kernels take every layer's weights in one list, and Ranvier's take a cell's."""
+    if len(args) < 9:
+        return _cell(output, *args, **kwargs)
+    weights = args[2] if isinstance(args[3], bool) else args[3]  # if packed, x is two arguments
+    return _size(args[0], slice(-1)) * sum(_size(w) for w in weights if w.ndim == 2)

@@ -68,9 +68,9 @@ class Change:
         """
         count = len(self.changed)
         for child, altered, short in _in_step(before, after, shorter):
-            axes = following_axes(child.outputs, short and short.outputs, count)
+            axes = following_axes(child.outputs, short.outputs if short else {}, count)
             if self.leak(child.outputs, altered.outputs, axes):
-                axes = following_axes(child.inputs, short and short.inputs, count)
+                axes = following_axes(child.inputs, short.inputs if short else {}, count)
                 if self.leak(child.inputs, altered.inputs, axes):
                     return before.module, child.module
                 return self.culprit(child, altered, short)
@@ -93,7 +93,7 @@ def differences(before: Tensor, after: Tensor, tolerance: float | None) -> Tenso
 
 
 def following_axes(
-    tensors: dict[Path, Tensor], shorter: dict[Path, Tensor] | None, count: int
+    tensors: dict[Path, Tensor], shorter: dict[Path, Tensor], count: int
 ) -> dict[Path, list[int]]:
     """Each tensor's axes that run along the input's: those that shrink when the input does.
 
@@ -101,7 +101,7 @@ def following_axes(
     """
     found = {}
     for path, x in tensors.items():
-        short = shorter.get(path) if shorter else None
+        short = shorter.get(path)
         if short is not None and short.ndim == x.ndim:
             found[path] = [axis for axis in range(x.ndim) if x.size(axis) != short.size(axis)]
         else:

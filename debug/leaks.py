@@ -119,8 +119,9 @@ class _Check:
 
     def _output_axes(self) -> dict[Path, list[int]]:
         count, dim, shorter = self.probe.count, self.probe.dim, self.probe.run_shorter()
+        short_outputs = shorter.outputs if shorter else {}
         found = {}
-        for path, axes in following_axes(self.outputs, shorter and shorter.outputs, count).items():
+        for path, axes in following_axes(self.outputs, short_outputs, count).items():
             x = self.outputs[path]
             if shorter is None and -x.ndim <= dim < x.ndim and dim % x.ndim in axes:
                 axes = [dim % x.ndim]

@@ -33,7 +33,7 @@ class Probe:
         self, module: nn.Module, x: Any, dim: int, kwargs: Mapping[str, Any] | None, training: bool
     ) -> None:
         self.module, self.dim, self.training = module, dim, training
-        self.given = (x,) if not isinstance(x, tuple | dict) else x
+        self.given = dict(x) if isinstance(x, Mapping) else x if isinstance(x, tuple) else (x,)
         self.kwargs = dict(kwargs or {})
         tensors = list(_tensors(self.given).values())
         if not tensors:
@@ -81,7 +81,7 @@ class Probe:
         def leave(module: nn.Module, args: Any, result: Any) -> None:
             stack.pop().outputs = deep_new(_tensors(result), _copy)
 
-        with preserved(self.module), torch.no_grad(), ExitStack() as hooks:
+        with preserved(self.module, given), torch.no_grad(), ExitStack() as hooks:
             set_training(self.module, self.training)
             for module in list(self.module.modules())[1:] if deep else ():
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks

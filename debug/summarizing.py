@@ -123,7 +123,7 @@ def summary(
         module, computes = copy.deepcopy(module, {id(x): x for x in _weights(module)}), False
 
     root, error = Call(module), None
-    with preserved(module, copy_buffers=computes), collecting(), torch.no_grad():
+    with preserved(module, tensors, copy_buffers=computes), collecting(), torch.no_grad():
         set_training(module, False)
         try:
             if computes:
@@ -139,6 +139,8 @@ def _compute(root: Call, args: Arguments, kwargs: Keywords) -> None:
     args, kwargs = deep_new((args, kwargs), lambda x: x.clone() if torch.is_tensor(x) else x)
     with Recorder(root).recording():
         root.outputs = specs_in(root.target(*args, **kwargs))
+    if any(isinstance(part, torch.jit.ScriptModule) for part in root.target.modules()):
+        root.multiply_adds = None  # its operations cannot be seen
 
 
 def _weights(module: nn.Module) -> list[torch.Tensor]:

@@ -12,12 +12,12 @@ from ..shapes.spec import Spec
 from .amounts import format_bytes, format_count, size_in_bytes
 from .rows import Row
 
-HEADINGS = ("Layer", "Type", "Output", "Parameters", "Mult-adds", "Memory", "")
+HEADINGS = ["Layer", "Type", "Output", "Parameters", "Mult-adds", "Memory", ""]
 _NUMERIC = (3, 4, 5)
 _FOLD_ABOVE = 100
 _KIND_WIDTH = 44
 
-Cells = Sequence[str]
+Cells = list[str]
 
 
 def printable(text: str) -> str:

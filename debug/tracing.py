@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 from ..graph.inference import _symbolic_weights
 from ..graph.layer import Layer, tracing
@@ -52,7 +52,12 @@ def _look_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
 def _call_of(node: Node) -> Call:
     call = Call(node.target, specs_in(node.specs) if node.specs else None)
     if isinstance(node.target, Layer):
-        _look_inside(call, node.args, node.kwargs)
+        # Operations among the inner calls show that `forward` has run on symbols already.
+        has_run = node.target.output_shape is None and node.specs
+        if has_run and not all(isinstance(inner.target, Layer) for inner in node.inner):
+            _adopt(call, node.inner)
+        else:
+            _look_inside(call, node.args, node.kwargs)
     elif node.specs:
         call.multiply_adds = multiply_adds(node.target, node.args, node.kwargs, node.specs)
         if call.multiply_adds == 0:
@@ -159,7 +164,7 @@ class _Attempt:
         self.call = Call(module)
         self._recorder = Recorder(self.call)
         self._layers: dict[Call, Node] = {}
-        self._delegate: Any = tracing.delegate  # a method of the `FakeRun` in progress
+        self._delegate = cast(Any, tracing.delegate)  # a method of the `FakeRun` in progress
         self._sizes = self._delegate.__self__.sizes
 
     def make(self, args: Arguments, kwargs: Keywords) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -61,15 +60,7 @@ def _checked(target: Any) -> Any:
             f"checked decorates a Python function or a class, not {type(target).__name__}"
         )
     wrap = _coroutine if inspect.iscoroutinefunction(target) else _function
-    return wrap(target, _contract(target))
-
-
-def _contract(target: Any) -> Contract:
-    """Read the annotations now if possible, so that a bad one is reported where it is written."""
-    contract = Contract(target)
-    with contextlib.suppress(NameError):  # the name may exist by the time of the first call
-        contract.resolve()
-    return contract
+    return wrap(target, Contract(target))
 
 
 def _function(function: Callable[..., Any], contract: Contract) -> Any:
@@ -137,7 +128,7 @@ def _checked_class(cls: type) -> type:
 def _check_fields(cls: Any) -> None:
     """Check the fields once `__init__` has returned, and so after `__post_init__`."""
     initialize, names = cls.__init__, [field.name for field in dataclasses.fields(cls)]
-    check = _function(lambda self, /, **fields: None, _contract(cls))
+    check = _function(lambda self, /, **fields: None, Contract(cls))
 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         initialize(self, *args, **kwargs)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from inspect import Parameter
+from types import FrameType
 from typing import Any, NamedTuple, Unpack, get_args, get_origin
 
 from .errors import unknown_name
@@ -11,7 +13,7 @@ from .expectations import UNCACHED, Call, Expectation
 from .hints import Translator
 from .names import listeners
 from .readings import Reading, conclude
-from .resolving import defining_frames, hints_of, scope_of
+from .resolving import defining_frames, hints_of, is_postponed, scope_of
 
 _CACHE_SIZE = 1024
 _NOWHERE = 1 << 30
@@ -48,16 +50,25 @@ class Contract:
 
     def __init__(self, target: Any) -> None:
         self.target = target
-        self.who = getattr(target, "__qualname__", "").rpartition("<locals>.")[2]
+        self.who = target.__qualname__.rpartition("<locals>.")[2]
         self.frames = defining_frames(target)
         self.resolved = False
         self.passed: dict[Any, Admission] = {}
+        # Reading now reports a bad pattern where it is written. Names in postponed annotations are
+        # looked up again at the first call: they may come later, or a notebook may redefine them.
+        with contextlib.suppress(NameError):
+            self._read(self.frames)
+            if not is_postponed(target):
+                self.resolved, self.frames = True, []
 
     def resolve(self) -> None:
-        """Read the annotations. The enclosing frames are kept only until this has succeeded."""
+        """Read the annotations for good, and let go of the frames around their definition."""
         frames = self.frames
-        if self.resolved:
-            return
+        if not self.resolved:
+            self._read(frames)
+            self.resolved, self.frames = True, []
+
+    def _read(self, frames: list[FrameType]) -> None:
         scope = scope_of(self.target, frames)
         hints = hints_of(self.target, scope, self.who)
         slots = {slot.name: slot for slot in _slots(self.target, hints)}
@@ -75,7 +86,6 @@ class Contract:
         ]
         self.result: Expectation = translator.expect(hints.get("return", Any))
         self.references = [self._path(name, slots) for name in translator.references]
-        self.resolved, self.frames = True, []
 
     def admit(self, args: Arguments, kwargs: Keywords) -> Admission:
         """Check the arguments, unless some just like them have passed."""

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import sys
 import typing
+from collections.abc import Iterable
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -52,12 +53,8 @@ def hints_of(target: Any, scope: dict[str, Any], who: str) -> dict[str, Any]:
     Raises:
         NameError: If one uses a name that does not exist, or does not exist yet.
     """
-    if isinstance(target, type):
-        written = {field.name: field.type for field in dataclasses.fields(target)}
-    else:
-        written = target.__annotations__
-    hints = {}
-    for name, annotation in written.items():
+    hints: dict[str, Any] = {}
+    for name, annotation in _written(target).items():
         holder = SimpleNamespace(__annotations__={name: annotation})
         try:
             hints |= typing.get_type_hints(holder, _home(target, name), scope, include_extras=True)
@@ -67,6 +64,24 @@ def hints_of(target: Any, scope: dict[str, Any], who: str) -> dict[str, Any]:
                 "A checked annotation needs its names at run time, not only under TYPE_CHECKING."
             ) from error
     return hints
+
+
+def is_postponed(target: Any) -> bool:
+    """Whether any of `target`'s annotations holds text that is yet to be evaluated."""
+    return _holds_text(_written(target).values())
+
+
+def _holds_text(parts: Iterable[Any]) -> bool:
+    return any(
+        isinstance(part, str | typing.ForwardRef) or _holds_text(typing.get_args(part))
+        for part in parts
+    )
+
+
+def _written(target: Any) -> dict[str, Any]:
+    if isinstance(target, type):
+        return {field.name: field.type for field in dataclasses.fields(target)}
+    return dict(target.__annotations__)
 
 
 def _home(target: Any, name: str) -> dict[str, Any]:

@@ -278,3 +278,21 @@ def test_hugging_face_models_are_summarized_from_patterns(name):
     assert table.error is None
     assert table.parameters == model.num_parameters()
     assert evaluate(table.multiply_adds, {"batch": 3, "seq": 5}) == counted_by_torch(model, tokens)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_compiled_and_scripted_modules_are_summarized_without_compiling():
+    def backend(graph, _):
+        pytest.fail("compiled")
+
+    net, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), torch.randn(2, 4)
+    assert rv.summary(torch.compile(net, backend=backend), x).multiply_adds == 24
+    scripted = torch.jit.script(net)
+    table = rv.summary(scripted, x)
+    assert (table.error, table.parameters, scripted.training) == (None, 21, True)
+    assert table.multiply_adds is None
+
+
+def test_a_packed_sequence_costs_only_its_own_positions():
+    gru, packed = nn.GRU(4, 6), nn.utils.rnn.pack_sequence([torch.ones(3, 4), torch.ones(2, 4)])
+    assert rv.summary(gru, packed).multiply_adds == counted_by_torch(gru, packed) == 5 * 18 * 10

@@ -399,3 +399,25 @@ def test_a_shape_refuses_two_dtypes_and_compares_by_value():
     assert pickle.loads(pickle.dumps(rv.Shape("a 3"))) == rv.Shape("a 3")
     with pytest.raises(ValueError, match="has a dtype already"):
         rv.Shape("a: int", dtype="float")
+
+
+def test_symbols_are_checked_and_leave_requirements_for_the_model():
+    assert attend(rv.Input("batch seq 8"), rv.Input("batch 5 8")).shape[2] == 5
+    with pytest.raises(rv.ShapeError, match="axis 0 is other, but b is batch in q"):
+        attend(rv.Input("batch seq 8"), rv.Input("other seq 8"))
+
+    @rv.checked
+    def negate(xs: list[shaped("2*half")], n: int, like: Tensor) -> shaped("{n}"):
+        return -xs[0]
+
+    x = rv.Input("length")
+    model = rv.Model(x, negate([x], x.shape[0], x))
+    assert model(ones(4)).sum() == -4
+    with pytest.raises(rv.ShapeError, match="(?s)negate.*multiple of 2|multiple of 2.*negate"):
+        model(ones(3))
+
+
+def test_a_checked_module_can_be_wrapped():
+    assert str(rv.Sequential("batch 4", Head(4))(rv.Input("n 4")).shape) == "(n, 8)"
+    with pytest.raises(rv.ShapeError, match=r"\{self.features\} is 4"):
+        rv.Sequential("batch 5", Head(4))

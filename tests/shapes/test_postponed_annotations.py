@@ -118,3 +118,18 @@ def test_separate_check_type_calls_share_no_names():
     assert [len(check_type(ones(n), Vector)) for n in (2, 3)] == [2, 3]
     with pytest.raises(TypeCheckError):
         check_type(ones(2, 2), Vector)
+
+
+def test_running_a_notebook_cell_again_uses_the_new_class():
+    cell = """
+class Node:
+    @rv.checked
+    def same(self) -> "Node":
+        return self
+
+node = Node()
+"""
+    namespace = {"rv": rv}
+    for _ in range(2):
+        exec(cell, namespace)
+        assert namespace["node"].same() is namespace["node"]
