@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
-from typing import NamedTuple
+
 
 from .findings import Place
 
@@ -37,6 +37,7 @@ class Use(Flag):
     POSITIONS = auto()
     SAMPLES = auto()
     ANY = FEATURES | POSITIONS | SAMPLES
+    STATISTICS = auto()
 
 
 @dataclass(slots=True, eq=False)
@@ -48,11 +49,10 @@ class Event:
     before: Shape | None
     after: Shape
     time: int = field(default_factory=_clock.__next__)
-    # The operations that have applied this event's result to a square, along its own axis.
-    applied: frozenset[str] = frozenset()
 
 
-class Scramble(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Scramble:
     """A reshape that looks meant as a transpose, and the uses of an axis that would prove it."""
 
     event: Event
@@ -77,8 +77,8 @@ class Axis:
 
     name: str | None = None
     batch: bool = False  # named so, or stacked by a data loader
-    shifted: Event | None = None  # cut by `[:, :-1]`, as only a sequence is
-    numbered: Event | None = None  # given a position embedding
+    ordered: Event | None = None  # shifted, convolved or given positions, as no batch is
+    applied: frozenset[tuple[str, str]] = frozenset()  # how vectors along it have scaled a square
     picks: frozenset[int] = frozenset()  # up to two of the integers it was indexed with
 
     @property
@@ -198,8 +198,7 @@ def unify(first: Axis, second: Axis) -> None:
     new.link = old
     old.name = old.name or new.name
     old.batch |= new.batch
-    old.shifted = old.shifted or new.shifted
-    old.numbered = old.numbered or new.numbered
+    old.ordered = old.ordered or new.ordered
 
 
 def strongest(axes: Iterable[Axis]) -> Axis:

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from ...shapes.errors import format_shape
 from . import ops_pointwise
@@ -47,7 +51,11 @@ def diagnose(step: Step, error: Exception) -> Diagnosis:
         hint = "an axis is missing: look for a squeeze, an index or a reduction without keepdim"
     elif len({t.dtype for t in step.tensors}) > 1 and "type" in str(error):
         hint = "the dtypes differ: convert the input with .to(dtype)"
-    return Diagnosis(hint=hint, events=[record.shaped for record in step.records])
+    elif step.op in ("backward", "item", "bool", "float", "int"):
+        hint = "this takes one value: reduce first, with mean(), sum(), any() or all()"
+    quoted = {int(number) for number in re.findall(r"\d+", str(error))} - {0, 1}
+    axes = [axis for record in step.records for axis in record.axes if axis.size in quoted]
+    return Diagnosis("", hint, axes[:2], [record.shaped for record in step.records])
 
 
 def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Diagnosis | None:
@@ -57,6 +65,14 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
         return None
     fact = f"it takes {wanted} {noun}, but axis {dim % len(x.axes)} of {x} has {axis.size}"
     others = [each for each in x.axes if each is not axis]
+    born = axis.born
+    if (
+        len(x.axes) > 1
+        and x.axes[0].born is born
+        and born.before
+        and math.prod(born.before[1:]) == wanted
+    ):
+        return Diagnosis(fact, changed_batch(born), [axis])
     if axis.scramble:
         return Diagnosis(fact, axis.scramble.hint, [axis])
     for each in others:
@@ -89,7 +105,16 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
         hint += ": a bidirectional layer doubles its features"
     elif len(x.axes) == 1 and len(axis.parts) > 1 and axis.size == axis.parts[0].size * wanted:
         hint = "the batch was flattened too: use flatten(1)"
-    return Diagnosis(fact, hint, [axis, *(part for part in axis.parts if part.source)])
+    return Diagnosis(fact, hint, [axis, *(part for part in axis.parts if part.source)], [x.shaped])
+
+
+def changed_batch(event: Event) -> str:
+    """The hint for a reshape that moved values between samples."""
+    before, after = event.before or (), event.after
+    return (
+        f"{event.op} at {event.place} made a batch of {after[0]}, but the batch is {before[0]} "
+        "here: keep it, with flatten(1) or x.size(0)"
+    )
 
 
 def mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> Diagnosis:
@@ -105,7 +130,10 @@ def mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> Diagnos
             f"{lossy.born.op} rounded {lossy.source.size} to {lossy.size}: pad or crop the input "
             "to a size that its strides divide, or interpolate to the other side's size"
         )
-    elif sorted(first.shape) == sorted(second.shape):
+    elif sorted(first.shape) == sorted(second.shape) or (
+        (ours.is_heads and theirs.size in first.shape)
+        or (theirs.is_heads and ours.size in second.shape)
+    ):
         hint = "one side needs a transpose or permute"
     elif any(a.source and a.born.op.startswith("conv") for a in (*lineage(ours), *lineage(theirs))):
         hint = "a convolution's padding or stride changed this size on one side only"
@@ -178,7 +206,7 @@ def _reshaping(step: Step) -> Diagnosis | None:
     x = step.first
     given = step.args[1:] if len(step.args) > 2 else step.arg(1, "shape", "size")
     sizes = list(given) if isinstance(given, Sequence) else [given]
-    if not all(isinstance(size, int) for size in sizes):
+    if not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     count, wanted = math.prod(x.shape), abs(math.prod(sizes))
     if count == wanted or (-1 in sizes and wanted and count % wanted == 0):
@@ -239,6 +267,28 @@ def _einsum(step: Step) -> Diagnosis | None:
                 diagnosis = mismatch(first, record, known, axis)
                 hint = f"check where {letter!r} stands in {term!r}, or transpose that operand"
                 return diagnosis._replace(hint=hint)
+    return None
+
+
+@diagnoses("getitem")
+def _masking(step: Step) -> Diagnosis | None:
+    index = step.args[1]
+    if not (isinstance(index, Tensor) and index.dtype is torch.bool):
+        return None
+    x, mask = step.records
+    for ours, theirs in zip(x.axes, mask.axes, strict=False):
+        if ours.size != theirs.size:
+            hint = "a mask indexes the leading axes: transpose or flatten it, or write x[:, mask]"
+            return mismatch(x, mask, ours, theirs)._replace(hint=hint)
+    return None
+
+
+@diagnoses("gather")
+def _gathering(step: Step) -> Diagnosis | None:
+    x, index = step.records[:2]
+    if len(index.axes) != len(x.axes):
+        fact = f"the index {index} needs as many axes as {x}"
+        return Diagnosis(fact, "unsqueeze the index at dim", (), [index.shaped])
     return None
 
 

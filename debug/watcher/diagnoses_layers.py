@@ -28,6 +28,16 @@ def _linear(step: Step) -> Diagnosis | None:
     return wrong_width(x, -1, weight.shape[-1], "features", "in_features") if x.axes else None
 
 
+@diagnoses("lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+def _cell(step: Step) -> Diagnosis | None:
+    x, state, weight = step.first, step.records[1], step.of(step.args[2])
+    diagnosis = wrong_width(x, -1, weight.shape[1], "features", "input_size")
+    if diagnosis is None and x.shape[0] != state.shape[0]:
+        diagnosis = mismatch(x, state, x.axes[0], state.axes[0])
+        return diagnosis._replace(hint="a cell takes one step of the whole batch: x[:, t]")
+    return diagnosis
+
+
 @diagnoses("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 def _convolution(step: Step) -> Diagnosis | None:
     x, weight = step.records[:2]
@@ -94,7 +104,8 @@ def _feature_norm(step: Step) -> Diagnosis | None:
 def _embedding(step: Step) -> Diagnosis | None:
     if step.tensors[0].is_floating_point():
         return Diagnosis("indices are integers", "convert the input with long()")
-    return out_of_range(step, step.first, step.records[1].axes[0], "embeddings")
+    indices, table = step.records[:2]
+    return out_of_range(step, indices, table.axes[0], "embeddings") if table.axes else None
 
 
 @diagnoses("scaled_dot_product_attention")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...shapes.errors import format_shape
-from .diagnoses import Diagnosis, clash_of, diagnoses, out_of_range
+from .diagnoses import Diagnosis, changed_batch, clash_of, diagnoses, out_of_range
 from .records import Record
 from .rule_sequence import Along
 from .step import Step
@@ -51,10 +51,7 @@ def _samples(prediction: Record, target: Record) -> Diagnosis:
         return Diagnosis("", hint, clash or (), events)
     born = ours.born
     if (ours.parts or ours.whole) and (born.before or ())[:1] == (theirs.size,):
-        hint = (
-            f"{born.op} at {born.place} changed the batch from {theirs.size} to {ours.size}: keep "
-            "it, with flatten(1) or x.size(0), or flatten the target as well"
-        )
+        hint = f"{changed_batch(born)}, or flatten the target as well"
     elif theirs.size in prediction.shape[1:-1]:
         hint = "the batch is not the prediction's first axis: transpose, squeeze or index it"
     else:

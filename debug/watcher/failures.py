@@ -34,7 +34,7 @@ class Failures:
 
     def raised(self, step: Step, error: Exception) -> None:
         """A torch function raised `error`."""
-        if isinstance(error, ShapeError | Warning) or _is_explained(error):
+        if isinstance(error, ShapeError | Warning):
             return
         if step.op not in FAMILIES and not _ABOUT_SHAPES.search(str(error)):
             return
@@ -54,10 +54,8 @@ class Failures:
         """`error` has left the watch. Layers make some checks in Python, which no mode sees."""
         if not isinstance(error, Exception):
             return
-        failure = self._latest if self._latest and self._latest.is_about(error) else None
-        if failure is None and not _is_explained(error):
-            failure = self._from_traceback(error)
-        if failure:
+        known = self._latest and self._latest.is_about(error)
+        if failure := self._latest if known else self._from_traceback(error):
             failure.handled = False
             self.report.add("error", failure.place, failure.message, failure.causes)
 
@@ -105,11 +103,14 @@ class Failures:
         lines += dict.fromkeys(text for text, _ in (*told, *reshaped, *remarks))
         lines += [f"hint: {diagnosis.hint}"] if diagnosis.hint else []
         note = "\n  ".join(lines)
-        if not self.report.silences("error", step.place):
+        if not (self.report.silences("error", step.place) or _is_explained(error)):
             error.add_note(_HEADING + note)
 
         roundings = [each.born for each in map(rounded, diagnosis.axes) if each]
-        events = [*(e for _, e in remarks), *roundings, *diagnosis.events, *(e for _, e in told)]
+        births = [axis.born for axis in diagnosis.axes]
+        events = [*(e for _, e in remarks), *roundings, *births, *diagnosis.events]
+        events += [event for _, event in told]
+        events.sort(key=lambda event: event.before is None)  # where data was made matters least
         headline = f"{type(error).__name__}: {error}".splitlines()[0]
         causes = [event.place for event in events]
         self._latest = _Failure(error, step.place, f"{headline}\n  {note}", causes)

@@ -23,8 +23,9 @@ def lineage(axis: Axis) -> Iterator[Axis]:
 
 def history(axis: Axis) -> list[Line]:
     """One line for each operation that changed the size of `axis`, latest first."""
-    lines = [(_describe(each), each.born) for each in lineage(axis) if each.born.place]
-    return lines[:_LONGEST]
+    made = [each for each in lineage(axis) if each.born.place]
+    changed = [each for each in made if each.born.before is not None] or made
+    return [(_describe(each), each.born) for each in changed[:_LONGEST]]
 
 
 def rounded(axis: Axis) -> Axis | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import rule_layout, rule_sequence, rule_softmax
+from . import rule_alignment, rule_broadcast, rule_layout, rule_reshape, rule_sequence, rule_softmax
 from .axes import Axes, Axis, Role, broadcast, distinct, fresh, merge, strongest, unify
 from .records import Fate, Kind, Record, pooled
 from .stack import module_name
@@ -59,6 +59,7 @@ def subscript(step: Step) -> None:
             axes.append(axis.resized(len(range(*item.indices(axis.size))), step.event))
             if item != slice(None) and (axes[-1] is not axis or axis.size == 1):
                 lost.append((axis, Fate.SELECTED))
+                rule_reshape.note_slice(axis, item)
                 rule_sequence.note_slice(step, axis, axes[-1], item)
         elif isinstance(item, int):
             lost.append((_picked(next(remaining), item), Fate.PICKED))
@@ -71,6 +72,8 @@ def subscript(step: Step) -> None:
     result = step.viewed(axes)
     for axis, fate in lost:
         _lose(step, result, axis, fate)
+    if len(lookups) == len(record.axes) == len(step.records) - 1 == 2:
+        rule_broadcast.suspect_indices(step, *step.records[1:], result)
     if len(lookups) == len(record.axes) == 2:
         rule_softmax.check_classes(step, record, record.axes[1])
 
@@ -217,7 +220,8 @@ def joining(step: Step) -> None:
         return
     columns = list(zip(*(record.axes for record in records), strict=True))
     axes = [strongest(column) for column in columns]
-    if dim > 0:
+    pairs = list(zip(records[0].axes, records[-1].axes, strict=True))[:dim]
+    if pairs and not rule_alignment.check_order(step, records[0], records[-1], pairs):
         for axis in columns[0]:
             unify(axis, axes[0])
     if step.op == "stack":
@@ -227,3 +231,4 @@ def joining(step: Step) -> None:
         axes[dim] = axes[dim].resized(shape[dim], step.event)
     result = step.computed(distinct(axes))
     result.shaped = step.event
+    result.stay_probabilities(records, records[0].over)

@@ -64,6 +64,9 @@ def convolution(step: Step) -> None:
     rule_layout.check_features(step, x, dim, anywhere=pointwise)
     rule_reshape.check_used(step, positions, Use.POSITIONS)
     resized = [a.resized(n, step.event) for a, n in zip(positions, shape[dim + 1 :], strict=True)]
+    for axis, kernel in zip(resized, step.records[1].shape[2:], strict=True):
+        if kernel > 1:
+            axis.root.ordered = step.event
     suspicions = step.surviving(x, (x.axes[dim],), Fate.CONTRACTED)
     result = step.computed([*x.axes[:dim], _features(step, dim), *resized], suspicions)
     _made_by_layer(result, Kind.LOGITS)
@@ -79,8 +82,11 @@ def resampling(step: Step) -> None:
     axes = [a.resized(n, step.event) for a, n in zip(x.axes, step.event.after, strict=True)]
     changed = tuple(axis for axis in x.axes if axis not in axes)
     rule_reshape.check_used(step, changed, Use.POSITIONS)
+    fate = Fate.REDUCED if step.event.after[-1] == 1 else Fate.SELECTED
     for i in range(len(step.results)):
-        step.computed(axes, step.surviving(x, changed, Fate.SELECTED), i)
+        result = step.computed(axes, step.surviving(x, changed, fate), i)
+        if step.op == "interpolate":
+            result.stay_probabilities([x], x.over)
 
 
 @family("batch_norm instance_norm group_norm layer_norm rms_norm")
@@ -108,7 +114,9 @@ def recurrence(step: Step) -> None:
     suspicions = step.surviving(x, x.axes[-1:], Fate.CONTRACTED)
     results = [step.computed([*x.axes[:2], _features(step)], suspicions)]
     for i, state in enumerate(step.results[1:], 1):
-        axes = [step.new(state.shape[0]), batch, _features(step, -1, i)]
+        # Layers and directions belong beside the features, just as heads do.
+        stacked = Axis(state.shape[0], step.event, Role.FEATURE, piece=(0, 2))
+        axes = [stacked, batch, _features(step, -1, i)]
         results.append(step.computed(axes, suspicions, i))
     for result in results:
         _made_by_layer(result)
@@ -123,7 +131,7 @@ def attention_layer(step: Step) -> None:
     if key is None:
         return
     batched = len(query.axes) == 3
-    batch = query.axes[1] if batched else step.new(1)
+    batch = query.axes[1] if batched else step.new(1, Role.INSERTED)
     rule_layout.check_features(step, query, len(query.axes) - 1)
     rule_masks.check_layer_masks(step, key, batch)
     if batched and not rule_alignment.check_crossed(step, query, key, [(batch, key.axes[1])]):

@@ -60,4 +60,3 @@ def _judge(step: Step, prediction: Record, target: Record, samples: Axes) -> Non
         rule_reshape.check_used(step, prediction.axes, Use.SAMPLES)
     for suspicion in prediction.suspicions:
         suspicion.judged(step, prediction, target, samples)
-    rule_broadcast.check_target(step, target)

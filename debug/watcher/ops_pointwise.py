@@ -62,7 +62,7 @@ def mixed_in_place(step: Step) -> None:
     hardsigmoid hardshrink softshrink tanhshrink threshold log_sigmoid"""
 )
 def elementwise(step: Step) -> None:
-    if step.op == "where" and len(step.args) + len(step.kwargs) == 1:
+    if not step.records or step.op == "where" and len(step.args) + len(step.kwargs) == 1:
         return
     operands = [record for record in step.records if record.axes] or step.records
     suspicions = [each.combined(step, operands) for r in operands for each in r.suspicions]
@@ -80,6 +80,7 @@ def elementwise(step: Step) -> None:
     result.kind = _kind(step, operands)
     if result.kind is Kind.SIGMOID and step.op in ("sigmoid", "expit"):
         result.source = step.event
+        rule_softmax.check_sigmoid(step, operands[0], result)
 
 
 def _compare(step: Step, first: Record, second: Record, result: Record) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from . import rule_softmax
-from .axes import Role, broadcast, unify
+from . import rule_reshape, rule_softmax
+from .axes import Role, Use, broadcast, unify
 from .ops_pointwise import elementwise
 from .records import Fate, Kind
 from .step import Step, family
@@ -39,13 +39,18 @@ def reduction(step: Step) -> None:
     else:
         axes = [axis for axis in record.axes if axis not in gone]
 
+    if any(axis.scramble for axis in axes):
+        rule_reshape.check_used(step, gone, Use.STATISTICS)
     if record.kind is Kind.ERROR and step.op in SUMS:
+        rule_reshape.check_used(step, record.axes, Use.SAMPLES)
         for suspicion in record.suspicions:
             suspicion.judged(step, record, record, record.axes[:1])
     suspicions = step.surviving(record, gone, Fate.SUMMED if step.op in SUMS else Fate.REDUCED)
     for i in range(len(step.results)):
         result = step.computed(axes, suspicions, i)
-        result.shaped = step.event
+        result.shaped, result.over = step.event, gone[-1] if gone else None
+    if step.op == "mean" and record.kind is Kind.PROBABILITIES:
+        result.stay_probabilities([record], record.over)
     if len(gone) == 1:
         rule_softmax.check_reduced(step, record, gone[0], result)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -79,7 +79,7 @@ class Record:
     learned: bool = False  # computed from parameters
     arranged: bool = False  # permuted since the last layer
     kind: Kind | None = None
-    over: Axis | None = None  # the axis along which probabilities sum to one
+    over: Axis | None = None  # the axis that `source` normalized or reduced
     suspicions: tuple[Suspicion, ...] = ()
 
     @property
@@ -90,6 +90,12 @@ class Record:
         return format_shape(
             f"{axis.root.name}={axis.size}" if axis.root.name else axis.size for axis in self.axes
         )
+
+    def stay_probabilities(self, sources: Sequence[Record], over: Axis | None) -> None:
+        """This is an average or a join of `sources`, so it holds probabilities if they all do."""
+        kinds = {each.kind for each in sources}
+        if kinds == {Kind.SIGMOID} or (kinds == {Kind.PROBABILITIES} and over in self.axes):
+            self.kind, self.source, self.over = sources[0].kind, sources[0].source, over
 
     def suspect(self, suspicion: Suspicion) -> None:
         self.suspicions = pooled([*self.suspicions, suspicion])
@@ -133,6 +139,10 @@ class Table:
         if not isinstance(tensor, nn.Parameter):
             key, entries = id(tensor), self._entries
             entries[key] = (weakref.ref(tensor, lambda _: entries.pop(key, None)), shape, record)
+
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._entries.pop(id(tensor), None)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -65,10 +65,10 @@ def _check_broadcast(step: Step, small: Record, large: Record, pairs: Pairs) -> 
     for axis, met in reversed(pairs):
         if square and axis.varies and sum(each.varies for each in small.axes) == 1:
             if axis is met or (not lower and _alike(axis, met)):
-                small.source.applied |= {step.op}
+                axis.applied |= {(step.op, small.source.op)}
         home = _home(axis, met, large, pairs)
         # Rows and columns of `x @ x.T` are one axis, so only their order tells them apart.
-        if reduced and small.source.before == large.shape and axis is not met and axis.size > 1:
+        if reduced and small.over in large.axes and axis is not met and axis.size > 1:
             home = axis if axis in large.axes and met.size > 1 else home
         if home is None:
             continue
@@ -83,7 +83,13 @@ def _is_crossed(
 ) -> bool:
     """Whether tensors of one rank disagree, though a transpose or a `None` was written by hand."""
     if all(each.among(large.axes) for each in small.axes):  # a tensor and its own transpose
-        return len(small.axes) > 2 and axis.root.batch
+        masked = {(r.kind is Kind.MASK, r.learned) for r in (small, large)} == {
+            (True, False),
+            (False, True),
+        }
+        return (len(small.axes) > 2 and axis.root.batch) or (
+            masked and Kind.SCORES not in (small.kind, large.kind)
+        )
     if axis.root.batch or met.root.batch or (axis.root.name and met.root.name):
         return len(small.axes) > 2 or met.is_feature
     if axis.is_feature or not met.is_feature:
@@ -110,7 +116,8 @@ def _report_broadcast(
     if reduced:
         rule, hint = "keepdim", f"pass keepdim=True to {source.op} at {source.place}"
     elif small.shape == large.shape:
-        rule, hint = "axis-mismatch", "transpose or permute one side, so that the axes agree"
+        rule = "mask-axis" if is_mask else "axis-mismatch"
+        hint = "transpose or permute one side, so that the axes agree"
     else:
         rule = "mask-axis" if is_mask else "axis-mismatch"
         hint = "broadcasting starts from the last axis: unsqueeze until each axis meets its own"
@@ -118,9 +125,9 @@ def _report_broadcast(
             hint += ", with the batch first"
 
     def scales_both_sides() -> bool:
-        return op in source.applied
+        return (op, source.op) in axis.applied
 
-    on_square = len(small.axes) == 1 and not (met.is_feature or home.is_feature)
+    on_square = len(small.axes) == 1 and met.is_feature == home.is_feature
     unless = scales_both_sides if on_square else None
     step.flag(rule, fact, hint, causes=[source, small.shaped], unless=unless)
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...shapes.errors import format_shape
-from .axes import Axes, Event, Role
+from .axes import Axes, Event, Role, broadcast
 from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
@@ -26,7 +26,7 @@ class Outer(Suspicion):
     fact: str
     hint: str
     column: Event
-    inserted: bool  # the axis of size one was put there on purpose
+    doubtful: bool  # the axis of size one was put there on purpose, or no model is involved
     likely: bool  # and yet this looks like a prediction against its target
 
     def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
@@ -35,25 +35,22 @@ class Outer(Suspicion):
             suspected = any(isinstance(each, Outer) for each in record.suspicions)
             if not suspected and math.prod(record.shape) >= size:
                 return None
-        if not self.inserted:
+        if not self.doubtful:
             return self
         if step.op in _SQUARING and self.event.op == "sub" and len(self.event.after) == 2:
             return replace(self, likely=True)
         return self if step.op in _PLAIN else None
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
+        if step.op == "linear" and len(record.axes) > 2 and not self.doubtful:
+            return self
         if fate is not Fate.SUMMED:
             return None
         if math.prod(step.event.after) > 1:
-            return None if self.inserted else self
+            return None if self.doubtful else self
         if self.likely:
             self.confirm(step)
         return None
-
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
-        # A table that is held against a table of targets was meant to be one.
-        if prediction.shape != target.shape:
-            self.confirm(step)
 
     def confirm(self, step: Step) -> None:
         fact = f"{self.fact}, and {step} takes in every pair"
@@ -88,6 +85,8 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
         return True
     if math.prod(result.shape) == math.prod(column.shape):
         return True
+    if len(flat.axes) == 1 and flat.axes[0].role in (Role.WEIGHT, Role.FEATURE):
+        return True  # one value per unit, of which there happen to be as many as samples
     inserted = any(axis.role is Role.INSERTED for axis in column.axes)
     if inserted and step.op not in _PLAIN:
         return True
@@ -96,34 +95,46 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
     )
     fact = f"{step.op} broadcasts {first} against {second} into {format_shape(result.shape)}"
     hint = _hint(column, flat)
-    result.suspect(
-        Outer(step.event, fact, hint, column.shaped, inserted, one_sided or not inserted)
-    )
+    doubtful = inserted or not result.learned
+    likely = one_sided or not inserted
+    result.suspect(Outer(step.event, fact, hint, column.shaped, doubtful, likely))
     return True
 
 
+def suspect_indices(step: Step, rows: Record, columns: Record, result: Record) -> None:
+    """Suspect `x[arange(n), labels]` with the labels in a column, which picks `n` from each row."""
+    if rows.kind is Kind.RULER and len(rows.axes) == 1 and columns.shape == (*rows.shape, 1):
+        if rows.shape != (1,) and columns.kind is not Kind.RULER:
+            fact = f"indexing broadcasts {rows} against {columns} into {result}"
+            result.suspect(
+                Outer(step.event, fact, _hint(columns, rows), columns.shaped, False, True)
+            )
+
+
 def check_loss(step: Step, prediction: Record, target: Record) -> bool:
-    """Report a loss that stretches both its prediction and its target."""
-    pairs = list(zip(prediction.shape[::-1], target.shape[::-1], strict=False))
-    longer = max(prediction.shape, target.shape, key=len)
-    shape = (*longer[: len(longer) - len(pairs)], *(max(pair) for pair in reversed(pairs)))
-    if math.prod(shape) == max(math.prod(prediction.shape), math.prod(target.shape)):
+    """Report a loss that stretches its prediction, or stretches its target over a layer's units.
+
+    One target may rightly serve a whole batch or ensemble.
+    """
+    shape = tuple(axis.size for axis in broadcast([prediction.axes, target.axes]))
+    for suspicion in (*prediction.suspicions, *target.suspicions):
+        # A table that is held against a table of targets was meant to be one.
+        if isinstance(suspicion, Outer) and prediction.shape != target.shape:
+            suspicion.confirm(step)
+            return True
+    if math.prod(shape) == math.prod(target.shape) == math.prod(prediction.shape):
+        return False
+    stretched = 1 < math.prod(prediction.shape) < math.prod(shape)
+    labels = [size for size in target.shape if size > 1]
+    per_sample = len(shape) == 2 and labels == list(shape[:1]) and len(prediction.axes) == 2
+    if not (stretched or (per_sample and prediction.axes[1].is_feature)):
         return False
     found = _column_and_flat(prediction, target)
-    if found is None and math.prod(prediction.shape) != math.prod(target.shape):
-        return False
     step.flag(
         "broadcast",
         f"{step.op} broadcasts a prediction of {prediction} against a target of {target} into "
-        f"{format_shape(shape)}, so each prediction is held against other samples' targets",
+        f"{format_shape(shape)}, so predictions meet targets that are not theirs",
         _hint(*found) if found else "give both one shape",
         causes=[prediction.shaped, target.shaped],
     )
     return True
-
-
-def check_target(step: Step, target: Record) -> None:
-    """Report a target that became a table on its way to a loss whose prediction is none."""
-    for suspicion in target.suspicions:
-        if isinstance(suspicion, Outer):
-            suspicion.judged(step, step.first, target, ())

@@ -57,8 +57,13 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
         return False
     for units in _layer_features(leaves(logits.axes)):
         # Otherwise each unit may rightly point at a position, as a span's start and end do.
-        if units.size == classes.size or _sums_to_one(step, target, logits, units, dim):
-            where = next(i for i, axis in enumerate(logits.axes) if units.among([axis]))
+        where = next(i for i, axis in enumerate(logits.axes) if units.among([axis]))
+        soft = target.shape == logits.shape
+        if (
+            sums_to_one(step, target, where) and not sums_to_one(step, target, dim)
+            if soft
+            else units.size == classes.size
+        ):
             step.flag(
                 "class-axis",
                 f"{step.op} reads the classes from axis {dim} of {logits}, but the {units.size} "
@@ -70,16 +75,11 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
     return False
 
 
-def _sums_to_one(step: Step, target: Record, logits: Record, units: Axis, dim: int) -> bool:
-    """Whether soft targets are distributions over `units`, and not over axis `dim`."""
-    tensor = step.tensor(target).detach()
-    if target.shape != logits.shape or units not in logits.axes or not is_readable(tensor):
+def sums_to_one(step: Step, target: Record, dim: int) -> bool:
+    """Whether soft targets are distributions along `dim`."""
+    if target not in step.records or not is_readable(tensor := step.tensor(target)):
         return False
-    over_units, over_dim = (
-        bool(torch.all((tensor.float().sum(i) - 1).abs() < 1e-2))
-        for i in (logits.axes.index(units), dim)
-    )
-    return over_units and not over_dim
+    return bool(torch.all((tensor.detach().float().sum(dim) - 1).abs() < 1e-2))
 
 
 def check_keys(step: Step, record: Record, keys: Axis) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from . import rule_alignment
-from .axes import Axes, Axis, Role, merge
+from .axes import Axes, Axis, Role
 from .records import Fate, Kind, Record, Suspicion
 from .step import Step, is_readable
 
@@ -30,9 +29,6 @@ class QueriesMasked(Suspicion):
 
     fact: str
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
-        return self
-
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> None:
         keys_too = any(isinstance(each, KeysMasked) for each in record.suspicions)
         if fate is Fate.NORMALIZED and axes == record.axes[-1:] and not keys_too:
@@ -48,7 +44,7 @@ def note_mask(step: Step, first: Record, second: Record, result: Record) -> None
         is_mask = mask.kind is Kind.MASK or step.tensor(mask).dtype is torch.bool
         if mask.kind is Kind.SCORES or scores.shape != result.shape:
             continue
-        if is_mask and _check_heads(step, scores, mask):
+        if is_mask and (_check_heads(step, scores, mask) or _check_lengths(step, scores, mask)):
             return
         queries, keys = scores.axes[-2:]
         if keys.is_feature or keys.size != queries.size or not _is_per_sample(mask):
@@ -83,7 +79,8 @@ def _check_heads(step: Step, scores: Record, mask: Record) -> bool:
     batch, queries, keys = mask.axes
     if not (batch.role is Role.DATA and batch.size == scores.axes[0].size > 1):
         return False
-    if queries.role is not Role.INSERTED or not keys.varies:
+    from_padding = keys.born is batch.born and len(batch.born.after) == 2
+    if not (keys.varies and (from_padding or queries.role is Role.INSERTED)):
         return False
     step.flag(
         "mask-axis",
@@ -95,10 +92,26 @@ def _check_heads(step: Step, scores: Record, mask: Record) -> bool:
     return True
 
 
+def _is_from_lengths(mask: Record) -> bool:
+    """Whether this is a `(batch, keys)` mask made by comparing positions with lengths."""
+    return [axis.role for axis in mask.axes] == [Role.DATA, Role.RULER] and mask.shape[0] > 1
+
+
+def _check_lengths(step: Step, scores: Record, mask: Record) -> bool:
+    """Report a padding mask of `(batch, keys)` whose batch meets the queries."""
+    if len(scores.axes) < 3 or not _is_from_lengths(mask) or scores.axes[-1].is_feature:
+        return False
+    if mask.shape[0] != scores.shape[0] or mask.axes[0].same(scores.axes[-2]):
+        return False
+    fact = f"{step.op} broadcasts the mask {mask} against {scores}: its batch lands on the queries"
+    step.flag("mask-axis", fact, _KEYS_HINT, causes=[mask.shaped])
+    return True
+
+
 def check_attention_mask(step: Step, scores: Record, mask: Record) -> None:
     """Check the mask of `scaled_dot_product_attention` against the scores that it never shows."""
     is_boolean = mask.kind is Kind.MASK or step.tensor(mask).dtype is torch.bool
-    if is_boolean and _check_heads(step, scores, mask):
+    if is_boolean and (_check_heads(step, scores, mask) or _check_lengths(step, scores, mask)):
         return
     if _is_per_sample(mask) and mask.axes[-2].varies and not mask.axes[-1].varies:
         if scores.axes[-1].size == scores.axes[-2].size and mask.axes[-2].role is Role.DATA:
@@ -120,15 +133,19 @@ def check_layer_masks(step: Step, key: Record, batch: Axis) -> None:
                 "the mask is always (batch, keys): transpose it, or correct batch_first",
                 causes=[padding.shaped],
             )
-    if mask and len(mask.axes) == 3 and 1 < batch.size < mask.axes[0].size:
-        heads = step.new(mask.axes[0].size // batch.size, Role.FEATURE)
-        scores = Record((merge([batch, heads], step.event), *mask.axes[1:]), step.event, step.event)
-        given = mask.axes[0].parts
-        if len(given) == 2 and given[0].role is Role.INSERTED and given[1].size == batch.size:
+    if mask and len(mask.axes) == 2 and mask.shape[0] == batch.size > 1:
+        if not batch.same(key.axes[0]) and (mask.axes[0].same(batch) or _is_from_lengths(mask)):
+            fact = f"attn_mask {mask} is (queries, keys), but its first axis is the batch"
+            step.flag("mask-axis", fact, "pass a padding mask as key_padding_mask")
+    if mask and len(mask.axes) == 3 and len(mask.axes[0].parts) == 2:
+        copies, copied = mask.axes[0].parts
+        # One bias per head is rightly repeated for each sample.
+        per_sample = copied.same(batch) or copies.size != batch.size
+        if copies.role is Role.INSERTED and copied.size == batch.size and per_sample:
             step.flag(
                 "mask-axis",
-                f"attn_mask {mask} repeats the whole batch for each head, but the layer reads it "
-                f"as {scores} with each sample's heads together",
+                f"attn_mask {mask} repeats the whole batch for each head, "
+                "but the layer takes each sample's heads to lie together",
                 "use repeat_interleave(heads, dim=0) instead of repeat",
                 causes=[mask.axes[0].born],
             )

@@ -35,20 +35,22 @@ def check_met(step: Step, first: Record, second: Record) -> None:
         return
     for ours, theirs in ((first, second), (second, first)):
         for axis, met in zip(ours.axes, theirs.axes, strict=True):
-            if axis.scramble and axis.scramble.proof is Use.ANY and not met.scramble:
+            if axis.scramble and Use.ANY in axis.scramble.proof and not met.scramble:
                 cut = [each.whole for each in leaves([axis]) if each.whole]
                 if any(met.among(cut) or each.among(theirs.axes) for each in leaves(cut)):
                     _report(step, axis.scramble)
 
 
 def _report(step: Step, scramble: Scramble) -> None:
-    fact = f"{describe(scramble.event)}, and {step} then uses the mixed axes"
-    step.flag("reshape", fact, scramble.hint, at=scramble.event)
-
-
-def describe(event: Event) -> str:
-    before, after = format_shape(event.before or ()), format_shape(event.after)
-    return f"{event.op} reads {before} as {after} without moving any value"
+    event = scramble.event
+    before, after = event.before or (), event.after
+    fact = f"{event.op} reads {format_shape(before)} as {format_shape(after)}"
+    fact += f", which changes the first axis, usually the batch, from {before[0]} to {after[0]}" * (
+        before[0] != after[0]
+    )
+    fact += f": that mixes axes instead of moving them, and {step} uses the result"
+    fact += " for its samples and classes" * (step.op in ("cross_entropy", "nll_loss"))
+    step.flag("reshape", fact, scramble.hint, at=event)
 
 
 def suspect_recut(
@@ -61,6 +63,8 @@ def suspect_recut(
     """
     if all(axis.role in (Role.FEATURE, Role.WEIGHT, Role.RULER) for axis in old):
         return
+    if any(axis.source and axis.source.scramble for axis in old):
+        return  # the second half of a skew
     sizes = [axis.size for axis in new]
     leading = old[0] is leaves(step.first.axes)[0]
     if len(given) == 1 and not _looks_like_patches(step.event):
@@ -71,19 +75,39 @@ def suspect_recut(
         return
     if not (_is_displaced(old, sizes) or _looks_like_patches(step.event)):
         return
-    scramble = Scramble(step.event, Use.ANY, _hint(step.event))
-    if clean and len(old) == len(new) == 2:
+    hint = _hint(step.event)
+    swapped = step.event.before == step.event.after[::-1] and len(step.first.axes) == 2
+    spelled_out = all(size != -1 for size in _requested(step))
+    if (
+        clean
+        and len(old) == len(new) == 2
+        and not (swapped and spelled_out and not old[1].is_feature)
+    ):
         outer, inner = old
         if new[0].parts and not outer.is_feature and (leading or inner.is_feature):
             # Chunks or heads folded into the batch: harmless while they stay there.
-            _mark(new[:1], scramble._replace(proof=Use.FEATURES | Use.POSITIONS))
+            _mark(new[:1], Scramble(step.event, Use.FEATURES | Use.POSITIONS, hint))
             return
         if new[1].parts and not outer.is_feature:
             # Neighbouring frames stacked into one: harmless while they stay frames.
             proof = Use.ANY if leading and not inner.is_feature else Use.FEATURES
-            _mark(new[:1], scramble._replace(proof=proof))
+            _mark(new[:1], Scramble(step.event, proof, hint))
             return
-    _mark([axis for axis in new if not axis.is_feature], scramble)
+    # Statistics over groups are taken along mixed axes, but those divide evenly.
+    proof = Use.ANY if clean else Use.ANY | Use.STATISTICS
+    _mark([axis for axis in new if not axis.is_feature], Scramble(step.event, proof, hint))
+
+
+def _requested(step: Step) -> Sequence[int]:
+    """The sizes as the program wrote them."""
+    given = step.args[1:] if len(step.args) > 2 else step.arg(1, "shape", "size")
+    return given if isinstance(given, Sequence) else ()
+
+
+def note_slice(axis: Axis, cut: slice) -> None:
+    """Relative attention skews its scores by reshaping across axes and dropping the first row."""
+    if axis.scramble and cut.start:
+        axis.scramble.proof = Use(0)
 
 
 def _mark(axes: Iterable[Axis], scramble: Scramble) -> None:
@@ -142,7 +166,7 @@ def suspect_heads(step: Step, axes: list[Axis]) -> None:
     if heads and width.is_feature and positions.role is Role.DATA:
         # With other sizes this is a plain flatten, unless it fails.
         proof = Use.FEATURES if math.prod(h.size for h in heads) == positions.size else Use(0)
-        hint = "transpose the heads next to their width before merging them: transpose(1, 2)"
+        hint = "transpose or permute the heads (or directions) next to their width, then merge"
         _mark(axes[-1:], Scramble(step.event, proof, hint))
 
 

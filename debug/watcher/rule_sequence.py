@@ -57,11 +57,9 @@ class Along(Suspicion):
         if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
             return
         batch, one_sample = self.batch, self.fate is Fate.PICKED and self.batch.root.picks != {-1}
-        if one_sample and target.shaped.op == "getitem" and target.shaped.before != target.shape:
-            if batch.size in (target.shaped.before or ())[:2] and len(
-                target.shaped.before or ()
-            ) > len(target.axes):
-                return
+        cut = target.shaped
+        if one_sample and cut.op == "getitem" and len(cut.before or ()) > len(cut.after):
+            return  # the targets of that one sample
         step.flag(
             "batch-first",
             f"{self.fact}, but {step} finds its samples along that sequence, so samples are mixed",
@@ -76,9 +74,6 @@ class Along(Suspicion):
         step.flag(
             "batch-first", f"{self.fact}, but {why}", self.hint, at=self.event, causes=[cause]
         )
-
-    def remark(self) -> str | None:
-        return None
 
 
 def check_sequence(
@@ -100,13 +95,19 @@ def check_sequence(
             along.confirm(step, "that sequence is the batch")
     elif batch.size == 1 or batch.root.batch:
         return
-    elif (shift := batch.root.shifted) and not time.root.shifted:
-        along.confirm(step, f"that batch was shifted by one step at {shift.place}", shift)
-    elif (table := batch.root.numbered) and not time.root.numbered and step.op == _ATTENTION:
-        along.confirm(step, f"that batch was given positions at {table.place}", table)
+    elif (order := batch.root.ordered) and not time.root.ordered and _proves_order(order, step):
+        how = {"getitem": "shifted by one step", "add": "given positions"}.get(
+            order.op, "convolved"
+        )
+        along.confirm(step, f"that batch was {how} at {order.place}", order)
     elif not _check_agreement(step, along):
         for result in results:
             result.suspect(along)
+
+
+def _proves_order(event: Event, step: Step) -> bool:
+    # A recurrent layer needs no positions, so there the embedding may be of series or nodes.
+    return event.op != "add" or step.op == _ATTENTION
 
 
 def _check_agreement(step: Step, along: Along) -> bool:
@@ -130,9 +131,9 @@ def note_slice(step: Step, old: Axis, new: Axis, cut: slice) -> None:
     record = step.first
     if cut.stop != -1 or cut.start or cut.step or record.axes.index(old) != 1 or old.is_feature:
         return
-    new.root.shifted = step.event
+    new.root.ordered = step.event
     for along in record.suspicions:
-        if isinstance(along, Along) and along.batch.same(old) and not along.time.root.shifted:
+        if isinstance(along, Along) and along.batch.same(old) and not along.time.root.ordered:
             along.confirm(step, f"that batch is shifted by one step at {step.place}")
 
 
@@ -146,7 +147,7 @@ def note_positions(step: Step, first: Record, second: Record, result: Record) ->
             continue
         shared = len(table.axes) == 2 or not table.axes[0].varies
         if shared and table.axes[-2].size > 1 and table.axes[-2].role in (Role.RULER, Role.WEIGHT):
-            inner.root.numbered = step.event
+            inner.root.ordered = step.event
         elif table.shape[1:-1] == (1,) and _is_cut_from_table(table):
             what = "the position table"
             along = Along(step.event, what, outer, inner, batch_first=False)

@@ -13,6 +13,7 @@ from torch import nn
 from .findings import Place
 
 _LIBRARIES = frozenset({"torch", "ranvier", "einops", "typeguard", "contextlib"})
+_DISPATCHERS = ("torch.overrides", "torch._tensor")
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -38,6 +39,18 @@ def user_place(frame: FrameType) -> Place:
     while frame.f_back is not None and is_library(frame):
         frame = frame.f_back
     return Place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def swaps_tensors(frame: FrameType) -> bool:
+    """Whether the calling function uses `swap_tensors`, which refuses weakly referenced tensors."""
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _DISPATCHERS:
+        frame = frame.f_back
+    return "swap_tensors" in frame.f_code.co_names
+
+
+def updates_weights(frame: FrameType) -> bool:
+    """Whether `frame` is inside an optimizer, which makes most of a step's calls and no mistake."""
+    return module_name(frame).startswith(("torch.optim.", "ranvier.optimizers."))
 
 
 def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:

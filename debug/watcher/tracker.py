@@ -29,14 +29,14 @@ from .findings import Report
 from .nans import NanFinder
 from .records import Table
 from .rule_alignment import check_names
+from .stack import swaps_tensors, updates_weights
 from .step import FAMILIES, Family, Step, tensors_in
 
 _PLAIN = (Tensor, nn.Parameter)
-_REFLECTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _SYNONYMS = {
-    **{prefix + name: name for name in _REFLECTED.split() for prefix in "ri"},
-    **dict.fromkeys(["truediv", "rtruediv", "itruediv", "divide", "true_divide"], "div"),
-    "rmatmul": "rmatmul",
+    **{f"__{side}{name}__": name for name in _OPERATORS.split() for side in "ri"},
+    **dict.fromkeys(["truediv", "divide", "true_divide"], "div"),
     "subtract": "sub",
     "multiply": "mul",
 }
@@ -109,9 +109,15 @@ class Tracker(TorchFunctionMode):
         kwargs: dict[str, Any],
     ) -> tuple[Step, Family | None] | None:
         op, follow = _identify(func)
-        if op in _QUERIES or any(kind not in _PLAIN for kind in types) or torch.jit.is_tracing():
+        frame = sys._getframe(3)
+        if swaps_tensors(frame):
+            self.table.forget(tensors_in(args))
             return None
-        step = Step(op, args, kwargs, sys._getframe(3), self.table, self.report)
+        if op in _QUERIES or (updates_weights(frame) and not self.nans):
+            return None
+        if any(kind not in _PLAIN for kind in types) or torch.jit.is_tracing():
+            return None
+        step = Step(op, args, kwargs, frame, self.table, self.report)
         if not all(map(_is_plain, step.tensors)):
             return None
         if op == "backward":
@@ -161,7 +167,7 @@ def _identify(func: Any) -> tuple[str, Family | None]:
     if name == "__get__":
         name = getattr(func.__self__, "__name__", name)
     if name not in _QUERIES:
-        name = name.strip("_")
+        name = _SYNONYMS.get(name, name).strip("_")
     name = _SYNONYMS.get(name, name).removeprefix("special_").removeprefix("linalg_")
     home = getattr(func, "__module__", None) or "torch"
     is_torch = home.partition(".")[0] == "torch" and not home.startswith("torch._ops")

@@ -1,0 +1,372 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .programs import classify, dense, embedded, heads, maps, mistake, valid
+
+
+@mistake("reshape", "transpose")
+def test_heads_split_in_one_view(wrong):
+    x = dense(torch.randn(2, 5, 12))
+    q = x.view(2, 3, 5, 4) if wrong else x.view(2, 5, 3, 4).transpose(1, 2)  # here
+    (q @ q.mT).softmax(-1) @ q
+
+
+@mistake("reshape")
+def test_heads_split_in_one_view_with_sizes_that_divide(wrong):
+    x = dense(torch.randn(2, 8, 16))
+    q = x.view(2, 4, 8, 4) if wrong else x.view(2, 8, 4, 4).transpose(1, 2)  # here
+    F.scaled_dot_product_attention(q, q, q)
+
+
+@mistake("reshape")
+def test_heads_folded_into_the_batch_in_one_view(wrong):
+    x = dense(torch.randn(3, 4, 8))
+    q = x.view(6, 4, 4) if wrong else x.view(3, 4, 2, 4).transpose(1, 2).reshape(6, 4, 4)  # here
+    torch.bmm(torch.bmm(q, q.transpose(1, 2)).softmax(-1), q)
+
+
+@mistake("reshape")
+def test_heads_merged_after_einsum(wrong):
+    v = dense(torch.randn(2, 6, 8)).view(2, 6, 2, 4)
+    weights = torch.einsum("bqhd,bkhd->bhqk", v, v).softmax(-1)
+    mixed = torch.einsum("bhqk,bkhd->" + ("bhqd" if wrong else "bqhd"), weights, v)
+    dense(mixed.reshape(-1, 8))  # here
+
+
+@mistake("reshape")
+def test_heads_merged_from_the_batch(wrong):
+    q = heads(torch.randn(3, 4, 8), 4).flatten(0, 1)
+    mixed = torch.bmm(torch.bmm(q, q.mT).softmax(-1), q)
+    mixed = mixed if wrong else mixed.view(3, 4, 4, 2).transpose(1, 2)
+    dense(mixed.reshape(3, 4, 8))  # here
+
+
+@mistake("reshape")
+def test_merged_heads_meet_the_residual(wrong):
+    x = embedded(2, 5, 8)
+    mixed = F.scaled_dot_product_attention(heads(x), heads(x), heads(x))
+    x + (mixed if wrong else mixed.transpose(1, 2)).reshape(2, 5, 8)  # here
+
+
+@mistake("axis-mismatch", "transpose")
+def test_keys_left_untransposed(wrong):
+    x = embedded(4, 4, 16)
+    keys = dense(x).view(4, 4, 4, 4)
+    heads(x, 4) @ (keys if wrong else keys.transpose(1, 2)).mT  # here
+
+
+@mistake("axis-mismatch", "heads")
+def test_attention_across_the_heads(wrong):
+    x = dense(embedded(2, 5, 12)).view(2, 5, 3, 4)
+    x = x if wrong else x.transpose(1, 2)
+    F.scaled_dot_product_attention(x, x, x)  # here
+
+
+@mistake("axis-mismatch", "transpose")
+def test_queries_times_keys_as_they_lie(wrong):
+    x = embedded(2, 6, 6)
+    keys = dense(x)
+    dense(x) @ (keys if wrong else keys.mT)  # here
+
+
+@mistake("reshape", r"permute\(0, 2, 1\)")
+def test_sequence_viewed_for_a_convolution(wrong):
+    x = embedded(3, 4, 8)
+    nn.Conv1d(8, 2, 3)(x.view(3, 8, 4) if wrong else x.mT)  # here
+
+
+@mistake("reshape")
+def test_long_sequence_viewed_for_a_convolution(wrong):
+    x = embedded(3, 12, 4)
+    nn.Conv1d(4, 2, 3)(x.view(3, 4, 12) if wrong else x.mT)  # here
+
+
+@mistake("reshape")
+def test_channels_viewed_for_a_recurrence(wrong):
+    x = nn.Conv1d(2, 8, 1)(torch.randn(3, 2, 4))
+    nn.LSTM(8, 2, batch_first=True)(x.view(3, 4, 8) if wrong else x.mT)  # here
+
+
+@mistake("reshape")
+def test_time_first_by_view(wrong):
+    x = embedded(2, 6, 5)
+    nn.GRU(5, 3)(x.view(6, 2, 5) if wrong else x.transpose(0, 1))  # here
+
+
+@mistake("reshape")
+def test_time_first_by_view_of_a_large_batch(wrong):
+    x = embedded(6, 2, 5)
+    nn.GRU(5, 3)(x.view(2, 6, 5) if wrong else x.transpose(0, 1))  # here
+
+
+@mistake("reshape")
+def test_final_states_of_both_directions(wrong):
+    _, state = nn.GRU(3, 5, batch_first=True, bidirectional=True)(torch.randn(4, 6, 3))
+    dense((state if wrong else state.transpose(0, 1)).reshape(4, 10))  # here
+
+
+@mistake("reshape")
+def test_final_states_for_a_batch_of_two(wrong):
+    _, state = nn.GRU(3, 5, batch_first=True, bidirectional=True)(torch.randn(2, 6, 3))
+    dense((state if wrong else state.transpose(0, 1)).reshape(2, 10))  # here
+
+
+@mistake("reshape")
+def test_feature_map_viewed_as_tokens(wrong):
+    x = maps(2, 8, 4)
+    dense(x.view(2, 16, 8) if wrong else x.flatten(2).mT)  # here
+
+
+@mistake("reshape")
+def test_tokens_viewed_as_a_feature_map(wrong):
+    x = embedded(2, 16, 8)
+    nn.Conv2d(8, 2, 3)((x if wrong else x.mT).reshape(2, 8, 4, 4))  # here
+
+
+@mistake("reshape")
+def test_pixel_logits_flattened_channels_first(wrong):
+    logits = maps(2, 3, 4, 5)
+    flat = (logits if wrong else logits.permute(0, 2, 3, 1)).reshape(-1, 3)  # here
+    F.cross_entropy(flat, torch.randint(3, (2, 4, 5)).flatten())
+
+
+@mistake("reshape")
+def test_class_axis_moved_by_view(wrong):
+    logits = embedded(2, 4, 8)
+    logits = logits.view(2, 8, 4) if wrong else logits.mT  # here
+    F.cross_entropy(logits, torch.randint(8, (2, 4)))
+
+
+@mistake("reshape")
+def test_matrix_transposed_by_reshape(wrong):
+    keys = dense(torch.randn(5, 3))
+    dense(torch.randn(4, 3)) @ (keys.reshape(3, 5) if wrong else keys.T)  # here
+
+
+@mistake("reshape")
+def test_patches_in_one_reshape(wrong):
+    x = torch.randn(2, 3, 8, 8)
+    x = x if wrong else x.view(2, 3, 2, 4, 2, 4).permute(0, 2, 4, 1, 3, 5)
+    dense(x.reshape(2, 4, 48))  # here
+
+
+@mistake("reshape")
+def test_unfolded_patches_left_channels_first(wrong):
+    x = torch.randn(2, 3, 8, 8).unfold(2, 4, 4).unfold(3, 4, 4)
+    dense((x if wrong else x.permute(0, 2, 3, 1, 4, 5)).reshape(2, 4, -1))  # here
+
+
+@mistake("reshape", "permute")
+def test_windows_without_their_permute(wrong):
+    x = dense(torch.randn(2, 4, 4, 6)).view(2, 2, 2, 2, 2, 6)
+    windows = (x if wrong else x.transpose(2, 3)).reshape(-1, 4, 6)  # here
+    nn.MultiheadAttention(6, 2, batch_first=True)(windows, windows, windows)
+
+
+@mistake("reshape")
+def test_windows_in_one_view(wrong):
+    x = dense(torch.randn(2, 6, 6, 5))
+    x = x if wrong else x.view(2, 3, 2, 3, 2, 5).transpose(2, 3)
+    windows = x.reshape(-1, 2, 2, 5).view(-1, 4, 5)  # here
+    F.scaled_dot_product_attention(windows, windows, windows)
+
+
+@mistake("reshape")
+def test_pixel_shuffle_by_view(wrong):
+    x = maps(2, 12, 4)
+    nn.Conv2d(3, 1, 3)(x.view(2, 3, 8, 8) if wrong else F.pixel_shuffle(x, 2))  # here
+
+
+@mistake("reshape")
+def test_pixel_shuffle_without_its_permute(wrong):
+    x = maps(2, 12, 4).view(2, 3, 2, 2, 4, 4)
+    x = (x if wrong else x.permute(0, 1, 4, 2, 5, 3)).reshape(2, 3, 8, 8)  # here
+    F.mse_loss(x, torch.randn(2, 3, 8, 8))
+
+
+@mistake("reshape")
+def test_frames_unflattened_in_the_other_order(wrong):
+    frames = dense(torch.randn(2, 6, 5).flatten(0, 1))
+    x = frames.view(6, 2, 5) if wrong else frames.view(2, 6, 5).transpose(0, 1)  # here
+    nn.LSTM(5, 3)(x)
+
+
+@mistake("reshape")
+def test_video_folded_with_its_channels_first(wrong):
+    video = torch.randn(2, 3, 5, 4, 4)
+    nn.Conv2d(3, 2, 3)((video if wrong else video.transpose(1, 2)).reshape(10, 3, 4, 4))  # here
+
+
+@mistake("axis-mismatch", "different orders")
+def test_logits_and_targets_flattened_differently(wrong):
+    tokens = torch.randint(9, (3, 5))
+    logits = dense(nn.GRU(4, 4)(nn.Embedding(9, 4)(tokens.T))[0], 9)
+    targets = torch.randint(9, (3, 5))
+    F.cross_entropy(logits.view(-1, 9), (targets if wrong else targets.T).flatten())  # here
+
+
+@mistake("axis-mismatch")
+def test_flattened_differently_with_equal_sizes(wrong):
+    tokens = torch.randint(9, (4, 5))
+    logits = dense(nn.Embedding(9, 4)(tokens[:, :-1].T), 9)
+    targets = tokens[:, 1:]
+    F.cross_entropy(logits.view(-1, 9), (targets if wrong else targets.T).flatten())  # here
+
+
+@mistake("axis-mismatch", "repeat_interleave")
+def test_labels_repeated_the_other_way(wrong):
+    crops, labels = torch.randn(4, 3, 5), torch.randint(2, (4,))
+    labels = labels.repeat(3) if wrong else labels.repeat_interleave(3)
+    F.cross_entropy(dense(crops.flatten(0, 1), 2), labels)  # here
+
+
+@mistake("axis-mismatch", "repeat_interleave")
+def test_context_repeated_the_other_way(wrong):
+    x = embedded(3, 3, 4)
+    context = x.mean(1)
+    context = context.repeat(3, 1) if wrong else context.repeat_interleave(3, 0)
+    torch.cat([x.flatten(0, 1), context], 1)  # here
+
+
+@mistake("reshape")
+def test_statistics_of_channels_moved_by_view(wrong):
+    image = torch.rand(4, 5, 3)
+    (image.view(3, 4, 5) if wrong else image.permute(2, 0, 1)).mean((1, 2))  # here
+
+
+@mistake("reshape")
+def test_table_of_columns_viewed_as_rows(wrong):
+    columns = torch.randn(2, 8)
+    dense(columns.view(8, 2) if wrong else columns.T)  # here
+
+
+@valid
+def test_attention_in_its_usual_spellings(b, t, d):
+    x = embedded(b, t, d)
+    q, k, v = dense(x, 3 * d).view(b, t, 3, 2, -1).permute(2, 0, 3, 1, 4)
+    classify(((q @ k.mT).softmax(-1) @ v).transpose(1, 2).reshape(b, t, d))
+    x = embedded(b, t, d)
+    q, k, v = dense(x, 3 * d).view(b, t, 2, -1).transpose(1, 2).chunk(3, -1)
+    classify(x + F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+    x = embedded(t, b, d)
+    q = dense(x).view(t, b * 2, -1).transpose(0, 1)
+    mixed = torch.bmm(torch.bmm(q, q.mT).softmax(-1), q)
+    classify(x + dense(mixed.transpose(0, 1).reshape(t, b, d)))
+    q = torch.cat(embedded(b, t, d).split(d // 2, 2), 0)
+    classify(torch.cat(((q @ q.mT).softmax(2) @ q).split(b, 0), 2))
+
+
+@valid
+def test_grouped_linear_and_channel_attention(b, t, d):
+    x = embedded(b, t, d)
+    q, k = heads(x, 4), heads(dense(x, d // 2), 2)
+    wide = k[:, :, None].expand(-1, -1, 2, -1, -1).reshape(b, 4, t, -1)
+    mixed = (q @ wide.mT).softmax(-1) @ wide + F.scaled_dot_product_attention(
+        q, k, k, enable_gqa=True
+    )
+    summary = torch.einsum("bhtd,bhte->bhde", q.softmax(2), q)
+    mixed = mixed + q.softmax(-1) @ summary + ((q.mT @ q).softmax(-1) @ q.mT).mT
+    classify(mixed.transpose(1, 2).reshape(b, t, d))
+
+
+@valid
+def test_attention_over_a_feature_map(b, t, d):
+    x = maps(b, d, t)
+    q = x.view(b * 2, d // 2, t * t)
+    weights = torch.einsum("bct,bcs->bts", q, q).softmax(-1)
+    y = x + torch.einsum("bts,bcs->bct", weights, q).reshape(b, d, t, t)
+    flat = y.flatten(2)
+    y = y + torch.bmm(flat, torch.bmm(flat.mT, flat).softmax(1)).view_as(y)
+    classify(nn.Conv2d(d, d, 1)(y).mean((2, 3)))
+
+
+@valid
+def test_group_statistics(b, t, d):
+    x = maps(b, d, t)
+    for groups in (2, 4):
+        grouped = x.view(b, groups, -1)
+        normal = (grouped - grouped.mean(-1, keepdim=True)) / grouped.std(-1, keepdim=True)
+        nn.Conv2d(d, 2, 1)(normal.view_as(x) + x)
+        dense(grouped.mean(-1))
+        nn.Conv2d(d // groups, 2, 1)(x.view(b * groups, -1, t, t))
+    nn.Conv2d(b * d, b * d, 1, groups=b)(x.view(1, b * d, t, t)).view(b, d, t, t) + x
+
+
+@valid
+def test_channel_and_pixel_shuffles(b, t, d):
+    x = maps(b, d, t)
+    for _ in range(2):
+        x = x.view(b, 2, -1, t, t).transpose(1, 2).reshape(b, d, t, t)
+    up = x.view(b, -1, 2, 2, t, t).permute(0, 1, 4, 2, 5, 3).reshape(b, -1, 2 * t, 2 * t)
+    nn.Conv2d(d // 4, 2, 3)(up + F.pixel_shuffle(x, 2))
+    down = up.view(b, -1, t, 2, t, 2).permute(0, 1, 3, 5, 2, 4).reshape(b, d, t, t)
+    nn.Conv2d(d, 2, 1)(down + x)
+    dense(up.view(b, -1, 2, t, 2, t).permute(0, 2, 4, 1, 3, 5).reshape(b, 4, -1))
+    nn.Conv2d(d, 2, 1)(
+        x[:, :, :, None, :, None].expand(-1, -1, t, 2, t, 2).reshape(b, d, 2 * t, -1)
+    )
+    nn.Conv2d(d, 2, 1)(up.view(b, -1, t, 2, t, 2).mean((3, 5)).repeat(1, 4, 1, 1))
+
+
+@valid
+def test_patches_and_windows_there_and_back(b, t, d):
+    image = torch.randn(b, 3, 2 * t, 2 * t)
+    patches = image.view(b, 3, t, 2, t, 2).permute(0, 2, 4, 3, 5, 1).reshape(b, t * t, 12)
+    tokens = dense(patches, d)
+    windows = tokens.view(b, 1, t, 1, t, d).transpose(2, 3).reshape(-1, t * t, d)
+    grid = F.scaled_dot_product_attention(windows, windows, windows).view(b, t, t, d)
+    grid = grid.repeat(1, 2, 2, 1)
+    windows = grid.view(b, t, 2, t, 2, d).transpose(2, 3).reshape(-1, 2, 2, d).view(-1, 4, d)
+    windows = F.scaled_dot_product_attention(windows, windows, windows)
+    dense(grid + windows.view(b, t, t, 2, 2, d).transpose(2, 3).reshape(grid.shape))
+    back = torch.einsum("nhwpqc->nchpwq", dense(tokens, 12).view(b, t, t, 2, 2, 3))
+    F.mse_loss(back.reshape(image.shape), image)
+    dense(F.unfold(image, 2, stride=2).mT)
+    dense(image.unfold(2, 2, 2).unfold(3, 2, 2).reshape(b, 3, -1, 4).transpose(1, 2).flatten(2))
+
+
+@valid
+def test_stacked_frames_and_chunks(b, t, d):
+    x = embedded(b, 2 * t, d)
+    classify(nn.GRU(2 * d, 3, batch_first=True)(x.view(b, t, 2 * d))[0])
+    x = embedded(b, 2 * t, d)
+    for chunks in (x.view(b * t, 2, d), x.view(b * 2, t, d)):
+        mixed = F.scaled_dot_product_attention(chunks, chunks, chunks)
+        dense(x + mixed.view(b, 2 * t, d))
+    classify(x.view(b * t, 2, d).mean(1))
+
+
+@valid
+def test_flattening_for_a_layer(b, t, d):
+    classify(maps(b, d, t).view(b, -1))
+    classify(embedded(b, t, d).flatten(1))
+    nn.GRU(d * t, 2)(maps(b, d, t).view(b, d * t, t).permute(2, 0, 1))
+    nn.GRU(t, 2, batch_first=True)(torch.randn(b, 1, t, t).view(b, t, t))
+    nn.ConvTranspose2d(d, 1, 2)(dense(torch.randn(b, 3), d * t * t).view(b, d, t, t))
+    nn.Conv2d(1, 2, 1)(torch.randn(b, t * d).view(b, 1, t, d))
+    F.mse_loss(dense(torch.randn(b, 3), t * d).view(b, t, d), torch.randn(b, t, d))
+    dense(maps(b, 2 * d, t).view(b, 2, d, t, t).permute(0, 1, 3, 4, 2).reshape(b, -1, d))
+    dense(torch.arange(1.0 * b * t * d).view(b, t, d))
+
+
+@valid
+def test_all_pairs_by_repeating(b, t, d):
+    x = dense(torch.randn(t, d))
+    dense(torch.cat([x.repeat(t, 1), x.repeat_interleave(t, 0)], 1))
+    (x.repeat(t, 1) - x.repeat_interleave(t, 0)).sum()
+    labels = torch.randint(d, (t,))
+    F.cross_entropy(x.repeat(b, 1), labels.repeat(b))
+    F.cross_entropy(torch.cat([x, x]), labels.repeat(2))
+    F.cross_entropy(torch.stack([x, x], 1).flatten(0, 1), labels.repeat_interleave(2))
+
+
+@valid
+def test_skewed_relative_attention(b, t, d):
+    q = heads(embedded(b, t, d))
+    relative = q @ nn.Parameter(torch.randn(d // 2, t))
+    skewed = F.pad(relative, (1, 0)).view(b, 2, t + 1, t)[:, :, 1:]
+    dense((q @ q.mT + skewed).softmax(-1) @ q)
+    relative = F.pad(q @ dense(torch.randn(2 * t - 1, d), d // 2).T, (1, 0))
+    shifted = relative.view(b, 2, 2 * t, t)[:, :, 1:].view(b, 2, t, 2 * t - 1)[..., :t]
+    classify((q @ q.mT + shifted).softmax(-1) @ q)
