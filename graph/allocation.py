@@ -83,16 +83,20 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
             move = torch.empty_like if tensor.is_meta else torch.Tensor.to
             _replace(tensor, move(tensor.detach(), device=place(tensor)))
     for path, reset in foreign:
-        with _seeded(seed, path), torch.no_grad():
+        with _seeded(seed, path), torch.no_grad(), _whole(reset.__self__):
             reset()
     return module
 
 
 def _declared_weights(module: nn.Module) -> Iterator[tuple[str, Layer, str]]:
+    """The path, owner and name of each `Weight`. A tied one comes once, under its first path."""
+    seen = set()
     for prefix, layer in module.named_modules():
         if isinstance(layer, Layer):
             for name in layer._weights:
-                if layer._parameters.get(name, layer._buffers.get(name)) is not None:
+                tensor = layer._parameters.get(name, layer._buffers.get(name))
+                if tensor is not None and id(tensor) not in seen:
+                    seen.add(id(tensor))
                     yield f"{prefix}.{name}".lstrip("."), layer, name
 
 
@@ -155,6 +159,19 @@ def _seeded(seed: int | None, path: str) -> Iterator[None]:
         if seed is not None:
             torch.manual_seed(_seed_for(seed, path))
         yield
+
+
+@contextmanager
+def _whole(module: nn.Module) -> Iterator[None]:
+    """Stand whole tensors in for FSDP's shards, each of which would draw the same numbers."""
+    tables: list[dict[str, Any]] = [part._parameters for part in module.modules()]
+    shards = [(t, name, t[name]) for t in tables for name in t if hasattr(t[name], "device_mesh")]
+    for table, name, shard in shards:
+        table[name] = nn.Parameter(shard.full_tensor())
+    yield
+    for table, name, shard in shards:
+        whole, table[name] = table[name], shard
+        _replace(shard, whole.detach())
 
 
 def _check_seed(seed: object) -> None:

@@ -41,15 +41,15 @@ class Port:
 
 
 class Entry:
-    """The `ports`, and how arguments reach them: `arguments` holds each port's index."""
+    """The `ports`, and how arguments reach them: `inputs` holds each port's index."""
 
     def __init__(
         self, inputs: Any, requirements: Sequence[Requirement], dtype: torch.dtype
     ) -> None:
-        positional = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
         leaves = deep_flatten(inputs)[0]
         indices = iter(range(len(leaves)))
-        self.arguments = deep_new(positional, lambda _: next(indices))
+        self.inputs = deep_new(inputs, lambda _: next(indices))
+        self.arguments = tuple(self.inputs) if isinstance(inputs, list | tuple) else (self.inputs,)
         self.is_flat = all(isinstance(argument, int) for argument in self.arguments)
         self.ports = tuple(_port(x, path, i, dtype) for i, (path, x) in enumerate(leaves.items()))
         self.requirements = tuple(requirements)

@@ -26,7 +26,7 @@ from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import collecting, note
 from ..shapes.spec import Spec, Symbolic
 from .fake_sizes import FakeSizes, NoFormulaError
-from .layer import Layer, describe, tracing
+from .layer import Layer, describe, restoring, tracing
 from .symbol import Node, Symbol, composing, leaves_of
 
 _NEEDS_VALUES = (
@@ -175,14 +175,10 @@ def _unchanged(root: nn.Module | None) -> Iterator[None]:
     for module in modules:
         if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise TypeError(f"{type(module).__name__} has lazy parameters; run it on data first")
-    foreign = [m for m in modules if m is root or not isinstance(m, Layer)]
-    saved = [(table, dict(table)) for m in foreign for table in (vars(m), m._buffers)]
     logger = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, logger.disabled = logger.disabled, True
     try:
-        yield
+        with restoring(m for m in modules if m is root or not isinstance(m, Layer)):
+            yield
     finally:
         logger.disabled = was_disabled
-        for table, contents in saved:
-            table.clear()
-            table.update(contents)

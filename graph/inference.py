@@ -13,7 +13,7 @@ from ..functional.containers import deep_new
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
-from .layer import Layer
+from .layer import Layer, restoring
 from .rules import rule_for
 from .symbol import Node, Symbol, composing, leaves_of
 from .wrap import Wrap
@@ -109,25 +109,18 @@ def _fake(
 @contextmanager
 def _symbolic_weights(layer: Layer | None, node: Node) -> Iterator[None]:
     """Put symbols in place of the weights, so that tracing neither computes nor changes them."""
-    swapped: list[tuple[dict[str, Any], str, torch.Tensor, Symbol]] = []
-    waiting: list[nn.Module] = [] if layer is None else [layer]
-    while waiting:
-        module = waiting.pop()
-        waiting += [child for child in module.children() if not isinstance(child, Layer)]
-        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+    modules: list[nn.Module] = [] if layer is None else [layer]
+    for module in modules:  # a sublayer does this for itself, when it is called
+        modules += [child for child in module.children() if not isinstance(child, Layer)]
+    tables: list[dict[str, Any]] = [t for m in modules for t in (m._parameters, m._buffers)]
+    hidden = composing.hidden
+    composing.hidden = hidden | {id(tensor) for table in tables for tensor in table.values()}
+    with restoring(modules):
         for table in tables:
             for name, tensor in table.items():
                 if isinstance(tensor, torch.Tensor):
-                    symbol = Symbol(_as_spec(tensor), Node(None, (), {}, node.site))
-                    swapped.append((table, name, tensor, symbol))
-    for table, name, _, symbol in swapped:
-        table[name] = symbol
-    attributes = {} if layer is None else dict(vars(layer))
-    try:
-        yield
-    finally:
-        if layer is not None:  # forward may have kept a symbol, as a cache or for inspection
-            vars(layer).clear()
-            vars(layer).update(attributes)
-        for table, name, tensor, _ in swapped:
-            table[name] = tensor
+                    table[name] = Symbol(_as_spec(tensor), Node(None, (), {}, node.site))
+        try:
+            yield
+        finally:
+            composing.hidden = hidden

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
@@ -167,6 +168,19 @@ def describe(layer: nn.Module, name: str | None = None) -> str:
     if options or not layer._modules:
         call += f"({options})"
     return f"{name}, {call}" if name else call
+
+
+@contextmanager
+def restoring(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Undo what is assigned to `modules` in this block: a traced forward may keep its stand-ins."""
+    tables: list[Any] = [t for m in modules for t in (vars(m), m._parameters, m._buffers)]
+    saved = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(contents)
 
 
 def _brief(value: Any) -> str:

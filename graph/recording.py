@@ -16,7 +16,7 @@ from ..shapes.requirements import collecting, note
 from ..shapes.spec import Spec, Symbolic
 from .history import locate
 from .inference import infer
-from .layer import Layer
+from .layer import Layer, describe
 from .naming import operation_name
 from .symbol import INPUT_DEVICE, Node, Symbol, composing, leaves_of, refuse_bare_module
 
@@ -48,6 +48,8 @@ def record(
     finally:
         trust.shapes = trusted
         composing.stack.pop()
+    if composing.stack:
+        _refuse_stray_weights(node)
     for requirement in node.requirements:
         note(requirement)
 
@@ -72,6 +74,28 @@ def _refuse_learned_tensors(node: Node) -> None:
                 "but a model trains only the weights of its layers. Use "
                 "L.Parameter(shape, init)(like), or .detach() it to make it a constant."
             )
+
+
+def _refuse_stray_weights(node: Node) -> None:
+    """Weights used inside a forward train only if a layer around the call holds them."""
+    owners = [outer.target for outer in composing.stack[::-1] if isinstance(outer.target, Layer)]
+    if isinstance(node.target, Layer):
+        held = any(node.target is module for owner in owners for module in owner.modules())
+        strays = [] if held or not node.target.state_dict() else [describe(node.target)]
+    else:
+        strays = [
+            f"a parameter of shape {format_shape(leaf.shape)}"
+            for leaf in leaves_of((node.args, node.kwargs))
+            if isinstance(leaf, nn.Parameter)
+            and id(leaf) not in composing.hidden
+            and not any(leaf is parameter for owner in owners for parameter in owner.parameters())
+        ]
+    if strays:
+        caller = describe(owners[0]) if owners else operation_name(composing.stack[-1].target)
+        raise ValueError(
+            f"{caller} uses {strays[0]} at {node.site} without holding it, so those weights would "
+            "not join the model. Assign it to an attribute of a custom layer, or use L.Chain."
+        )
 
 
 def _refuse_mutation(node: Node) -> None:

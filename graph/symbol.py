@@ -52,6 +52,7 @@ class _Composing(threading.local):
         # The calls whose outputs are being inferred, outermost first. Only those made while this
         # is empty join a model; the rest happen again inside a forward when the model runs.
         self.stack: list[Node] = []
+        self.hidden: set[int] = set()  # the ids of weights that symbols are standing in for
 
 
 composing = _Composing()

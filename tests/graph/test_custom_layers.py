@@ -113,3 +113,23 @@ def test_tracing_leaves_the_generator_and_the_layer_as_they_were():
     layer(rv.Input("b 4"))
     assert torch.equal(torch.get_rng_state(), state)
     assert not hasattr(layer, "last")
+
+
+@pytest.mark.parametrize("stray", [L.Dense(4), nn.Linear(4, 4)], ids=["layer", "module"])
+def test_weights_that_a_layer_uses_but_does_not_hold_are_refused(stray):
+    with pytest.raises(ValueError, match="without holding it"):
+        L.Lambda(lambda x: stray(x))(rv.Input("b 4"))
+
+
+def test_a_recurrent_torch_module_inside_a_layer_keeps_no_symbols():
+    class Recurs(rv.Layer):
+        def __init__(self):
+            super().__init__()
+            self.gru = nn.GRU(4, 3, batch_first=True)
+
+        def forward(self, x):
+            return self.gru(x)[0]
+
+    model = rv.Sequential("b t 4", Recurs())
+    assert all(type(weight) is nn.Parameter for weight in model.recurs_0.gru._flat_weights)
+    assert model(torch.ones(2, 5, 4)).shape == (2, 5, 3)
