@@ -1,0 +1,48 @@
+site_name: Ranvier
+site_dir: build/site
+strict: true
+theme:
+  name: material
+markdown_extensions:
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [build/linked]
+          options:
+            docstring_options: {warn_missing_types: false}
+            show_source: false
+            merge_init_into_class: true
+            separate_signature: true
+            show_submodules: false
+nav:
+  - index.md
+  - Models:
+      - composing.md
+      - layers.md
+      - sequences.md
+      - custom-layers.md
+  - Shapes:
+      - shapes.md
+      - debugging.md
+      - inspecting.md
+  - Functions:
+      - functional.md
+      - optimizers.md
+  - Projects:
+      - training.md
+      - saving.md
+      - rewriting.md
+  - About:
+      - coming-from.md
+      - performance.md
+      - limits.md
+      - architecture.md
+  - reference.md
