@@ -22,7 +22,7 @@ Nonlinearity: TypeAlias = Literal["tanh", "relu"]
 
 
 def state_shape(gates: int, x: Any, state: Any, *weights: Any) -> Any:
-    """Check a state and weights against `(batch, ..., features)`, and give the next state's specs."""
+    """Check a state and weights against `(batch, ..., features)`, and describe the next state."""
     weight_ih, weight_hh, *biases = weights
     if weight_hh.ndim != 2 or weight_hh.shape[0] != gates * weight_hh.shape[1]:
         raise ShapeError(
@@ -67,7 +67,8 @@ def rnn_cell(
     """An Elman step: `(batch, features)` and `(batch, units)`, or None for zeros, give the next.
 
     Example:
-        >>> F.rnn_cell(torch.ones(1, 2), None, torch.ones(1, 2), torch.ones(1, 1), activation="relu")
+        >>> weights = torch.ones(1, 2), torch.ones(1, 1)
+        >>> F.rnn_cell(torch.ones(1, 2), None, *weights, activation="relu")
         tensor([[2.]])
     """
     kernel = torch.rnn_tanh_cell if activation == "tanh" else torch.rnn_relu_cell

@@ -94,14 +94,8 @@ def learned_positions_shape(
             f"expected int64 or int32 positions, got {format_dtype(positions.dtype)}",
             hint="convert them with .long()",
         )
-    if positions is None and not at_least(start, 0):
-        raise ShapeError(f"start cannot be negative; got {start}")
-    if positions is None and not at_least(weight.shape[0], start + x.shape[1]):
-        raise ShapeError(
-            f"the table holds {weight.shape[0]} positions, too few for {start + x.shape[1]}",
-            hint="truncate the sequence, or raise max_length",
-            blame=[(x, 1)],
-        )
+    if positions is None:
+        _require_rows(weight, start, x)
     return tuple(x.shape)
 
 
@@ -119,6 +113,7 @@ def learned_positions(
         tensor([[[0., 0., 1.]]])
     """
     if positions is None:
+        _require_rows(weight, start, x)  # a model's entry has not, if its positions are optional
         return x + weight.narrow(0, start, x.shape[1])
     return x + embedding(positions, weight)
 
@@ -234,6 +229,17 @@ def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dt
 
 def _paired(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
     return torch.stack([first, second], -1 if interleaved else -2).flatten(-2)
+
+
+def _require_rows(weight: Any, start: Any, x: Any) -> None:
+    if not at_least(start, 0):
+        raise ShapeError(f"start cannot be negative; got {start}")
+    if not at_least(weight.shape[0], start + x.shape[1]):
+        raise ShapeError(
+            f"the table holds {weight.shape[0]} positions, too few for {start + x.shape[1]}",
+            hint="truncate the sequence, or raise max_length",
+            blame=[(x, 1)],
+        )
 
 
 def _check_positions(positions: Any, start: Any, x: Any) -> None:

@@ -74,7 +74,9 @@ class _Recurrent(Gated):
 
 
 class RNN(_Recurrent):
-    """An Elman network: `(batch, seq, features)` gives `(batch, seq, units)`. It is called as `LSTM`.
+    """An Elman network: `(batch, seq, features)` gives `(batch, seq, units)`.
+
+    It is called as `LSTM` is, and its state is one `(batch, units)` tensor.
 
     Example:
         >>> L.RNN(8, activation="relu")(rv.Input("batch seq 4")).shape

@@ -15,7 +15,7 @@ def twin(make, m, *args):
 
 
 def each_alone(make, m, x, state, mask):
-    """Run torch.nn on each sample's kept steps. States are lists of `(batch, directions, units)`."""
+    """Run torch.nn on each sample's kept steps. A state lists `(batch, directions, units)`."""
     outputs, finals = [], []
     for sample, kept in enumerate(mask):
         y = x.new_zeros(len(kept), state[0][0].numel())

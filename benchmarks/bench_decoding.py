@@ -1,0 +1,39 @@
+"""Greedy decoding of SmolLM2-135M-Instruct in float32, against transformers' `generate`."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from examples import llama
+from examples.generation import generate
+
+from .harness import Comparison
+
+STEPS = 32
+PROMPTS = [
+    "Once upon a time, in a village by the sea, there lived a",
+    "The three laws of motion are",
+    "To bake a loaf of bread, first",
+    "A neuron is",
+]
+
+
+def comparisons(device: torch.device) -> Iterator[Comparison]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama.REPOSITORY, padding_side="left")
+    peer: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        llama.REPOSITORY, dtype=torch.float32
+    )
+    peer, model = peer.to(device).eval(), llama.pretrained().to(device)
+    stop = tokenizer.eos_token_id
+
+    for work, texts in {"one prompt": PROMPTS[:1], "4 padded prompts": PROMPTS}.items():
+        batch = tokenizer(texts, padding=True, return_tensors="pt").to(device)
+        mask = None if batch.attention_mask.all() else batch.attention_mask.bool()
+        ours = partial(generate, model, batch.input_ids, STEPS, mask=mask, stop=stop)
+        theirs = partial(peer.generate, **batch, max_new_tokens=STEPS, do_sample=False)
+        torch.testing.assert_close(ours(), theirs()[:, -STEPS:])
+        work = f"SmolLM2, {STEPS} greedy tokens, {work}"
+        yield Comparison(work, "transformers' generate", ours, theirs, 1.2)
