@@ -74,6 +74,7 @@ class _Lister:
         marks += ("failed",) * is_culprit
         yield Row(name, kind_of(call.target), depth, outputs, count, cost, marks)
         yield from self.rows_below(call, depth + 1)
+        self.counted.update(map(id, call.target.parameters()))
 
     def rows_below(self, call: Call, depth: int) -> Iterator[Row]:
         if isinstance(call.target, Wrap) and len(call.children) == 1:
@@ -96,7 +97,9 @@ class _Lister:
             self.counted.update(map(id, module.parameters()))
             if count and shown:
                 name = self.paths.get(id(module), "")
-                yield Row(name, kind_of(module), depth, (), count, 0, (*marks, "not called"))
+                is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
+                marks += () if is_container else ("not called",)
+                yield Row(name, kind_of(module), depth, (), count, 0, marks)
 
     def _parameters(self, module: nn.Module) -> tuple[int, tuple[str, ...]]:
         held = list(module.parameters())

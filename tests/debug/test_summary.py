@@ -41,12 +41,12 @@ def shapes(table):
     return {row.name: [str(spec.shape) for spec in row.outputs] for row in table.rows}
 
 
-def counted_by_torch(module, *inputs):
+def counted_by_torch(module, *inputs, **kwargs):
     """Fused kernels are invisible to torch's counter, so they are switched off."""
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, allow_tf32=None):
         counter = FlopCounterMode(display=False)
         with counter:
-            module(*inputs)
+            module(*inputs, **kwargs)
     return counter.get_total_flops() // 2
 
 
@@ -296,3 +296,17 @@ def test_compiled_and_scripted_modules_are_summarized_without_compiling():
 def test_a_packed_sequence_costs_only_its_own_positions():
     gru, packed = nn.GRU(4, 6), nn.utils.rnn.pack_sequence([torch.ones(3, 4), torch.ones(2, 4)])
     assert rv.summary(gru, packed).multiply_adds == counted_by_torch(gru, packed) == 5 * 18 * 10
+
+
+def test_the_top_rows_add_up_when_a_module_is_called_from_outside_its_parent():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = Apply(torch.relu)
+            self.body.head = nn.Linear(4, 2)
+
+        def forward(self, x):
+            return self.body.head(self.body(x))
+
+    table = rv.summary(Net(), torch.ones(1, 4), depth=1)
+    assert sum(row.parameters for row in table.rows) == table.parameters == 10
