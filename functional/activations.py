@@ -13,8 +13,9 @@ from torch.nn import functional as nn_functional
 
 from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_shape, unknown_name
+from .normalization import channel_index, require_features
 from .operation import operation
-from .options import require_floating
+from .options import Channels, channel_axis, require_floating, require_shape
 
 ActivationLike: TypeAlias = str | Callable[..., Tensor] | None
 
@@ -140,6 +141,28 @@ def softsign(x: Tensor) -> Tensor:
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return torch.tanh(x)
+
+
+def _prelu_shape(x: Any, weight: Any, *, channels: Channels | int | None = None) -> tuple[Any, ...]:
+    if channels is None:
+        require_shape("without channels=, the weight", weight, (1,))
+    else:
+        require_features(x, [channel_index(x, channels)], [weight])
+    return _elementwise_shape(x)
+
+
+@operation(_prelu_shape)
+def prelu(x: Tensor, weight: Tensor, *, channels: Channels | int | None = None) -> Tensor:
+    """`x` if it is positive, else `weight * x`: one slope, or one for each of the `channels`.
+
+    Example:
+        >>> F.prelu(torch.tensor([[-2.0, -2.0]]), torch.tensor([0.5, 1.0]), channels="last")
+        tensor([[-1., -2.]])
+    """
+    axis = 1 if channels is None else channel_axis(channels)
+    if axis == 1:
+        return torch.prelu(x, weight)
+    return torch.prelu(x.movedim(axis, 1), weight).movedim(1, axis)
 
 
 @operation(_softmax_shape)

@@ -7,22 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
-from ..shapes.requirements import agree
+from ..shapes.requirements import agree, at_least
 from .operation import operation
-from .options import Channels, channel_axis, positive, require_floating, require_shape
+from .options import (
+    Channels,
+    channel_axis,
+    positive,
+    require_floating,
+    require_groups,
+    require_shape,
+)
 from .windows import (
     Padding,
+    Pads,
     PerAxis,
     Window,
     from_first,
     map_shape,
     pad_spatial,
+    per_axis,
     spatial_axes,
     to_first,
 )
 
 _KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 
 
 def conv_shape(
@@ -79,6 +90,143 @@ def conv(
         x = pad_spatial(x, tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)]))
     y = _KERNELS[x.ndim - 3](x, weight, bias, window.stride, even, window.dilation, groups)
     return from_first(y, channels)
+
+
+@operation()
+def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """Convolve each channel alone, with `(channels * multiplier, 1, *kernel)`.
+
+    Args:
+        options: `stride`, `padding`, `dilation` and `channels`, as for `conv`.
+
+    Example:
+        >>> F.depthwise_conv(torch.ones(1, 3, 5), torch.ones(6, 1, 2)).shape
+        torch.Size([1, 6, 4])
+    """
+    groups = depthwise_groups(x, options.get("channels", "first"))
+    return conv(x, weight, bias, groups=groups, **options)
+
+
+@operation()
+def separable_conv(
+    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    """A `depthwise_conv` with `options`, then a `conv` whose kernel has one element.
+
+    Example:
+        >>> F.separable_conv(torch.ones(1, 3, 5), torch.ones(3, 1, 2), torch.ones(8, 3, 1)).shape
+        torch.Size([1, 8, 4])
+    """
+    y = depthwise_conv(x, depthwise, **options)
+    return conv(y, pointwise, bias, channels=options.get("channels", "first"))
+
+
+def conv_transpose_shape(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels: Channels = "first",
+) -> tuple[Any, ...]:
+    rank = len(spatial_axes(weight, "first"))
+    inputs, outputs, *kernel = weight.shape
+    require_channels(x, inputs, rank, channels)
+    require_groups(x, channel_axis(channels), groups)
+    require_shape("the bias", bias, (outputs * groups,))
+    window = Window.of(rank, [int(size) for size in kernel], stride, padding, dilation)
+    crops = transposed_crops(window, padding, output_padding)
+    sizes = []
+    for index, axis in enumerate(spatial_axes(x, channels)):
+        size = (
+            (x.shape[axis] - 1) * window.stride[index] + window.extents[index] - sum(crops[index])
+        )
+        if not (at_least(x.shape[axis], 1) and at_least(size, 1)):
+            raise ShapeError(
+                f"axis {axis} of {format_shape(x.shape)} is too short to give any output",
+                hint="here padding is cut from the output; use less, or a larger input",
+                blame=[(x, axis)],
+            )
+        sizes.append(size)
+    return map_shape(x.shape[0], outputs * groups, sizes, channels)
+
+
+@operation(conv_transpose_shape)
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels: Channels = "first",
+) -> Tensor:
+    """The transpose of `conv`, for `(batch, in, *spatial)` and `(in, out // groups, *kernel)`.
+
+    Args:
+        padding: What is cut from the output, as in torch. `"same"` and `"causal"` give
+            `size * stride` outputs.
+        output_padding: Lengthens the end of each axis, as in torch.
+
+    Example:
+        >>> x, kernel = torch.tensor([[[1.0, 10]]]), torch.tensor([[[1.0, 2, 3]]])
+        >>> F.conv_transpose(x, kernel, stride=2, padding="same")
+        tensor([[[ 1.,  2., 13., 20.]]])
+    """
+    x = to_first(x, channels)
+    window = Window.of(
+        x.ndim - 2, [int(size) for size in weight.shape[2:]], stride, padding, dilation
+    )
+    # The kernel cuts as much from each end, less up to a stride at the far one. The rest is left.
+    even, spared, left = [], [], []
+    for (before, after), step, gap in zip(
+        transposed_crops(window, padding, output_padding),
+        window.stride,
+        window.dilation,
+        strict=True,
+    ):
+        spared.append(min(max(before - after, 0), max(step, gap) - 1))
+        even.append(min(before, after + spared[-1]))
+        left.append((even[-1] - before, even[-1] - spared[-1] - after))
+    kernel = _TRANSPOSED[x.ndim - 3]
+    y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
+    if any(pair != (0, 0) for pair in left):
+        y = pad_spatial(y, tuple(left))
+    return from_first(y, channels)
+
+
+def transposed_crops(window: Window, padding: Padding, output_padding: PerAxis) -> Pads:
+    """What is cut before and after each axis of the full output. Less than 0 lengthens it."""
+    extras = per_axis("output_padding", output_padding, len(window.kernel), minimum=0)
+    if padding == "same" or padding == "causal":
+        if any(extras):
+            raise ValueError(f"padding={padding!r} sets the output's size; drop output_padding")
+        totals = [extent - step for extent, step in zip(window.extents, window.stride, strict=True)]
+        starts = [max(total // 2, 0) if padding == "same" else 0 for total in totals]
+        return tuple([(n, total - n) for n, total in zip(starts, totals, strict=True)])
+    for extra, step, gap in zip(extras, window.stride, window.dilation, strict=True):
+        if extra >= max(step, gap):
+            raise ValueError(f"output_padding {extra} must be less than the stride or the dilation")
+    return tuple([(a, b - n) for (a, b), n in zip(window.pads(()), extras, strict=True)])
+
+
+def depthwise_groups(x: Any, channels: Channels) -> int:
+    """The number of channels in `x`, each of which is a group."""
+    spatial_axes(x, channels)
+    count = x.shape[channel_axis(channels)]
+    if isinstance(count, Dim):
+        raise ShapeError(
+            f"needs a fixed number of channels, but {format_shape(x.shape)} has {count}",
+            hint='give that axis a size in rv.Input, or pass channels="last" if they come last',
+        )
+    return int(count)
 
 
 def require_channels(x: Any, count: int, rank: int, channels: Channels) -> None:

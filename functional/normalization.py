@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..shapes.broadcasting import axis_index
+from ..shapes.dims import product
 from ..shapes.errors import ShapeError, format_shape
-from ..shapes.requirements import agree
+from ..shapes.requirements import agree, at_least
 from .operation import operation
-from .options import Channels, channel_axis, require_floating
+from .options import Channels, channel_axis, require_floating, require_groups
 
 
 def batch_norm_shape(
@@ -87,13 +88,112 @@ def layer_norm(
         >>> F.layer_norm(torch.tensor([[1.0, 3.0]]))
         tensor([[-1.0000,  1.0000]])
     """
+    return _over(dim, torch.nn.functional.layer_norm, x, weight, bias, eps)
+
+
+@operation(layer_norm_shape)
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    dim: int | Sequence[int] = -1,
+    eps: float | None = None,
+) -> Tensor:
+    """Divide each sample by its root mean square over `dim`. By default `eps` is torch's.
+
+    Example:
+        >>> F.rms_norm(torch.tensor([[-2.0, 2.0]]))
+        tensor([[-1.,  1.]])
+    """
+    if weight is not None and weight.dtype != x.dtype:  # under autocast, where torch would warn
+        weight = weight.to(x.dtype)
+    return _over(dim, torch.nn.functional.rms_norm, x, weight, eps)
+
+
+def group_norm_shape(
+    x: Any,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    channels: Channels | int = "first",
+    **_: Any,
+) -> tuple[Any, ...]:
+    axis = channel_index(x, channels)
+    require_features(x, [axis], (weight, bias))
+    require_groups(x, axis, groups)
+    if not at_least(product(x.shape[1:]), 2 * groups):
+        raise ShapeError(
+            f"each sample of {format_shape(x.shape)} has under two values in each of {groups} "
+            "groups, too few to normalize",
+            hint="use LayerNorm, or fewer groups",
+        )
+    return tuple(x.shape)
+
+
+@operation(group_norm_shape)
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    channels: Channels | int = "first",
+) -> Tensor:
+    """Normalize each sample of `(batch, channels, ...)` within each group of channels.
+
+    Example:
+        >>> F.group_norm(torch.tensor([[1.0, 3.0, 10.0, 30.0]]), 2)
+        tensor([[-1.0000,  1.0000, -1.0000,  1.0000]])
+    """
+    axis = channel_axis(channels)
+    # Torch's channels-last kernel finds the variance in one pass, and a large mean ruins that.
+    moved = (x if axis == 1 else x.movedim(axis, 1)).contiguous()
+    y = torch.group_norm(moved, groups, weight, bias, eps)
+    return y if axis == 1 else y.movedim(1, axis)
+
+
+def instance_norm_shape(
+    x: Any, weight: Any = None, bias: Any = None, *, channels: Channels | int = "first", **_: Any
+) -> tuple[Any, ...]:
+    axis = channel_index(x, channels)
+    require_features(x, [axis], (weight, bias))
+    if not at_least(product(x.shape[1:axis]) * product(x.shape[axis + 1 :]), 2):
+        raise ShapeError(
+            f"each sample of {format_shape(x.shape)} has under two values a channel, too few to "
+            "normalize",
+            hint="use LayerNorm",
+        )
+    return tuple(x.shape)
+
+
+@operation(instance_norm_shape)
+def instance_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    channels: Channels | int = "first",
+) -> Tensor:
+    """Normalize each channel of each sample of `(batch, channels, ...)` over the other axes.
+
+    Example:
+        >>> F.instance_norm(torch.tensor([[[1.0, 3.0]]]))
+        tensor([[[-1.0000,  1.0000]]])
+    """
+    return group_norm(x, x.shape[channel_axis(channels)], weight, bias, eps=eps, channels=channels)
+
+
+def _over(dim: int | Sequence[int], kernel: Callable[..., Tensor], x: Tensor, *args: Any) -> Tensor:
+    """Apply along `dim` one of torch's kernels, which normalize the last axes only."""
     if dim == -1:
-        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+        return kernel(x, x.shape[-1:], *args)
     axes = feature_axes(x, dim)
     last = list(range(-len(axes), 0))
     moved = x.movedim(axes, last)
-    y = torch.nn.functional.layer_norm(moved, moved.shape[-len(axes) :], weight, bias, eps)
-    return y.movedim(last, axes)
+    return kernel(moved, moved.shape[-len(axes) :], *args).movedim(last, axes)
 
 
 def channel_index(x: Any, channels: Channels | int) -> int:

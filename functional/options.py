@@ -6,16 +6,19 @@ import operator
 from typing import Any, Literal, TypeAlias
 
 from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..shapes.requirements import agree, divisible
 
 Channels: TypeAlias = Literal["first", "last"]
 
 
-def positive(what: str, value: Any) -> int:
-    """`value` as an integer of at least 1."""
+def positive(what: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an integer of at least `minimum`."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{what} must be an integer, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{what} must be at least 1, not {value}")
+    if value < minimum:
+        raise ValueError(f"{what} must be at least {minimum}, not {value}")
     return operator.index(value)
 
 
@@ -46,9 +49,42 @@ def require_floating(x: Any) -> None:
         )
 
 
+def require_groups(x: Any, axis: int, groups: int) -> None:
+    """Check that the channels on `axis` divide evenly."""
+    count = x.shape[axis]
+    if not divisible(count, positive("groups", groups)):
+        fitting = [n for n in range(1, count + 1) if count % n == 0] if type(count) is int else []
+        raise ShapeError(
+            f"{count} channels do not divide into {groups} groups",
+            hint=f"groups can be {', '.join(map(str, fitting))}" if fitting else None,
+            blame=[(x, axis)],
+        )
+
+
 def require_shape(what: str, tensor: Any, shape: tuple[Any, ...]) -> None:
     """Check a weight or a statistic that may be absent."""
     if tensor is not None and tuple(tensor.shape) != shape:
         raise ShapeError(
             f"{what} has shape {format_shape(tensor.shape)}, expected {format_shape(shape)}"
         )
+
+
+def require_same_shape(what: str, a: Any, b: Any, hint: str | None = None) -> None:
+    """Check that two tensors have one shape, and blame the first axis that differs."""
+    axes = [i for i in range(a.ndim) if a.ndim == b.ndim and not agree(a.shape[i], b.shape[i])]
+    if axes or a.ndim != b.ndim:
+        raise ShapeError(
+            f"{what} must have one shape, got {format_shape(a.shape)} and {format_shape(b.shape)}",
+            hint=hint,
+            blame=[(a, axes[0]), (b, axes[0])] if axes else [],
+        )
+
+
+def require_tensors(tensors: Any, minimum: int = 1) -> None:
+    """Check the argument of a function that joins several tensors."""
+    if not isinstance(tensors, (tuple, list)):
+        raise ShapeError(
+            "expected a list of the tensors to join", hint="pass them together, as in ([a, b])"
+        )
+    if len(tensors) < minimum:
+        raise ShapeError(f"expected {minimum} or more tensors to join, got {len(tensors)}")

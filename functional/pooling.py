@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as nn_functional
 
-from ..shapes.errors import ShapeError, format_shape
-from ..shapes.requirements import at_least
+from ..shapes.errors import ShapeError
+from .convolution import conv
 from .operation import operation
 from .options import Channels, channel_axis, require_floating
 from .windows import (
@@ -21,6 +21,8 @@ from .windows import (
     from_first,
     map_shape,
     pad_spatial,
+    per_axis,
+    require_reflectable,
     spatial_axes,
     to_first,
 )
@@ -86,7 +88,7 @@ def avg_pool(
 
     Example:
         >>> F.avg_pool(torch.tensor([[[2.0, 8]]]), 3, stride=2, padding="same")
-        tensor([[[5.]]])
+        tensor([[[5.0000]]])
     """
     x, dtype = to_first(x, channels), x.dtype
     window = _window(x.ndim - 2, kernel_size, stride, padding, 1)
@@ -105,29 +107,93 @@ def avg_pool(
     return from_first(y.to(dtype) if x.ndim == 5 else y, channels)
 
 
-def global_pool_shape(
-    x: Any, *, keepdim: bool = False, channels: Channels = "first"
-) -> tuple[Any, ...]:
-    axes = spatial_axes(x, channels)
-    require_floating(x)
-    for axis in axes:
-        if not at_least(x.shape[axis], 1):
-            raise ShapeError(
-                f"axis {axis} of {format_shape(x.shape)} is empty, so has nothing to pool"
-            )
-    sizes = [1] * len(axes) if keepdim else []
-    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
+def lp_pool_shape(x: Any, kernel_size: PerAxis, *, p: float = 2, **options: Any) -> tuple[Any, ...]:
+    norm_order(p)
+    return pool_shape(x, kernel_size, **options)
 
 
-@operation(global_pool_shape)
-def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "first") -> Tensor:
-    """The mean over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
+@operation(lp_pool_shape)
+def lp_pool(
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    p: float = 2,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    channels: Channels = "first",
+) -> Tensor:
+    """The `p`-norm of each window. Unlike torch's, it takes absolute values, so odd `p` work.
 
     Example:
-        >>> F.global_avg_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
-        tensor([[2., 4.]])
+        >>> F.lp_pool(torch.tensor([[[3.0, -4]]]), 2)
+        tensor([[[5.]]])
     """
-    return x.mean(list(spatial_axes(x, channels)), keepdim)
+    terms = powers(to_first(x, channels), p)
+    window = _window(x.ndim - 2, kernel_size, stride, padding, 1)
+    pads = window.pads(terms.shape[2:])
+    if any(pair != (0, 0) for pair in pads):
+        terms = pad_spatial(terms, pads)
+    sums = _AVERAGE[x.ndim - 3](terms, window.kernel, window.stride) * math.prod(window.kernel)
+    return from_first(root(sums, p).to(x.dtype), channels)
+
+
+def blur_pool_shape(
+    x: Any, kernel_size: PerAxis = 3, *, stride: PerAxis = 2, channels: Channels = "first"
+) -> tuple[Any, ...]:
+    axes = spatial_axes(x, channels)
+    for axis, size in zip(axes, per_axis("kernel_size", kernel_size, len(axes)), strict=True):
+        require_reflectable(x, axis, size // 2)
+    return pool_shape(x, kernel_size, stride=stride, padding="same", channels=channels)
+
+
+@operation(blur_pool_shape)
+def blur_pool(
+    x: Tensor, kernel_size: PerAxis = 3, *, stride: PerAxis = 2, channels: Channels = "first"
+) -> Tensor:
+    """Blur with a binomial filter, reflecting at the edges, and keep every `stride`-th value.
+
+    This is the anti-aliased downsampling of Zhang (2019). It gives `ceil(size / stride)` outputs.
+
+    Example:
+        >>> F.blur_pool(torch.tensor([[[0.0, 4, 0, 8]]]))
+        tensor([[[2., 3.]]])
+    """
+    x = to_first(x, channels)
+    kernel, count = per_axis("kernel_size", kernel_size, x.ndim - 2), x.shape[1]
+    taps = [1.0]
+    for size in kernel:
+        taps = [tap * share for tap in taps for share in _binomial(size)]
+    weight = torch.tensor(taps, dtype=x.dtype, device=x.device).view(kernel)
+    x = pad_spatial(x, tuple([((size - 1) // 2, size // 2) for size in kernel]), mode="reflect")
+    y = conv(x, weight.expand(count, 1, *kernel), stride=stride, groups=count)
+    return from_first(y, channels)
+
+
+def norm_order(p: float) -> float:
+    """`p`, which must be that of a norm."""
+    if not 1 <= p < math.inf:
+        raise ValueError(
+            f"p must be finite and at least 1, not {p}; for infinity, pool the maximum"
+        )
+    return p
+
+
+def powers(x: Tensor, p: float) -> Tensor:
+    """`abs(x) ** p`, in float32 or wider."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (x if p % 2 == 0 else x.abs()).pow(p)
+
+
+def root(sums: Tensor, p: float) -> Tensor:
+    """The `p`-th root of what is not negative. `relu` stops the infinite gradient at zero."""
+    return sums.relu().pow(1 / p)
+
+
+def _binomial(size: int) -> list[float]:
+    row = [1.0]
+    for _ in range(size - 1):
+        row = [(a + b) / 2 for a, b in zip([0.0, *row], [*row, 0.0], strict=True)]
+    return row
 
 
 def _window(

@@ -1,4 +1,4 @@
-"""Flattening, reshaping and joining."""
+"""Flattening, reshaping, permuting, joining and splitting."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from ..shapes.dims import Dim, product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least, divisible
 from ..shapes.spec import Spec
+from .axes import reduced_axes, reduced_shape
 from .operation import operation
+from .options import positive, require_same_shape, require_tensors
 
 
 def reshaped(shape: Sequence[Any], target: Sequence[Any]) -> tuple[Any, ...]:
@@ -74,9 +76,100 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.reshape(reshape_shape(x, shape))  # torch cannot work out -1 for an empty batch
 
 
+def permute_shape(x: Any, dims: Sequence[int]) -> tuple[Any, ...]:
+    if len(dims) != x.ndim:
+        raise ShapeError(
+            f"{format_shape(dims)} does not order the {x.ndim} axes of {format_shape(x.shape)}",
+            hint="include the batch, which is axis 0" if len(dims) == x.ndim - 1 else None,
+        )
+    return tuple([x.shape[axis] for axis in reduced_axes(dims, x.shape)])
+
+
+@operation(permute_shape)
+def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Reorder the axes. As in torch, `dims` lists them all, the batch included.
+
+    Example:
+        >>> F.permute(torch.ones(2, 3, 4), (0, 2, 1)).shape
+        torch.Size([2, 4, 3])
+    """
+    return x.permute(*dims)
+
+
+def squeeze_shape(x: Any, dim: int | Sequence[int]) -> tuple[Any, ...]:
+    if dim is None:
+        raise TypeError("say which axis to squeeze: without one, a batch of one would vanish too")
+    for axis in reduced_axes(dim, x.shape):
+        if x.shape[axis] != 1:
+            raise ShapeError(
+                f"axis {axis} of {format_shape(x.shape)} is {x.shape[axis]}, not 1",
+                hint="to drop a longer axis, index it or reduce it",
+                blame=[(x, axis)],
+            )
+    return reduced_shape(x.shape, dim, False)
+
+
+@operation(squeeze_shape)
+def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
+    """Remove one axis of size 1, or several. Unlike in torch, any other size is an error.
+
+    Example:
+        >>> F.squeeze(torch.ones(1, 1), -1).shape
+        torch.Size([1])
+    """
+    return x.squeeze(dim)
+
+
+def split_shape(x: Any, parts: int | Sequence[int], dim: int) -> tuple[Spec, ...]:
+    axis = axis_index(dim, x.shape)
+    size, where = x.shape[axis], f"axis {axis} of {format_shape(x.shape)}"
+    if isinstance(parts, (tuple, list)):
+        if not (parts and all(at_least(part, 0) for part in parts) and agree(sum(parts), size)):
+            fact = f"{where} is {size}, so it has no parts of sizes {format_shape(parts)}"
+            raise ShapeError(fact, blame=[(x, axis)])
+    elif not divisible(size, positive("parts", parts)):
+        raise ShapeError(
+            f"{where} does not divide into {parts} equal parts",
+            hint="list the size of each part",
+            blame=[(x, axis)],
+        )
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    return tuple([Spec((*before, part, *after), x.dtype) for part in _sizes_of(parts, size)])
+
+
+@operation(split_shape)
+def split(x: Tensor, parts: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
+    """Cut `dim` into parts of the given sizes, or, unlike in torch, into that many equal ones.
+
+    Example:
+        >>> F.split(torch.arange(6), 2, 0)
+        (tensor([0, 1, 2]), tensor([3, 4, 5]))
+    """
+    return tuple(x.split_with_sizes(_sizes_of(parts, x.shape[dim]), dim))
+
+
+def stack_shape(tensors: Sequence[Any], dim: int) -> Spec:
+    require_tensors(tensors)
+    first = tensors[0]
+    for x in tensors[1:]:
+        require_same_shape("the tensors to stack", first, x)
+    axis = axis_index(dim, first.shape, spare=1)
+    return Spec((*first.shape[:axis], len(tensors), *first.shape[axis:]), _promoted(tensors))
+
+
+@operation(stack_shape)
+def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    """Join tensors of one shape along a new axis.
+
+    Example:
+        >>> F.stack([torch.ones(4, 3), torch.ones(4, 3)], 1).shape
+        torch.Size([4, 2, 3])
+    """
+    return torch.stack(list(tensors), dim)
+
+
 def concatenate_shape(tensors: Sequence[Any], dim: int) -> Spec:
-    if not isinstance(tensors, (tuple, list)) or not tensors:
-        raise TypeError("expected a list of the tensors to join")
+    require_tensors(tensors)
     first = tensors[0]
     joined = axis_index(dim, first.shape)
     for x in tensors[1:]:
@@ -88,14 +181,14 @@ def concatenate_shape(tensors: Sequence[Any], dim: int) -> Spec:
         if axes:
             axis = axes[0]
             only = len(axes) == 1 and first.shape[joined] == x.shape[joined]
+            sizes = f"{first.shape[axis]} and {x.shape[axis]}"
             raise ShapeError(
-                f"{_cannot_join(first, x, dim)}: axis {axis} is {first.shape[axis]} and {x.shape[axis]}",
+                f"{_cannot_join(first, x, dim)}: axis {axis} is {sizes}",
                 hint=f"make axis {axis} equal, or join along it with dim={axis}" if only else None,
                 blame=[(first, axis), (x, axis)],
             )
     size = sum(x.shape[joined] for x in tensors)
-    dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors])
-    return Spec((*first.shape[:joined], size, *first.shape[joined + 1 :]), dtype)
+    return Spec((*first.shape[:joined], size, *first.shape[joined + 1 :]), _promoted(tensors))
 
 
 @operation(concatenate_shape)
@@ -111,3 +204,11 @@ def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
 
 def _cannot_join(a: Any, b: Any, dim: int) -> str:
     return f"cannot join {format_shape(a.shape)} and {format_shape(b.shape)} along axis {dim}"
+
+
+def _promoted(tensors: Sequence[Any]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, [x.dtype for x in tensors])
+
+
+def _sizes_of(parts: int | Sequence[int], size: Any) -> list[Any]:
+    return list(parts) if isinstance(parts, (tuple, list)) else [size // parts] * parts

@@ -41,8 +41,10 @@ class Window(NamedTuple):
             return window
         if padding == "causal":
             pads = tuple([(extent - 1, 0) for extent in window.extents])
+        elif isinstance(padding, str) and padding != "valid":
+            raise unknown_name("padding", padding, _MODES)
         else:
-            pads = _explicit(0 if padding == "valid" else padding, rank)
+            pads = explicit_pads(0 if padding == "valid" else padding, rank)
         return Window(window.kernel, window.stride, window.dilation, pads)
 
     @property
@@ -79,8 +81,13 @@ class Window(NamedTuple):
 
 def check_options(kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis) -> None:
     """Refuse bad options when a layer is made, before its input gives the rank."""
-    lengths = [len(v) for v in (kernel, stride, dilation, padding) if isinstance(v, (tuple, list))]
-    Window.of(lengths[0] if lengths else 1, kernel, stride, padding, dilation)
+    Window.of(rank_of(kernel, stride, dilation, padding), kernel, stride, padding, dilation)
+
+
+def rank_of(*options: Any) -> int:
+    """The number of spatial axes that options are written for, or 1 if they suit any."""
+    lengths = [len(option) for option in options if isinstance(option, (tuple, list))]
+    return lengths[0] if lengths else 1
 
 
 def spatial_axes(x: Any, channels: Channels) -> range:
@@ -108,23 +115,35 @@ def from_first(x: Tensor, channels: Channels) -> Tensor:
     return x if channels == "first" else x.movedim(1, -1)
 
 
-def pad_spatial(x: Tensor, pads: Pads, value: float = 0.0) -> Tensor:
-    return torch.nn.functional.pad(x, [side for pair in pads[::-1] for side in pair], value=value)
+def pad_spatial(x: Tensor, pads: Pads, value: float = 0.0, mode: str = "constant") -> Tensor:
+    return torch.nn.functional.pad(x, [side for pair in pads[::-1] for side in pair], mode, value)
 
 
-def per_axis(what: str, value: PerAxis, rank: int) -> tuple[int, ...]:
-    """One positive integer for each of `rank` spatial axes."""
-    if not isinstance(value, (tuple, list)):
-        return (value if type(value) is int and value > 0 else positive(what, value),) * rank
-    _require_length(what, value, rank)
-    return tuple([v if type(v) is int and v > 0 else positive(what, v) for v in value])
+def require_reflectable(x: Any, axis: int, width: int) -> None:
+    """Check that `axis` is long enough to mirror `width` values about its edge."""
+    if not at_least(x.shape[axis], width + 1):
+        raise ShapeError(
+            f"reflecting {width} values needs {width + 1} or more on axis {axis}, "
+            f"got {format_shape(x.shape)}",
+            blame=[(x, axis)],
+        )
 
 
-def _explicit(padding: Any, rank: int) -> Pads:
-    if isinstance(padding, str):
-        raise unknown_name("padding", padding, _MODES)
-    items = padding if isinstance(padding, (tuple, list)) else [padding] * rank
-    _require_length("padding", items, rank)
+def require_content(x: Any, axes: Sequence[int]) -> None:
+    """Check that none of those axes is empty."""
+    for axis in axes:
+        if not at_least(x.shape[axis], 1):
+            raise ShapeError(f"axis {axis} of {format_shape(x.shape)} is empty", blame=[(x, axis)])
+
+
+def per_axis(what: str, value: PerAxis, rank: int, minimum: int = 1) -> tuple[int, ...]:
+    """One integer of at least `minimum` for each of `rank` spatial axes."""
+    return tuple([positive(what, v, minimum) for v in spread(what, value, rank)])
+
+
+def explicit_pads(padding: Any, rank: int) -> Pads:
+    """`(before, after)` for each axis, from a size, or a size or pair for each."""
+    items = spread("padding", padding, rank)
     pads = tuple(
         [tuple(item) if isinstance(item, (tuple, list)) else (item, item) for item in items]
     )
@@ -136,12 +155,16 @@ def _explicit(padding: Any, rank: int) -> Pads:
     return pads
 
 
-def _require_length(what: str, values: Sequence[Any], rank: int) -> None:
+def spread(what: str, values: Any, rank: int) -> Sequence[Any]:
+    """An option for each of `rank` spatial axes, from one for all of them or one for each."""
+    if not isinstance(values, (tuple, list)):
+        return [values] * rank
     if len(values) != rank:
         raise ShapeError(
             f"{what} {tuple(values)} is for {len(values)} spatial axes, but there are {rank}",
             hint="an input needs its batch and channel axes" if len(values) > rank else None,
         )
+    return values
 
 
 def _fit_hint(x: Any, axis: int, channels: Channels) -> str:

@@ -6,9 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, is_elementwise, resolve
-from ..graph import Layer
+from ..functional.normalization import channel_index
+from ..functional.options import Channels
+from ..graph import Layer, Weight
 from ..graph.layer import Layout
+from ..initializers.lookup import InitializerLike
+
+_QUARTER = initializers.full(0.25)
 
 
 class Activation(Layer):
@@ -34,3 +40,36 @@ class Activation(Layer):
 
     def memory_layout(self) -> Layout:
         return "any" if is_elementwise(self.activation) else "contiguous"
+
+
+class PReLU(Layer):
+    """A leaky ReLU that learns its slope.
+
+    Args:
+        channels: Where the channels are, to learn a slope for each. As in torch, the default is
+            one slope for all.
+
+    Example:
+        >>> rv.build(L.PReLU(channels="first"), "batch 3 h w").weight.data
+        tensor([0.2500, 0.2500, 0.2500])
+    """
+
+    def __init__(
+        self,
+        *,
+        channels: Channels | int | None = None,
+        weight_init: InitializerLike = _QUARTER,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self.channels, self.weight_init = channels, initializers.get(weight_init)
+
+    def declare(self, x: Any) -> None:
+        count = 1 if self.channels is None else x.shape[channel_index(x, self.channels)]
+        self.weight = Weight([count], self.weight_init)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.prelu(x, self.weight, channels=self.channels)
+
+    def memory_layout(self) -> Layout:
+        return "any"

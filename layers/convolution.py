@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from torch import Tensor
 
 from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, is_elementwise, resolve
-from ..functional.options import Channels, channel_axis, positive
-from ..functional.windows import Padding, PerAxis, check_options, per_axis, spatial_axes
+from ..functional.convolution import depthwise_groups, transposed_crops
+from ..functional.options import Channels, channel_axis, positive, require_groups
+from ..functional.windows import (
+    Padding,
+    PerAxis,
+    Window,
+    check_options,
+    per_axis,
+    rank_of,
+    spatial_axes,
+)
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
-from ..shapes import ShapeError, divisible
+from ..shapes import ShapeError
+from .combinators import shared_layout
 
 
-class Conv(Layer):
-    """A convolution: `(batch, channels, *spatial)` gives `(batch, filters, *spatial)`.
+class _Options(TypedDict, total=False):
+    """The options that every convolution shares with `Conv`."""
 
-    Args:
-        padding: A size, a size or `(before, after)` for each axis, `"valid"`, `"causal"`, or
-            `"same"`, which gives `ceil(size / stride)` outputs at any stride.
-        activation: A name, a function or a module. Softmax is over the channels.
-        channels: Where the channel axis is, in the input and the output.
+    stride: PerAxis
+    padding: Padding
+    dilation: PerAxis
+    activation: ActivationLike
+    bias: bool
+    weight_init: InitializerLike
+    bias_init: InitializerLike
+    channels: Channels
+    name: str | None
 
-    Example:
-        >>> L.Conv(32, 3, stride=2, padding="same")(rv.Input("batch 3 h 28")).shape
-        (batch, 32, (h+1)//2, 14)
-    """
+
+class _Convolution(Layer):
+    """The options, weights and activation of a convolution or of its transpose."""
 
     def __init__(
         self,
@@ -50,28 +63,29 @@ class Conv(Layer):
         super().__init__(name=name)
         check_options(kernel_size, stride, padding, dilation)
         self.filters, self.groups = positive("filters", filters), positive("groups", groups)
+        if filters % groups:
+            raise ShapeError(
+                f"{filters} filters do not divide into {groups} groups", who=type(self).__name__
+            )
         self.kernel_size, self.stride, self.dilation = kernel_size, stride, dilation
         self.padding, self.channels = padding, channels
         self.activation = resolve(activation, channel_axis(channels))
         self.weight_init = initializers.get(weight_init)
         self.bias_init = initializers.get(bias_init) if bias else None
 
-    def declare(self, x: Any) -> None:
+    def _declare_weights(self, x: Any, *, transposed: bool) -> None:
         kernel = per_axis("kernel_size", self.kernel_size, len(spatial_axes(x, self.channels)))
         axis = channel_axis(self.channels)
-        if not divisible(x.shape[axis], self.groups):
-            fact = f"{x.shape[axis]} channels do not divide into {self.groups} groups"
-            raise ShapeError(fact, blame=[(x, axis)])
-        inputs, area = x.shape[axis] // self.groups, math.prod(kernel)
-        fans = inputs * area, self.filters // self.groups * area
-        self.weight = Weight((self.filters, inputs, *kernel), self.weight_init, fans=fans)
+        require_groups(x, axis, self.groups)
+        inputs, outputs = x.shape[axis] // self.groups, self.filters // self.groups
+        fans = inputs * math.prod(kernel), outputs * math.prod(kernel)
+        sizes = (x.shape[axis], outputs) if transposed else (self.filters, inputs)
+        self.weight = Weight((*sizes, *kernel), self.weight_init, fans=fans)
         self.bias = self.bias_init and Weight([self.filters], self.bias_init, fans=fans)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = F.conv(
+        y = self._convolve(
             x,
-            self.weight,
-            self.bias,
             stride=self.stride,
             padding=self.padding,
             dilation=self.dilation,
@@ -80,6 +94,118 @@ class Conv(Layer):
         )
         return y if self.activation is None else self.activation(y)
 
+    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+        raise NotImplementedError
+
     def memory_layout(self) -> Layout:
-        fits = self.channels == "first" and is_elementwise(self.activation)
-        return "channels_last" if fits else "contiguous"
+        if not is_elementwise(self.activation):
+            return "contiguous"
+        return "channels_last" if self.channels == "first" else "any"
+
+
+class Conv(_Convolution):
+    """A convolution: `(batch, channels, *spatial)` gives `(batch, filters, *spatial)`.
+
+    Args:
+        padding: A size, a size or `(before, after)` for each axis, `"valid"`, `"causal"`, or
+            `"same"`, which gives `ceil(size / stride)` outputs at any stride.
+        activation: A name, a function or a module. Softmax is over the channels.
+        channels: Where the channel axis is, in the input and the output.
+
+    Example:
+        >>> L.Conv(32, 3, stride=2, padding="same")(rv.Input("batch 3 h 28")).shape
+        (batch, 32, (h+1)//2, 14)
+    """
+
+    def declare(self, x: Any) -> None:
+        self._declare_weights(x, transposed=False)
+
+    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+        return F.conv(x, self.weight, self.bias, **options)
+
+
+class ConvTranspose(_Convolution):
+    """The transpose of a convolution, which upsamples by its stride.
+
+    Args:
+        output_padding: Lengthens the end of each axis, as in torch.
+        options: Those of `Conv`. As in torch, `padding` is cut from the output. `"same"` and
+            `"causal"` give `size * stride` outputs.
+
+    Example:
+        >>> L.ConvTranspose(16, 3, stride=2, padding="same")(rv.Input("batch 2 h 7")).shape
+        (batch, 16, 2*h, 14)
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: PerAxis,
+        *,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(filters, kernel_size, groups=groups, **options)
+        self.output_padding = output_padding
+        geometry = kernel_size, self.stride, self.padding, self.dilation
+        window = Window.of(rank_of(*geometry, output_padding), *geometry)
+        transposed_crops(window, self.padding, output_padding)  # refuses what cannot work
+
+    def declare(self, x: Any) -> None:
+        self._declare_weights(x, transposed=True)
+
+    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+        return F.conv_transpose(
+            x, self.weight, self.bias, output_padding=self.output_padding, **options
+        )
+
+
+class DepthwiseConv(Conv):
+    """A `Conv` with `multiplier` filters for each channel, which see that channel alone.
+
+    Example:
+        >>> L.DepthwiseConv(5, multiplier=2, padding="same")(rv.Input("batch 8 h w")).shape
+        (batch, 16, h, w)
+    """
+
+    def __init__(
+        self, kernel_size: PerAxis, *, multiplier: int = 1, **options: Unpack[_Options]
+    ) -> None:
+        self.multiplier = positive("multiplier", multiplier)
+        super().__init__(multiplier, kernel_size, **options)
+
+    def declare(self, x: Any) -> None:
+        self.groups = depthwise_groups(x, self.channels)
+        self.filters = self.groups * self.multiplier
+        super().declare(x)
+
+
+class SeparableConv(Layer):
+    """A `DepthwiseConv`, then a pointwise `Conv` that has the bias and the activation.
+
+    Example:
+        >>> list(rv.build(L.SeparableConv(16, 3), "batch 8 h w").state_dict())
+        ['depthwise.weight', 'pointwise.weight', 'pointwise.bias']
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: PerAxis,
+        *,
+        multiplier: int = 1,
+        **options: Unpack[_Options],
+    ) -> None:
+        super().__init__(name=options.pop("name", None))
+        bare: _Options = {**options, "bias": False, "activation": None}
+        single: _Options = {**options, "stride": 1, "padding": "valid", "dilation": 1}
+        self.depthwise = DepthwiseConv(kernel_size, multiplier=multiplier, **bare)
+        self.pointwise = Conv(filters, 1, **single)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.pointwise(self.depthwise(x))
+        return y
+
+    def memory_layout(self) -> Layout:
+        return shared_layout(self.children())

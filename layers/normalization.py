@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import functional as F, initializers
 from ..functional.normalization import batch_norm_shape, channel_index, feature_axes
-from ..functional.options import Channels, probability
+from ..functional.options import Channels, positive, probability
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
@@ -21,7 +21,7 @@ class _Norm(Layer):
 
     def __init__(
         self,
-        eps: float,
+        eps: Any,
         affine: bool,
         bias: bool,
         weight_init: InitializerLike,
@@ -29,7 +29,7 @@ class _Norm(Layer):
         name: str | None,
     ) -> None:
         super().__init__(name=name)
-        if not eps >= 0:
+        if eps is not None and not eps >= 0:
             raise ValueError(f"eps cannot be negative; got {eps}")
         self.eps = eps
         self.weight_init = initializers.get(weight_init) if affine else None
@@ -127,3 +127,97 @@ class LayerNorm(_Norm):
 
     def memory_layout(self) -> Layout:
         return "any"
+
+
+class RMSNorm(_Norm):
+    """Divides each sample by its root mean square over `dim`, one axis or several.
+
+    Args:
+        eps: By default, as in torch, the machine epsilon.
+
+    Example:
+        >>> L.RMSNorm(eps=1e-5)(rv.Input("batch seq 64")).shape
+        (batch, seq, 64)
+    """
+
+    def __init__(
+        self,
+        *,
+        dim: int | Sequence[int] = -1,
+        eps: float | None = None,
+        affine: bool = True,
+        weight_init: InitializerLike = "ones",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(eps, affine, False, weight_init, "zeros", name)
+        self.dim = dim
+
+    def declare(self, x: Any) -> None:
+        self._declare_affine([x.shape[axis] for axis in feature_axes(x, self.dim)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.weight, dim=self.dim, eps=self.eps)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class GroupNorm(_Norm):
+    """Normalizes each sample of `(batch, channels, ...)` within each group of channels.
+
+    Example:
+        >>> L.GroupNorm(4)(rv.Input("batch 8 h w")).shape
+        (batch, 8, h, w)
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        *,
+        eps: float = 1e-5,
+        affine: bool = True,
+        bias: bool = True,
+        weight_init: InitializerLike = "ones",
+        bias_init: InitializerLike = "zeros",
+        channels: Channels | int = "first",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(eps, affine, bias, weight_init, bias_init, name)
+        self.groups, self.channels = positive("groups", groups), channels
+
+    def declare(self, x: Any) -> None:
+        self._declare_affine([x.shape[channel_index(x, self.channels)]])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.group_norm(
+            x, self.groups, self.weight, self.bias, eps=self.eps, channels=self.channels
+        )
+
+
+class InstanceNorm(_Norm):
+    """Normalizes each channel of each sample. As in torch, it learns nothing unless `affine`.
+
+    Example:
+        >>> L.InstanceNorm(affine=True)(rv.Input("batch 8 h w")).shape
+        (batch, 8, h, w)
+    """
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-5,
+        affine: bool = False,
+        bias: bool = True,
+        weight_init: InitializerLike = "ones",
+        bias_init: InitializerLike = "zeros",
+        channels: Channels | int = "first",
+        name: str | None = None,
+    ) -> None:
+        super().__init__(eps, affine, bias, weight_init, bias_init, name)
+        self.channels = channels
+
+    def declare(self, x: Any) -> None:
+        self._declare_affine([x.shape[channel_index(x, self.channels)]])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.instance_norm(x, self.weight, self.bias, eps=self.eps, channels=self.channels)

@@ -1,4 +1,4 @@
-"""Layers that rearrange and join axes."""
+"""Layers that rearrange, join and split axes."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import functional as F
+from ..functional.rearranging import parse
 from ..graph import Layer
 from ..graph.layer import Layout
 
@@ -22,6 +23,9 @@ class Flatten(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.flatten(x)
 
+    def memory_layout(self) -> Layout:
+        return "any"
+
 
 class Reshape(Layer):
     """Reshapes each sample: `(batch, ...)` gives `(batch, *shape)`. One size may be -1.
@@ -33,7 +37,7 @@ class Reshape(Layer):
 
     def __init__(self, shape: Sequence[int], *, name: str | None = None) -> None:
         super().__init__(name=name)
-        if not isinstance(shape, tuple | list) or not all(type(size) is int for size in shape):
+        if not _are_integers(shape):
             raise TypeError(
                 f"Reshape takes a tuple of integers, without the batch; got {shape!r}. "
                 "For named sizes, call .reshape on the symbol."
@@ -43,8 +47,111 @@ class Reshape(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.reshape(x, self.shape)
 
+    def memory_layout(self) -> Layout:
+        return "any"
 
-class Concatenate(Layer):
+
+class Permute(Layer):
+    """Reorders the axes. As in torch, `dims` lists them all, the batch included.
+
+    Example:
+        >>> L.Permute((0, 2, 3, 1))(rv.Input("batch 3 h w")).shape
+        (batch, h, w, 3)
+    """
+
+    def __init__(self, dims: Sequence[int], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        if not _are_integers(dims):
+            raise TypeError(f"Permute takes a tuple of axes, such as (0, 2, 1); got {dims!r}")
+        self.dims = tuple(dims)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.permute(x, self.dims)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class Rearrange(Layer):
+    """Splits, reorders and merges axes, as an einops pattern says.
+
+    A name that the input already has for one axis cannot be given to another.
+
+    Args:
+        pattern: Names, `(groups of names)`, `1` and `...`, on each side of `->`.
+        sizes: The sizes of all but one name in each group on the left, and any others to check.
+
+    Example:
+        >>> patches = L.Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=4, q=4)
+        >>> patches(rv.Input("batch 3 32 32")).shape
+        (batch, 64, 48)
+    """
+
+    def __init__(self, pattern: str, /, *, name: str | None = None, **sizes: int) -> None:
+        super().__init__(name=name)
+        if not _are_integers([*sizes.values()]):
+            raise TypeError(
+                f"Rearrange takes integers, not {sizes}; for named sizes, use F.rearrange"
+            )
+        parse(pattern, tuple(sizes))
+        self.pattern, self.sizes = pattern, sizes
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rearrange(x, self.pattern, **self.sizes)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class Squeeze(Layer):
+    """Removes one axis of size 1, or several. Unlike in torch, any other size is an error.
+
+    Example:
+        >>> L.Squeeze(-1)(rv.Input("batch 1")).shape
+        (batch,)
+    """
+
+    def __init__(self, dim: int | Sequence[int], *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        if type(dim) is not int and not _are_integers(dim):
+            raise TypeError(f"Squeeze takes the axis to remove, or a tuple of them; got {dim!r}")
+        self.dim = dim
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.squeeze(x, self.dim)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class Split(Layer):
+    """Cuts `dim` into a tuple of parts: that many equal ones, or of the sizes listed.
+
+    Example:
+        >>> [part.shape for part in L.Split(2, -1)(rv.Input("batch 6"))]
+        [(batch, 3), (batch, 3)]
+    """
+
+    def __init__(self, parts: int | Sequence[int], dim: int, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        if type(parts) is not int and not _are_integers(parts):
+            raise TypeError(f"Split takes a number of parts, or their sizes; got {parts!r}")
+        self.parts, self.dim = parts, dim
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return F.split(x, self.parts, self.dim)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+class _Join(Layer):
+    def __init__(self, dim: int, *, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self.dim = dim
+
+
+class Concatenate(_Join):
     """Joins a list of tensors along `dim`. Every other axis must agree.
 
     Example:
@@ -52,12 +159,27 @@ class Concatenate(Layer):
         (batch, n+3)
     """
 
-    def __init__(self, dim: int, *, name: str | None = None) -> None:
-        super().__init__(name=name)
-        self.dim = dim
-
     def forward(self, tensors: Sequence[Tensor]) -> Tensor:
         return F.concatenate(tensors, self.dim)
 
     def memory_layout(self) -> Layout:
         return "any"
+
+
+class Stack(_Join):
+    """Joins a list of tensors of one shape along a new axis.
+
+    Example:
+        >>> L.Stack(1)([rv.Input("batch 3"), rv.Input("batch 3")]).shape
+        (batch, 2, 3)
+    """
+
+    def forward(self, tensors: Sequence[Tensor]) -> Tensor:
+        return F.stack(tensors, self.dim)
+
+    def memory_layout(self) -> Layout:
+        return "any"
+
+
+def _are_integers(values: object) -> bool:
+    return isinstance(values, tuple | list) and all(type(value) is int for value in values)

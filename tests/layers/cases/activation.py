@@ -17,4 +17,11 @@ CASES = [
         lambda m, x: x.exp() / x.exp().sum(1, keepdim=True),
         "b 1 t",
     ),
+    Case(L.PReLU, "b d", lambda m, x: torch.where(x > 0, x, m.weight * x), "b d: int64"),
+    Case(
+        lambda: L.PReLU(channels="last"),
+        "b t 3",
+        lambda m, x: torch.where(x > 0, x, m.weight * x),
+        "b t 4",
+    ),
 ]

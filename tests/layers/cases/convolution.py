@@ -1,3 +1,4 @@
+import torch
 from torch.nn import functional as T
 
 from ranvier import layers as L
@@ -12,6 +13,12 @@ def pad_same(x, kernel, stride, value=0.0):
         total = max((-(-size // stride) - 1) * stride + kernel - size, 0)
         pads += [total // 2, total - total // 2]
     return T.pad(x, pads, value=value)
+
+
+def depthwise(x, weight, stride=1):
+    """One channel at a time."""
+    pairs = zip(x.split(1, 1), weight.chunk(x.shape[1]), strict=True)
+    return torch.cat([T.conv2d(channel, kernels, stride=stride) for channel, kernels in pairs], 1)
 
 
 CASES = [
@@ -33,5 +40,35 @@ CASES = [
         "b 1 d h w",
         lambda m, x: T.conv3d(T.pad(x, (1, 1, 2, 1)), m.weight, stride=(1, 2, 3)),
         "b 1 h w",
+    ),
+    Case(
+        lambda: L.ConvTranspose(4, 3, stride=2, padding=1, output_padding=1, groups=2),
+        "b 2 h w",
+        lambda m, x: T.conv_transpose2d(x, m.weight, m.bias, 2, 1, 1, 2),
+        "b 4 h w",
+    ),
+    Case(
+        lambda: L.ConvTranspose(2, 3, stride=2, padding="same", channels="last", bias=False),
+        "b d h 2 3",
+        lambda m, x: T.conv_transpose3d(x.movedim(-1, 1), m.weight, stride=2)[
+            ..., :-1, :-1, :-1
+        ].movedim(1, -1),
+        "b d h w 2",
+    ),
+    Case(
+        lambda: L.DepthwiseConv(3, multiplier=2, padding="same", activation="relu"),
+        "b 3 h w",
+        lambda m, x: depthwise(pad_same(x, 3, 1), m.weight).add(m.bias[:, None, None]).relu(),
+        "b 6 h w",
+    ),
+    Case(
+        lambda: L.SeparableConv(4, 3, stride=2, padding="same", activation="tanh"),
+        "b 3 h w",
+        lambda m, x: T.conv2d(
+            depthwise(pad_same(x, 3, 2), m.depthwise.weight, 2),
+            m.pointwise.weight,
+            m.pointwise.bias,
+        ).tanh(),
+        "b 4 h w",
     ),
 ]

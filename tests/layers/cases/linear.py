@@ -1,5 +1,6 @@
 import torch
 
+import ranvier as rv
 from ranvier import layers as L
 
 from . import Case
@@ -18,5 +19,25 @@ CASES = [
         "b t 4",
         lambda m, x: x @ m.module.weight.T + m.module.bias,
         "b t 3",
+    ),
+    Case(
+        lambda: L.Bilinear(2, activation="tanh"),
+        ("b t 3", "b t 4"),
+        lambda m, x, y: (torch.einsum("bti,oij,btj->bto", x, m.weight, y) + m.bias).tanh(),
+        ("b t 3", "b 1 4"),
+    ),
+    Case(L.Bias, "b t 3", lambda m, x: x + m.bias, "b t 1"),
+    Case(lambda: L.Bias(dim=1), "b 3 h w", lambda m, x: x + m.bias[:, None, None], "b 4 h w"),
+    Case(
+        lambda: L.Parameter((2, 3)),
+        "b t: int64",
+        lambda m, x: torch.stack([m.weight] * len(x)),
+        ("",),
+    ),
+    Case(
+        lambda: L.TiedHead(rv.build(L.Embedding(5, 4), "b: int64"), bias=True),
+        "b t 4",
+        lambda m, x: x @ m.weight.T + m.bias,
+        "b t 5",
     ),
 ]

@@ -1,0 +1,74 @@
+"""ResNet for images of any size, and the published weights of `microsoft/resnet-50`.
+
+Run `python -m examples.resnet` for a summary. `pretrained` needs `huggingface_hub`.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+import ranvier as rv
+from ranvier import layers as L
+
+
+def unit(filters: int, size: int, stride: int = 1, activation: str | None = "relu") -> L.Chain:
+    conv = L.Conv(
+        filters, size, stride=stride, padding=size // 2, bias=False, weight_init="he_normal"
+    )
+    return L.Chain(conv, L.BatchNorm(), L.Activation(activation))
+
+
+def resnet(
+    depths: Sequence[int] = (3, 4, 6, 3),
+    bottleneck: bool = True,
+    classes: int = 1000,
+    **options: Any,
+) -> rv.Model:
+    """ResNet-50 by default; ResNet-18 is `resnet((2, 2, 2, 2), bottleneck=False)`."""
+    image = rv.Input("batch 3 height width", name="image")
+    x = L.Chain(unit(64, 7, 2), L.MaxPool(3, stride=2, padding=1), name="stem")(image)
+    for stage, depth in enumerate(depths):
+        width = 64 * 2**stage
+        for block in range(depth):
+            stride = 2 if stage > 0 and block == 0 else 1
+            if bottleneck:
+                out, body = 4 * width, [unit(width, 1), unit(width, 3, stride)]
+            else:
+                out, body = width, [unit(width, 3, stride)]
+            body.append(unit(out, 1 if bottleneck else 3, activation=None))
+            shortcut = None if x.shape[1] == out else unit(out, 1, stride, None)
+            x = L.Residual(
+                *body, shortcut=shortcut, activation="relu", name=f"block_{stage}_{block}"
+            )(x)
+    return rv.Model(image, L.Dense(classes, name="head")(L.GlobalAvgPool()(x)), **options)
+
+
+RENAMES = {
+    r"resnet\.embedder\.embedder": "stem.0",
+    r"resnet\.encoder\.stages\.(\d+)\.layers\.(\d+)(\.layer)?": r"block_\1_\2",
+    r"classifier\.1": "head",
+    "convolution": "0",
+    "normalization": "1",
+}
+
+
+def from_transformers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    for old, new in RENAMES.items():
+        weights = {re.sub(old, new, key): tensor for key, tensor in weights.items()}
+    return dict(weights)
+
+
+def pretrained() -> rv.Model:
+    """ResNet-50 trained on ImageNet, in eval mode. It expects ImageNet's normalization."""
+    from huggingface_hub import hf_hub_download
+
+    model = resnet(device="meta")
+    path = hf_hub_download("microsoft/resnet-50", "model.safetensors")
+    rv.load_weights(model, path, convert=from_transformers)
+    return model.eval()
+
+
+if __name__ == "__main__":
+    print(rv.summary(resnet(device="meta"), "batch 3 224 224"))

@@ -1,0 +1,129 @@
+"""Pooling to a given size, whatever the input's: adaptive, or global for a single value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as nn_functional
+
+from .operation import operation
+from .options import Channels, channel_axis, require_floating
+from .pooling import norm_order, powers, root
+from .windows import (
+    PerAxis,
+    from_first,
+    map_shape,
+    per_axis,
+    require_content,
+    spatial_axes,
+    to_first,
+)
+
+_MAX = (
+    nn_functional.adaptive_max_pool1d,
+    nn_functional.adaptive_max_pool2d,
+    nn_functional.adaptive_max_pool3d,
+)
+_AVERAGE: tuple[Any, ...] = (
+    nn_functional.adaptive_avg_pool1d,
+    nn_functional.adaptive_avg_pool2d,
+    nn_functional.adaptive_avg_pool3d,
+)
+
+
+def adaptive_pool_shape(
+    x: Any, output_size: PerAxis, *, p: float = 2, channels: Channels = "first"
+) -> tuple[Any, ...]:
+    axes = spatial_axes(x, channels)
+    norm_order(p)
+    require_floating(x)
+    require_content(x, axes)
+    sizes = per_axis("output_size", output_size, len(axes))
+    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
+
+
+@operation(adaptive_pool_shape)
+def adaptive_max_pool(x: Tensor, output_size: PerAxis, *, channels: Channels = "first") -> Tensor:
+    """The largest value in each of `output_size` windows that cover each spatial axis.
+
+    Example:
+        >>> F.adaptive_max_pool(torch.tensor([[[1.0, 2, 3]]]), 2)
+        tensor([[[2., 3.]]])
+    """
+    sizes = per_axis("output_size", output_size, x.ndim - 2)
+    return from_first(_MAX[x.ndim - 3](to_first(x, channels), sizes), channels)
+
+
+@operation(adaptive_pool_shape)
+def adaptive_avg_pool(x: Tensor, output_size: PerAxis, *, channels: Channels = "first") -> Tensor:
+    """The mean of each of `output_size` windows that cover each spatial axis.
+
+    Example:
+        >>> F.adaptive_avg_pool(torch.tensor([[[1.0, 2, 3]]]), 2)
+        tensor([[[1.5000, 2.5000]]])
+    """
+    sizes = per_axis("output_size", output_size, x.ndim - 2)
+    return from_first(_AVERAGE[x.ndim - 3](to_first(x, channels), sizes), channels)
+
+
+@operation(adaptive_pool_shape)
+def adaptive_lp_pool(
+    x: Tensor, output_size: PerAxis, *, p: float = 2, channels: Channels = "first"
+) -> Tensor:
+    """The `p`-norm of each of `output_size` windows that cover each spatial axis.
+
+    Example:
+        >>> F.adaptive_lp_pool(torch.tensor([[[3.0, 4, 0]]]), 2)
+        tensor([[[5., 4.]]])
+    """
+    terms = powers(to_first(x, channels), p)
+    sums = adaptive_avg_pool(terms, output_size)
+    for axis in range(2, x.ndim):
+        size, count = terms.shape[axis], sums.shape[axis]
+        starts = torch.arange(count, device=x.device) * size
+        widths = (starts + size + count - 1) // count - starts // count  # they can differ by one
+        sums = sums * widths.view(-1, *[1] * (x.ndim - 1 - axis))
+    return from_first(root(sums, p).to(x.dtype), channels)
+
+
+def global_pool_shape(x: Any, *, keepdim: bool = False, **options: Any) -> tuple[Any, ...]:
+    shape = adaptive_pool_shape(x, 1, **options)
+    return shape if keepdim else (shape[0], shape[channel_axis(options.get("channels", "first"))])
+
+
+@operation(global_pool_shape)
+def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "first") -> Tensor:
+    """The mean over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
+
+    Example:
+        >>> F.global_avg_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
+        tensor([[2., 4.]])
+    """
+    return x.mean(list(spatial_axes(x, channels)), keepdim)
+
+
+@operation(global_pool_shape)
+def global_max_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "first") -> Tensor:
+    """The maximum over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
+
+    Example:
+        >>> F.global_max_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
+        tensor([[3., 4.]])
+    """
+    y = adaptive_max_pool(x, 1, channels=channels)  # its gradient is much quicker than `amax`'s
+    return y if keepdim else y.flatten(1)
+
+
+@operation(global_pool_shape)
+def global_lp_pool(
+    x: Tensor, *, p: float = 2, keepdim: bool = False, channels: Channels = "first"
+) -> Tensor:
+    """The `p`-norm over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
+
+    Example:
+        >>> F.global_lp_pool(torch.tensor([[[3.0, -4]]]))
+        tensor([[5.]])
+    """
+    return root(powers(x, p).sum(list(spatial_axes(x, channels)), keepdim), p).to(x.dtype)
