@@ -6,13 +6,29 @@ from pathlib import Path
 
 import torch
 
-from .harness import measure
+from .harness import Comparison, Cost, Work, measure
 
 SUITES = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
 
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.4g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def report(row: Comparison | Cost, seconds: float, synchronize: Work) -> tuple[list[str], bool]:
+    """A row's cells, and whether it misses its target."""
+    if isinstance(row, Cost):
+        ours, theirs = row.take()
+        cells = [f"{ours:.3g} {row.unit}", f"{theirs:.3g} {row.unit}", f"{ours / theirs:.2f} of it"]
+        if row.limit is None:
+            return [*cells, ""], False
+        return [*cells, f"{row.limit:g} of it"], ours > row.limit * theirs
+    result = measure(row, seconds=seconds, synchronize=synchronize)
+    ratio = f"{result.speedup:.2f}x ({result.low:.2f} to {result.high:.2f})"
+    cells = [duration(result.ours), duration(result.theirs), ratio]
+    if row.target is None:
+        return [*cells, ""], False
+    return [*cells, f"{row.target:.3g}x"], result.speedup < row.target
 
 
 def main() -> int:
@@ -27,7 +43,7 @@ def main() -> int:
     synchronize = torch.get_device_module(options.device).synchronize
 
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
-    print("| Work | Peer | Ranvier | Peer's time | Speed-up (quartiles) | Target |")
+    print("| Work | Against | Ranvier | Peer | Ratio (quartiles) | Target |")
     print("|---|---|---|---|---|---|")
     missed = 0
     for suite in options.suites or SUITES:
@@ -35,15 +51,10 @@ def main() -> int:
         for row in module.comparisons(options.device):
             if options.match not in row.work:
                 continue
-            result = measure(row, seconds=options.seconds, synchronize=synchronize)
-            short = row.target is not None and result.speedup < row.target
+            cells, short = report(row, options.seconds, synchronize)
             missed += short
-            target = "" if row.target is None else f"{row.target:.3g}x{', missed' * short}"
-            print(
-                f"| {row.work} | {row.peer} | {duration(result.ours)} | {duration(result.theirs)} "
-                f"| {result.speedup:.2f}x ({result.low:.2f} to {result.high:.2f}) | {target} |",
-                flush=True,
-            )
+            line = " | ".join([row.work, row.peer, *cells]) + ", **missed**" * short
+            print(f"| {line} |", flush=True)
     return 1 if missed else 0
 
 

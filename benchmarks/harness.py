@@ -20,6 +20,17 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Something other than speed, of which less is better. `take` gives ours, then the peer's."""
+
+    work: str
+    peer: str
+    take: Callable[[], tuple[float, float]]
+    unit: str
+    limit: float | None = None  # the most that ours may be, as a multiple of the peer's
+
+
+@dataclass(frozen=True)
 class Result:
     """Median seconds per call, and the quartiles of the round-by-round speed-up."""
 

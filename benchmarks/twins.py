@@ -28,7 +28,7 @@ def _conv_norm(inputs: int, filters: int, kernel: int, stride: int = 1) -> list[
     return [convolution, nn.BatchNorm2d(filters)]
 
 
-class _Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, stride: int) -> None:
         super().__init__()
         relu = nn.ReLU(inplace=True)
@@ -57,9 +57,62 @@ def resnet(
         width = 64 * 2**stage
         outputs = 4 * width if bottleneck else width
         for index in range(depth):
-            layers.append(_Block(inputs, width, outputs, 2 if stage and not index else 1))
+            layers.append(ResidualBlock(inputs, width, outputs, 2 if stage and not index else 1))
             inputs = outputs
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
+
+
+class GPT(nn.Module):
+    """A decoder of torch's own blocks or, if `tuned`, of blocks written by hand around SDPA."""
+
+    def __init__(
+        self, vocabulary: int, length: int, width: int, depth: int, heads: int, *, tuned: bool
+    ) -> None:
+        super().__init__()
+        self.words, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        block = _TunedBlock if tuned else nn.TransformerEncoderLayer
+        self.blocks = nn.ModuleList(
+            block(width, heads, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(depth)
+        )
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        self.register_buffer("mask", mask, persistent=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.words(tokens) + self.positions.weight
+        for block in self.blocks:
+            x = block(x, self.mask, is_causal=True)
+        return self.head(self.norm(x))
+
+
+class _TunedBlock(nn.TransformerEncoderLayer):
+    """The same weights, without the layer's checks and its time-first copies."""
+
+    def forward(self, x: Tensor, *_: object, **__: object) -> Tensor:
+        attention = self.self_attn
+        joined = nn.functional.linear(
+            self.norm1(x), attention.in_proj_weight, attention.in_proj_bias
+        )
+        parts = (part.unflatten(2, (attention.num_heads, -1)) for part in joined.chunk(3, 2))
+        mixed = nn.functional.scaled_dot_product_attention(
+            *(part.transpose(1, 2) for part in parts), is_causal=True
+        )
+        x = x + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+        return x + self.linear2(nn.functional.gelu(self.linear1(self.norm2(x))))
+
+
+class Recurrent(nn.Module):
+    """A two-layer LSTM language model."""
+
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocabulary, width)
+        self.lstm = nn.LSTM(width, width, num_layers=2, batch_first=True)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.words(tokens))[0])
 
 
 @torch.no_grad()

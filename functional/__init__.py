@@ -12,6 +12,7 @@ from .activations import (
     log_sigmoid,
     log_softmax,
     mish,
+    prelu,
     relu,
     relu6,
     selu,
@@ -22,7 +23,16 @@ from .activations import (
     softsign,
     tanh,
 )
+from .adaptive_pooling import (
+    adaptive_avg_pool,
+    adaptive_lp_pool,
+    adaptive_max_pool,
+    global_avg_pool,
+    global_lp_pool,
+    global_max_pool,
+)
 from .attention import attention
+from .cells import conv_lstm_cell, gru_cell, lstm_cell, rnn_cell
 from .combining import add, cond, multiply, residual, subtract
 from .containers import (
     Structure,
@@ -34,9 +44,9 @@ from .containers import (
     deep_reduce,
     deep_unflatten,
 )
-from .convolution import conv
+from .convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from .ctc_loss import ctc
-from .dropout import dropout
+from .dropout import alpha_dropout, drop_path, dropout, feature_alpha_dropout, spatial_dropout
 from .filling import (
     empty,
     empty_like,
@@ -97,17 +107,24 @@ from .numerics import (
     xlogy,
 )
 from .operation import operation
-from .pooling import avg_pool, global_avg_pool, max_pool
+from .pooling import avg_pool, blur_pool, lp_pool, max_pool
 from .positions import learned_positions, rotary, sinusoidal_positions, sinusoids
 from .ranges import arange, linspace, meshgrid
-from .reshaping import concatenate, flatten, reshape
+from .rearranging import rearrange
+from .recurrent import conv_lstm, gru, lstm, rnn
+from .reshaping import concatenate, flatten, permute, reshape, split, squeeze, stack
+from .resizing import pad, resize
 from .tree_checks import assert_trees_close, assert_trees_equal_shapes
 
 __all__ = [
     "Structure",
     "accuracy",
+    "adaptive_avg_pool",
+    "adaptive_lp_pool",
+    "adaptive_max_pool",
     "add",
     "add_bias",
+    "alpha_dropout",
     "arange",
     "as_contiguous",
     "as_function",
@@ -119,11 +136,15 @@ __all__ = [
     "batch_norm",
     "bilinear",
     "binary_cross_entropy",
+    "blur_pool",
     "categorical_hinge",
     "celu",
     "concatenate",
     "cond",
     "conv",
+    "conv_lstm",
+    "conv_lstm_cell",
+    "conv_transpose",
     "copy",
     "cosine_similarity_loss",
     "create_ones_like_cotangent",
@@ -137,8 +158,10 @@ __all__ = [
     "deep_reduce",
     "deep_unflatten",
     "dense",
+    "depthwise_conv",
     "diag",
     "diagflat",
+    "drop_path",
     "dropout",
     "elu",
     "embedding",
@@ -150,6 +173,7 @@ __all__ = [
     "eye",
     "false_negatives",
     "false_positives",
+    "feature_alpha_dropout",
     "flatten",
     "from_data",
     "full",
@@ -157,8 +181,12 @@ __all__ = [
     "fulls_like",
     "gelu",
     "global_avg_pool",
+    "global_lp_pool",
+    "global_max_pool",
     "grad",
     "group_norm",
+    "gru",
+    "gru_cell",
     "hard_sigmoid",
     "hard_silu",
     "hard_tanh",
@@ -180,6 +208,9 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "lp_pool",
+    "lstm",
+    "lstm_cell",
     "margin_ranking",
     "max_pool",
     "mean_absolute_error",
@@ -192,8 +223,12 @@ __all__ = [
     "ones",
     "ones_like",
     "operation",
+    "pad",
+    "permute",
     "poisson",
     "precision",
+    "prelu",
+    "rearrange",
     "recall",
     "reciprocal",
     "relu",
@@ -201,11 +236,15 @@ __all__ = [
     "required_bytes",
     "reshape",
     "residual",
+    "resize",
     "rms_norm",
+    "rnn",
+    "rnn_cell",
     "rotary",
     "select_gradients_by_argnums",
     "selu",
     "sensitivity",
+    "separable_conv",
     "sigmoid",
     "silu",
     "sinusoidal_positions",
@@ -214,7 +253,11 @@ __all__ = [
     "softmax",
     "softplus",
     "softsign",
+    "spatial_dropout",
     "specificity",
+    "split",
+    "squeeze",
+    "stack",
     "subtract",
     "tanh",
     "to_predicate",

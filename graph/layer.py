@@ -20,6 +20,9 @@ from .weight import Weight
 
 Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
 
+# What a class says about its own forward, which a subclass with another forward does not inherit.
+PROMISES = ("output_shape", "memory_layout", "_in_sequence", "_after", "_within_plan")
+
 
 class _Tracing(threading.local):
     # While foreign code runs on fake tensors, this takes over the layers that it calls.
@@ -80,11 +83,8 @@ class Layer(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls):
-            # What a base class promised about its own forward says nothing about this one.
-            cls.output_shape = vars(cls).get("output_shape")
-            type.__setattr__(
-                cls, "memory_layout", vars(cls).get("memory_layout", Layer.memory_layout)
-            )
+            for name in set(PROMISES) - set(vars(cls)):
+                setattr(cls, name, getattr(Layer, name, None))
         if "__call__" not in vars(cls):
             type.__setattr__(cls, "__call__", with_own_code(cls.__call__, cls.__name__))
 

@@ -21,7 +21,7 @@ from .allocation import allocate
 from .entry import Entry, default_value, inputs_in
 from .graph import Flattener
 from .inputs import Input
-from .layer import Layer
+from .layer import PROMISES, Layer
 from .plan import Plan
 from .recording import record
 from .steps import FIRST_VALUE, Step, fill, run
@@ -64,7 +64,7 @@ class Model(Layer):
             "__module__": cls.__module__,
             "__qualname__": cls.__qualname__,
             "forward": with_own_code(cls.forward, "forward"),
-            "output_shape": cls.output_shape,
+            **{name: getattr(cls, name, None) for name in PROMISES},
         }
         return super().__new__(type(cls.__name__, (cls,), members))
 
@@ -145,9 +145,10 @@ class Model(Layer):
 
         return deep_new(self._graph.outputs, spec_of)
 
-    def plan_within(self) -> Callable[..., Any]:
-        """How another model's plan calls this one: with feature maps in any layout, in and out."""
-        return partial(self._run_within, Plan(self, self._graph, nested=True).steps)
+    def _within_plan(self, takes_loose: bool) -> tuple[Callable[..., Any], bool]:
+        """How another model's plan calls this one, and whether its outputs may be channels-last."""
+        plan = Plan(self, takes_loose=takes_loose, may_give_loose=True)
+        return partial(self._run_within, plan.steps), plan.gives_loose
 
     def _run_within(self, steps: Sequence[Step], /, *args: Any, **kwargs: Any) -> Any:
         values = self._enter(self._entry.gather(args, kwargs))
@@ -202,7 +203,7 @@ class Model(Layer):
         if plan is None or not plan.is_current(self):
             if any(parameter.is_meta for parameter in self.parameters()):
                 return None  # each layer refuses real data if its own weights are missing
-            plan = self._plan = Plan(self, self._graph)
+            plan = self._plan = Plan(self)
         return plan if plan.is_unobserved() else None
 
     def _weight(self) -> Tensor | None:
