@@ -3,14 +3,14 @@
 Run `python -m examples.resnet` for a summary. `pretrained` needs `huggingface_hub`.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 import ranvier as rv
 from ranvier import layers as L
+
+from .published import load, renamed
 
 
 def unit(filters: int, size: int, stride: int = 1, activation: str | None = "relu") -> L.Chain:
@@ -54,20 +54,9 @@ RENAMES = {
 }
 
 
-def from_transformers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    for old, new in RENAMES.items():
-        weights = {re.sub(old, new, key): tensor for key, tensor in weights.items()}
-    return dict(weights)
-
-
 def pretrained() -> rv.Model:
     """ResNet-50 trained on ImageNet, in eval mode. It expects ImageNet's normalization."""
-    from huggingface_hub import hf_hub_download
-
-    model = resnet(device="meta")
-    path = hf_hub_download("microsoft/resnet-50", "model.safetensors")
-    rv.load_weights(model, path, convert=from_transformers)
-    return model.eval()
+    return load(resnet(device="meta"), "microsoft/resnet-50", partial(renamed, renames=RENAMES))
 
 
 if __name__ == "__main__":

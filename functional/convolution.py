@@ -85,6 +85,10 @@ def conv(
         x.ndim - 2, [int(size) for size in weight.shape[2:]], stride, padding, dilation
     )
     pads = window.pads(x.shape[2:])
+    if _breaks_onednn(weight, window):
+        picks = [slice(None, None, step) for step in window.stride]
+        y = _KERNELS[x.ndim - 3](pad_spatial(x, pads)[..., *picks], weight, bias, groups=groups)
+        return from_first(y, channels)
     even = [min(pair) for pair in pads]
     if any(before != after for before, after in pads):
         x = pad_spatial(x, tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)]))
@@ -195,6 +199,8 @@ def conv_transpose(
         spared.append(min(max(before - after, 0), max(step, gap) - 1))
         even.append(min(before, after + spared[-1]))
         left.append((even[-1] - before, even[-1] - spared[-1] - after))
+    if _breaks_onednn(weight, window):
+        x = x.clone(memory_format=torch.contiguous_format)
     kernel = _TRANSPOSED[x.ndim - 3]
     y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
     if any(pair != (0, 0) for pair in left):
@@ -246,3 +252,17 @@ def require_channels(x: Any, count: int, rank: int, channels: Channels) -> None:
             blame=[(x, axis)],
         )
     require_floating(x)
+
+
+def _breaks_onednn(weight: Tensor, window: Window) -> bool:
+    """Whether the weight's gradient would corrupt memory, were the input channels-last.
+
+    That is so for a strided kernel of one element over fewer channels than a vector register
+    holds: https://github.com/uxlfoundation/oneDNN/issues/6035.
+    """
+    return (
+        max(window.kernel) == 1
+        and max(window.stride) > 1
+        and weight.shape[1] < 16
+        and weight.is_cpu
+    )

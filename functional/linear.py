@@ -53,7 +53,7 @@ def bilinear_shape(left: Any, right: Any, weight: Any, bias: Any = None) -> tupl
         dense_shape(x, Spec((units, features), weight.dtype), bias)
     if left.ndim != right.ndim or not all(map(agree, left.shape[:-1], right.shape[:-1])):
         raise ShapeError(
-            f"the leading axes of {format_shape(left.shape)} and {format_shape(right.shape)} differ",
+            f"the leading axes differ: {format_shape(left.shape)} and {format_shape(right.shape)}",
             hint="nothing broadcasts here; use .expand",
         )
     return (*left.shape[:-1], units)

@@ -68,7 +68,7 @@ class _Group(Layer):
 
     def _in_turn(self, *args: Any, **kwargs: Any) -> Any:
         if not self._order:
-            return args[0] if len(args) == 1 else args
+            return _identity(*args, **kwargs)
         x = self[0](*args, **kwargs)
         for position in range(1, len(self._order)):
             x = self[position](x)
@@ -186,6 +186,10 @@ def shared_layout(modules: Iterable[nn.Module]) -> Layout:
     if "contiguous" in layouts:
         return "contiguous"
     return "channels_last" if "channels_last" in layouts else "any"
+
+
+def _identity(*args: Any) -> Any:
+    return args[0] if len(args) == 1 else args
 
 
 def _as_layer(item: Any, what: str) -> Layer:

@@ -173,7 +173,7 @@ class DepthwiseConv(Conv):
         self, kernel_size: PerAxis, *, multiplier: int = 1, **options: Unpack[_Options]
     ) -> None:
         self.multiplier = positive("multiplier", multiplier)
-        super().__init__(multiplier, kernel_size, **options)
+        super().__init__(multiplier, kernel_size, groups=1, **options)  # until the input is seen
 
     def declare(self, x: Any) -> None:
         self.groups = depthwise_groups(x, self.channels)

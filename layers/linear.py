@@ -175,6 +175,9 @@ class TiedHead(Layer):
                 f"TiedHead takes the Embedding layer itself, not a {type(embedding).__name__}"
             )
         self.weight = embedding.weight
+        if isinstance(embedding, Embedding):  # whichever of the two is built first draws the table
+            self._weights["weight"] = embedding._weights["weight"]
+            self._unallocated |= embedding._unallocated
         vocabulary, features = self.weight.shape
         self.bias = Weight([vocabulary], bias_init, fans=(features, vocabulary)) if bias else None
 

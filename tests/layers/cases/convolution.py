@@ -22,6 +22,12 @@ def depthwise(x, weight, stride=1):
 
 
 CASES = [
+    Case(
+        lambda: L.Conv(4, 1, stride=(2, 3), padding=1),
+        "b 2 h w",
+        lambda m, x: T.conv2d(x, m.weight, m.bias, (2, 3), 1),
+        "b 3 h w",
+    ),
     Case(lambda: L.Conv(4, 3), "b 2 h w", lambda m, x: T.conv2d(x, m.weight, m.bias), "b 3 h w"),
     Case(
         lambda: L.Conv(4, 3, stride=2, padding="same", groups=2, activation="relu"),

@@ -1,6 +1,5 @@
 import torch
 
-import ranvier as rv
 from ranvier import layers as L
 
 from . import Case
@@ -35,7 +34,7 @@ CASES = [
         ("",),
     ),
     Case(
-        lambda: L.TiedHead(rv.build(L.Embedding(5, 4), "b: int64"), bias=True),
+        lambda: L.TiedHead(L.Embedding(5, 4), bias=True),
         "b t 4",
         lambda m, x: x @ m.weight.T + m.bias,
         "b t 5",
