@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from . import summary_command
 from .debug.watcher import watch
 from .debug.watcher.findings import RULES
 from .debug.watcher.script import run_watched
@@ -20,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ranvier", description="Find shape mistakes in PyTorch.")
     commands = parser.add_subparsers(title="commands", required=True, metavar="command")
     _declare_debug(commands.add_parser("debug", help="run a program and report its shape mistakes"))
+    summary_command.add_to(commands)
     options = parser.parse_args(argv)
     status: int = options.run(options)
     return status

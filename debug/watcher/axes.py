@@ -8,14 +8,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
 
-
 from .findings import Place
 
 Shape = tuple[int, ...]
 
 # A state that is carried from step to step would otherwise remember every step.
 _LONGEST_HISTORY = 16
-_BATCH_NAMES = frozenset({"b", "bs", "bsz", "batch", "batch_size", "batchsize", "n_batch"})
+_BATCH_NAMES = frozenset({"bs", "bsz", "batch", "batch_size", "batchsize", "n_batch"})
 _clock = itertools.count()
 
 
@@ -49,6 +48,9 @@ class Event:
     before: Shape | None
     after: Shape
     time: int = field(default_factory=_clock.__next__)
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.place}"
 
 
 @dataclass(slots=True, eq=False)
@@ -109,12 +111,12 @@ class Axis:
         """Whether this is one of `axes`, or was merged into one."""
         return any(self.same(axis) or self.among(axis.parts) for axis in axes)
 
-    def call(self, name: str) -> None:
+    def call(self, name: str, position: int) -> None:
         """Take a name from an assertion, an annotation or a model's input. The first one stays."""
         root = self.root
         if root.name is None:
             root.name = name
-            root.batch |= means_batch(name)
+            root.batch |= means_batch(name, position)
 
     def twin(self) -> Axis:
         """The same axis, to stand a second time in one tensor."""
@@ -139,8 +141,9 @@ class Axis:
 Axes = tuple[Axis, ...]
 
 
-def means_batch(name: str) -> bool:
-    return name.lower() in _BATCH_NAMES
+def means_batch(name: str, position: int) -> bool:
+    # Further in, a small b is as likely to be the letter after a.
+    return name.lower() in _BATCH_NAMES or name == "B" or (name, position) == ("b", 0)
 
 
 def fresh(shape: Iterable[int], event: Event, role: Role = Role.DATA) -> Axes:

@@ -57,7 +57,7 @@ def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = 
     A mistake that raises nothing is printed to standard error. Both are kept in `findings`.
 
     Args:
-        ignore: Rules to silence everywhere. The comment `# ranvier: ignore[rule]` silences one line.
+        ignore: Rules to silence everywhere. For one line, write `# ranvier: ignore[rule]`.
         nan: Also name the first operation that makes a NaN, forward or backward. This reads every
             result, so it is slow.
         quiet: Print nothing.

@@ -79,13 +79,12 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
         if is_joined(each) and wanted % axis.size == 0:
             count = each.size // each.source.size if each.source else each.size
             if count * axis.size == wanted or each.source is None or each is x.axes[0]:
-                where = f"{each.born.op} at {each.born.place}"
+                where = f"{each.born}"
                 hint = f"{where} joined along axis {x.axes.index(each)}; use cat with dim={dim}"
                 return Diagnosis(fact, hint, [each])
-    if wanted == 1 and dim != -1:
-        if not any(each.size == 1 for each in others[1:]):
-            hint = f"if {x} lacks a channel axis, use unsqueeze(1); else set {option}={axis.size}"
-            return Diagnosis(fact, hint, [axis], [x.shaped])
+    if wanted == 1 and dim != -1 and 1 not in x.shape[1:]:
+        hint = f"if {x} lacks a channel axis, use unsqueeze(1); else set {option}={axis.size}"
+        return Diagnosis(fact, hint, [axis], [x.shaped])
     for at in reversed(range(len(x.axes))):
         if x.axes[at].size == wanted and (at > 0 or not axis.is_feature) and not axis.parts:
             order = [i for i in range(len(x.axes)) if i != at]
@@ -112,7 +111,7 @@ def changed_batch(event: Event) -> str:
     """The hint for a reshape that moved values between samples."""
     before, after = event.before or (), event.after
     return (
-        f"{event.op} at {event.place} made a batch of {after[0]}, but the batch is {before[0]} "
+        f"{event} made a batch of {after[0]}, but the batch is {before[0]} "
         "here: keep it, with flatten(1) or x.size(0)"
     )
 
@@ -170,8 +169,8 @@ def broadcast_hint(first: Record, second: Record) -> str | None:
     if wanted or len(small.axes) == len(large.axes):
         return None
     source = small.source
-    if source.before == large.shape and source.after == small.shape:
-        return f"pass keepdim=True to {source.op} at {source.place}"
+    if small.is_reduction and source.before == large.shape:
+        return f"pass keepdim=True to {source}"
     squeezed = format_shape(size for size in small.shape if size > 1)
     return (
         "broadcasting starts from the last axis: unsqueeze, "
@@ -194,9 +193,9 @@ def _joining(step: Step) -> Diagnosis | None:
             diagnosis = mismatch(first, other, ours, theirs)
             if step.op == "stack":
                 return diagnosis._replace(hint="pad or crop every tensor to one shape, or use cat")
-            if len(differing) == 1 and not (rounded(ours) or rounded(theirs)):
-                if ours.is_feature or not (ours.source or theirs.source):
-                    return diagnosis._replace(hint=f"to join along that axis, pass dim={wrong[0]}")
+            resized = (ours.source or theirs.source) and not ours.is_feature
+            if len(differing) == 1 and not resized:
+                return diagnosis._replace(hint=f"to join along that axis, pass dim={wrong[0]}")
             return diagnosis
     return None
 
@@ -204,8 +203,7 @@ def _joining(step: Step) -> Diagnosis | None:
 @diagnoses("view reshape")
 def _reshaping(step: Step) -> Diagnosis | None:
     x = step.first
-    given = step.args[1:] if len(step.args) > 2 else step.arg(1, "shape", "size")
-    sizes = list(given) if isinstance(given, Sequence) else [given]
+    sizes = step.sizes()
     if not sizes or not all(isinstance(size, int) for size in sizes):
         return None
     count, wanted = math.prod(x.shape), abs(math.prod(sizes))

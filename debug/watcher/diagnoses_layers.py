@@ -129,8 +129,8 @@ def _attention(step: Step) -> Diagnosis | None:
     if (mask := step.operand(3, "attn_mask")) and (clash := clash_of(mask, scores)):
         fact = f"the mask {mask} does not broadcast to the scores, {scores}"
         padding = len(mask.axes) == 2 and mask.shape == (scores.shape[0], scores.shape[-1])
-        hint = "use mask[:, None, None, :]" if padding else broadcast_hint(mask, scores)
-        return Diagnosis(fact, hint or "size the mask as (batch, 1, queries, keys)", clash[:1])
+        fix = "use mask[:, None, None, :]" if padding else broadcast_hint(mask, scores)
+        return Diagnosis(fact, fix or "size the mask as (batch, 1, queries, keys)", clash[:1])
     return None
 
 
@@ -173,7 +173,7 @@ def diagnose_module(step: Step, module: nn.Module) -> Diagnosis:
     x = step.first
     if isinstance(module, nn.RNNBase):
         return _recurrent(step, module) or Diagnosis(events=events)
-    ranks = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
+    ranks: dict[type, int] = {nn.BatchNorm1d: 3, nn.BatchNorm2d: 4, nn.BatchNorm3d: 5}
     if rank := ranks.get(type(module)):
         return _wrong_rank(x, rank)
     if isinstance(module, nn.Transformer):

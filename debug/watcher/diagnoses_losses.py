@@ -40,11 +40,12 @@ def _samples(prediction: Record, target: Record) -> Diagnosis:
         return Diagnosis("", "give the prediction and the target one shape", (), events)
     ours, theirs = prediction.axes[0], target.axes[0]
     for along in prediction.suspicions:
-        if isinstance(along, Along) and theirs.size in (along.time.size, along.batch.size):
-            if ours.size != theirs.size:
-                hint = f"{along.fact} at {along.event.place}: {along.hint}"
-                dropped = [along.dropped] if along.dropped else []
-                return Diagnosis("", hint, [ours], [along.event, *dropped])
+        if isinstance(along, Along) and {ours.size, theirs.size} == {
+            along.time.size,
+            along.batch.size,
+        } != {ours.size}:
+            events = [along.event, *filter(None, [along.dropped])]
+            return Diagnosis("", f"{along.fact} at {along.event.place}: {along.hint}", (), events)
     if ours.size == theirs.size:
         clash = clash_of(prediction, target)
         hint = "give the prediction and the target one shape"

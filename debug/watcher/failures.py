@@ -78,7 +78,7 @@ class Failures:
         code = frame.f_code
         values = [frame.f_locals.get(name) for name in code.co_varnames[1 : code.co_argcount]]
         step = Step(type(module).__name__, values, {}, frame, self.table, self.report)
-        step.place = place
+        step.place = step.event.place = place
         step.read_operands()
         return self._explain(step, error, diagnose_module(step, module), frames)
 

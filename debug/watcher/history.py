@@ -21,6 +21,11 @@ def lineage(axis: Axis) -> Iterator[Axis]:
         current = current.source or current.whole
 
 
+def oldest(axis: Axis) -> Axis:
+    *_, last = lineage(axis)
+    return last
+
+
 def history(axis: Axis) -> list[Line]:
     """One line for each operation that changed the size of `axis`, latest first."""
     made = [each for each in lineage(axis) if each.born.place]
@@ -45,13 +50,13 @@ def change(event: Event) -> str:
     """An operation in words: `view at net.py:4 took (2, 6) to (3, 4)`."""
     after = format_shape(event.after)
     if event.before is None:
-        return f"{event.op} at {event.place} made {after}"
-    return f"{event.op} at {event.place} took {format_shape(event.before)} to {after}"
+        return f"{event} made {after}"
+    return f"{event} took {format_shape(event.before)} to {after}"
 
 
 def _describe(axis: Axis) -> str:
     event, size = axis.born, axis.size
-    where, before = f"{event.op} at {event.place}", format_shape(event.before or ())
+    where, before = f"{event}", format_shape(event.before or ())
     if axis.parts:
         factors = "·".join(str(part.size) for part in axis.parts)
         how = "repeated" if any(p.role is Role.INSERTED for p in axis.parts) else "flattened"

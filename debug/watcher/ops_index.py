@@ -73,7 +73,7 @@ def subscript(step: Step) -> None:
     for axis, fate in lost:
         _lose(step, result, axis, fate)
     if len(lookups) == len(record.axes) == len(step.records) - 1 == 2:
-        rule_broadcast.suspect_indices(step, *step.records[1:], result)
+        rule_broadcast.suspect_indices(step, step.records[1], step.records[2], result)
     if len(lookups) == len(record.axes) == 2:
         rule_softmax.check_classes(step, record, record.axes[1])
 
@@ -127,7 +127,8 @@ def _picked(axis: Axis, index: int) -> Axis:
 def _lose(step: Step, result: Record, axis: Axis, fate: Fate) -> None:
     """Tell a view of the first operand that it holds only part of `axis`."""
     result.suspicions = pooled(step.surviving(result, (axis,), fate))
-    result.source = step.event if result.kind in (None, Kind.LOGITS) else result.source
+    if result.kind in (None, Kind.LOGITS):
+        result.source, result.over = step.event, None
     if result.over is axis or result.kind is Kind.SCORES:
         result.kind = None
 

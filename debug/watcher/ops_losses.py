@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from . import rule_alignment, rule_broadcast, rule_layout, rule_reshape, rule_softmax
+from . import (
+    rule_alignment,
+    rule_broadcast,
+    rule_layout,
+    rule_logits,
+    rule_one_unit,
+    rule_reshape,
+    rule_softmax,
+)
 from .axes import Axes, Use, broadcast, unify
 from .records import Record
 from .step import Step, family
@@ -19,10 +27,12 @@ def classification(step: Step) -> None:
     soft = len(target.axes) == len(prediction.axes)
     pairs = list(zip(prediction.axes if soft else samples, target.axes, strict=False))
 
-    rule_softmax.check_loss_input(step, prediction, classes)
+    rule_logits.check_loss(step, prediction)
     if not (
         rule_reshape.check_used(step, (classes,), Use.FEATURES)
         or rule_layout.check_class_axis(step, prediction, target, dim)
+        or rule_softmax.check_likelihood(step, prediction, classes)
+        or rule_one_unit.check_one_class(step, prediction, classes)
         or rule_alignment.check_targets(step, prediction, target, pairs)
     ):
         for pair in pairs:
@@ -38,7 +48,7 @@ def classification(step: Step) -> None:
 )
 def elementwise_loss(step: Step) -> None:
     prediction, target = step.first, step.of(step.arg(1, "target"))
-    rule_softmax.check_loss_input(step, prediction, None)
+    rule_logits.check_loss(step, prediction)
     if not rule_broadcast.check_loss(step, prediction, target):
         pairs = list(zip(prediction.axes[::-1], target.axes[::-1], strict=False))
         if not rule_alignment.check_targets(step, prediction, target, pairs):
@@ -51,8 +61,8 @@ def elementwise_loss(step: Step) -> None:
 
 @family("ctc_loss")
 def alignment_loss(step: Step) -> None:
-    prediction = step.first
-    rule_softmax.check_loss_input(step, prediction, prediction.axes[-1])
+    rule_logits.check_loss(step, step.first)
+    rule_softmax.check_likelihood(step, step.first, step.first.axes[-1])
 
 
 def _judge(step: Step, prediction: Record, target: Record, samples: Axes) -> None:

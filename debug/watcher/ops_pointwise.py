@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 
-from . import rule_alignment, rule_broadcast, rule_masks, rule_reshape, rule_sequence, rule_softmax
+from . import (
+    rule_alignment,
+    rule_broadcast,
+    rule_logits,
+    rule_masks,
+    rule_one_unit,
+    rule_reshape,
+    rule_sequence,
+    rule_softmax,
+)
 from .axes import Role, broadcast, fresh
 from .records import Fate, Kind, Record, pooled
 from .step import Step, family
@@ -62,7 +73,7 @@ def mixed_in_place(step: Step) -> None:
     hardsigmoid hardshrink softshrink tanhshrink threshold log_sigmoid"""
 )
 def elementwise(step: Step) -> None:
-    if not step.records or step.op == "where" and len(step.args) + len(step.kwargs) == 1:
+    if not step.records or (step.op == "where" and len(step.args) + len(step.kwargs) == 1):
         return
     operands = [record for record in step.records if record.axes] or step.records
     suspicions = [each.combined(step, operands) for r in operands for each in r.suspicions]
@@ -73,6 +84,7 @@ def elementwise(step: Step) -> None:
         result.suspicions = pooled(suspicions)
     else:
         result = step.computed(broadcast([record.axes for record in operands]), suspicions)
+        result.shaped = max(operands, key=lambda record: math.prod(record.shape)).shaped
         for i, first in enumerate(operands):
             for second in operands[i + 1 :]:
                 if first.axes != second.axes:
@@ -80,7 +92,7 @@ def elementwise(step: Step) -> None:
     result.kind = _kind(step, operands)
     if result.kind is Kind.SIGMOID and step.op in ("sigmoid", "expit"):
         result.source = step.event
-        rule_softmax.check_sigmoid(step, operands[0], result)
+        rule_logits.suspect_sigmoid(step, operands[0], result)
 
 
 def _compare(step: Step, first: Record, second: Record, result: Record) -> None:
@@ -130,4 +142,8 @@ def softmax(step: Step) -> None:
     result = step.computed(scores.axes, step.surviving(scores, (axis,), Fate.NORMALIZED))
     result.kind = Kind.LOG_PROBABILITIES if step.op == "log_softmax" else Kind.PROBABILITIES
     result.over = axis
-    rule_softmax.check_softmax(step, scores, axis, result)
+    rule_logits.check_normalized(step, scores, axis)
+    if axis.size == 1:
+        rule_one_unit.suspect_softmax(step, scores, axis, result)
+    else:
+        rule_softmax.check_softmax(step, scores, axis, result)

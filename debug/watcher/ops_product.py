@@ -44,7 +44,8 @@ def einsum(step: Step) -> None:
     ]
     if not arrow:
         wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    contract(step, terms, _einsum_labels(wanted, len(step.event.after)))
+    result = contract(step, terms, _einsum_labels(wanted, len(step.event.after)))
+    result.arranged = True
 
 
 def _einsum_labels(term: str, rank: int) -> Labels:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from . import rule_reshape, rule_softmax
+from . import rule_logits, rule_one_unit, rule_reshape, rule_softmax
 from .axes import Role, Use, broadcast, unify
 from .ops_pointwise import elementwise
 from .records import Fate, Kind
@@ -13,15 +13,14 @@ from .step import Step, family
 # Where `dim` stands among the arguments, when it is not the second.
 _DIM_AT = {"norm": 2, "vector_norm": 2, "quantile": 2, "nanquantile": 2, "kthvalue": 2}
 _LAST_BY_DEFAULT = frozenset({"mode", "kthvalue"})
-SUMS = frozenset({"sum", "mean", "nansum", "nanmean"})
-REDUCTIONS = SUMS.union(
-    """prod max min amax amin aminmax argmax argmin std var std_mean var_mean logsumexp any all
-    median nanmedian mode kthvalue norm vector_norm quantile nanquantile
-    count_nonzero""".split()  # noqa: SIM905
+_SUMS = ("sum", "mean", "nansum", "nanmean")
+
+
+@family(
+    """sum mean nansum nanmean prod max min amax amin aminmax argmax argmin std var std_mean
+    var_mean logsumexp any all median nanmedian mode kthvalue norm vector_norm quantile
+    nanquantile count_nonzero"""
 )
-
-
-@family(" ".join(REDUCTIONS))
 def reduction(step: Step) -> None:
     record, shape = step.first, step.event.after
     dim = step.arg(_DIM_AT.get(step.op, 1), "dim", "axis")
@@ -41,18 +40,21 @@ def reduction(step: Step) -> None:
 
     if any(axis.scramble for axis in axes):
         rule_reshape.check_used(step, gone, Use.STATISTICS)
-    if record.kind is Kind.ERROR and step.op in SUMS:
+    if record.kind is Kind.ERROR and step.op in _SUMS:
         rule_reshape.check_used(step, record.axes, Use.SAMPLES)
         for suspicion in record.suspicions:
             suspicion.judged(step, record, record, record.axes[:1])
-    suspicions = step.surviving(record, gone, Fate.SUMMED if step.op in SUMS else Fate.REDUCED)
+    suspicions = step.surviving(record, gone, Fate.SUMMED if step.op in _SUMS else Fate.REDUCED)
     for i in range(len(step.results)):
         result = step.computed(axes, suspicions, i)
         result.shaped, result.over = step.event, gone[-1] if gone else None
     if step.op == "mean" and record.kind is Kind.PROBABILITIES:
         result.stay_probabilities([record], record.over)
-    if len(gone) == 1:
-        rule_softmax.check_reduced(step, record, gone[0], result)
+    if len(gone) == 1 and step.op == "logsumexp":
+        rule_logits.check_normalized(step, record, gone[0])
+    elif len(gone) == 1 and step.op in ("argmax", "argmin", "max"):
+        rule_softmax.check_argmax(step, record, gone[0], result)
+        rule_one_unit.suspect_argmax(step, record, gone[0], result)
 
 
 @family("topk")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -68,11 +69,11 @@ def _regroup(step: Step, given: list[Axis], wanted: list[int]) -> list[Axis]:
 
 
 def _recut(run: list[Axis], sizes: list[int], event: Event) -> list[Axis] | None:
-    """Build `sizes` from whole pieces of the axes in `run`, or return None if they do not divide."""
+    """Build `sizes` from whole pieces of the axes in `run`, if they divide that way."""
     old = [math.prod(axis.size for axis in run[: i + 1]) for i in range(len(run))]
     new = [math.prod(sizes[: i + 1]) for i in range(len(sizes))]
     edges = sorted({1, *old, *new})
-    steps = list(zip(edges, edges[1:], strict=False))
+    steps = list(itertools.pairwise(edges))
     if any(end % start for start, end in steps):
         return None
     pieces: list[Axis] = []

@@ -86,6 +86,11 @@ class Record:
     def shape(self) -> Shape:
         return tuple([axis.size for axis in self.axes])
 
+    @property
+    def is_reduction(self) -> bool:
+        """Whether this still has the shape in which a reduction left it."""
+        return bool(self.over) and self.over not in self.axes and self.source.after == self.shape
+
     def __str__(self) -> str:
         return format_shape(
             f"{axis.root.name}={axis.size}" if axis.root.name else axis.size for axis in self.axes

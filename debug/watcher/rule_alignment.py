@@ -11,11 +11,8 @@ from .step import Step
 
 Pairs = Sequence[tuple[Axis, Axis]]
 
+_ANY_VECTOR = ""
 _PUTS_SCORES = frozenset({"add", "sub", "masked_fill", "where"})
-_REDUCING = frozenset(
-    """sum mean nansum nanmean prod max min amax amin std var std_mean var_mean logsumexp norm
-    vector_norm median quantile any all argmax argmin count_nonzero""".split()  # noqa: SIM905
-)
 
 
 def label(record: Record, axis: Axis) -> str:
@@ -59,13 +56,9 @@ def line_up(step: Step, first: Record, second: Record) -> None:
 
 
 def _check_broadcast(step: Step, small: Record, large: Record, pairs: Pairs) -> bool:
-    square = len(large.axes) > 1 and large.axes[-1].size == large.axes[-2].size
     lower = len(small.axes) < len(large.axes)
-    reduced = small.source.op in _REDUCING and small.source.after == small.shape and lower
+    reduced = lower and small.is_reduction
     for axis, met in reversed(pairs):
-        if square and axis.varies and sum(each.varies for each in small.axes) == 1:
-            if axis is met or (not lower and _alike(axis, met)):
-                axis.applied |= {(step.op, small.source.op)}
         home = _home(axis, met, large, pairs)
         # Rows and columns of `x @ x.T` are one axis, so only their order tells them apart.
         if reduced and small.over in large.axes and axis is not met and axis.size > 1:
@@ -75,7 +68,19 @@ def _check_broadcast(step: Step, small: Record, large: Record, pairs: Pairs) -> 
         if lower or _is_crossed(step, small, large, axis, met, home):
             _report_broadcast(step, small, large, axis, met, home, reduced)
             return True
+    _note_vector(step, small, large, pairs)
     return lower and _check_channel_vector(step, small, large)
+
+
+def _note_vector(step: Step, small: Record, large: Record, pairs: Pairs) -> None:
+    """Remember how a vector was rightly applied to a square, which may excuse a later use."""
+    varying = [(axis, met) for axis, met in pairs if axis.varies]
+    if len(varying) == 1 and large.shape.count(varying[0][0].size) > 1:
+        ((axis, met),) = varying
+        if _alike(axis, met):
+            axis.applied |= {(step.op, small.source.op)}
+        if len(small.axes) == 1:
+            met.applied |= {(step.op, _ANY_VECTOR)}
 
 
 def _is_crossed(
@@ -114,7 +119,7 @@ def _report_broadcast(
         f"belongs with {label(large, home)}, but lands on {label(large, met)}"
     )
     if reduced:
-        rule, hint = "keepdim", f"pass keepdim=True to {source.op} at {source.place}"
+        rule, hint = "keepdim", f"pass keepdim=True to {source}"
     elif small.shape == large.shape:
         rule = "mask-axis" if is_mask else "axis-mismatch"
         hint = "transpose or permute one side, so that the axes agree"
@@ -124,11 +129,13 @@ def _report_broadcast(
         if home is large.axes[0]:
             hint += ", with the batch first"
 
-    def scales_both_sides() -> bool:
-        return (op, source.op) in axis.applied
+    def is_meant_for_columns() -> bool:
+        """Whether it scales both sides of a graph's matrix, or iterates a product with it."""
+        iterated = op in ("mul", "add") and (op, _ANY_VECTOR) in met.applied
+        return iterated or (op, source.op) in axis.applied
 
     on_square = len(small.axes) == 1 and met.is_feature == home.is_feature
-    unless = scales_both_sides if on_square else None
+    unless = is_meant_for_columns if on_square else None
     step.flag(rule, fact, hint, causes=[source, small.shaped], unless=unless)
 
 
@@ -180,8 +187,8 @@ def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs:
     step.flag(
         "mask-axis" if is_mask else "axis-mismatch",
         f"{step.op} pairs {first} with {second}, which were flattened in different orders: "
-        f"{orders[0]} by {ours.born.op} at {ours.born.place}, "
-        f"{orders[1]} by {theirs.born.op} at {theirs.born.place}",
+        f"{orders[0]} by {ours.born}, "
+        f"{orders[1]} by {theirs.born}",
         "repeat copies the whole batch, and repeat_interleave each sample: use the other"
         if repeated
         else "transpose or permute one side before flattening, so that both have the batch first",
@@ -193,10 +200,9 @@ def check_targets(step: Step, prediction: Record, target: Record, pairs: Pairs) 
     """Report targets that lie in another order than their predictions."""
     for ours, theirs in pairs:
         sizes = [part.size for part in ours.parts]
-        if len(sizes) == 2 and sizes[0] != sizes[1]:
-            if [part.size for part in theirs.parts] == sizes[::-1]:
-                _report_order(step, prediction, target, ours, theirs)
-                return True
+        if len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]:
+            _report_order(step, prediction, target, ours, theirs)
+            return True
     if check_order(step, prediction, target, pairs):
         return True
     # A symmetric matrix is rightly held against its own transpose.
@@ -250,8 +256,9 @@ def check_product(step: Step, left: Record, right: Record, outer: Pairs, inner: 
 def check_names(step: Step, names: Sequence[str | None]) -> None:
     """Report a pattern that calls one axis the batch while another is known to be."""
     record = step.first
-    for axis, name in zip(record.axes, names, strict=True):
-        if name and means_batch(name) and axis.root.name and not axis.root.batch and axis.size > 1:
+    for position, (axis, name) in enumerate(zip(record.axes, names, strict=True)):
+        named_otherwise = axis.root.name and not axis.root.batch and axis.size > 1
+        if name and means_batch(name, position) and named_otherwise:
             known = (each for each in record.axes if each.root.batch and each.size == axis.size)
             if batch := next(known, None):
                 step.flag(

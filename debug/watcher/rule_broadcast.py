@@ -103,12 +103,11 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
 
 def suspect_indices(step: Step, rows: Record, columns: Record, result: Record) -> None:
     """Suspect `x[arange(n), labels]` with the labels in a column, which picks `n` from each row."""
-    if rows.kind is Kind.RULER and len(rows.axes) == 1 and columns.shape == (*rows.shape, 1):
-        if rows.shape != (1,) and columns.kind is not Kind.RULER:
-            fact = f"indexing broadcasts {rows} against {columns} into {result}"
-            result.suspect(
-                Outer(step.event, fact, _hint(columns, rows), columns.shaped, False, True)
-            )
+    counted = rows.kind is Kind.RULER and columns.kind is not Kind.RULER
+    if counted and len(rows.axes) == 1 and columns.shape == (*rows.shape, 1) != (1, 1):
+        fact = f"indexing broadcasts {rows} against {columns} into {result}"
+        hint = _hint(columns, rows)
+        result.suspect(Outer(step.event, fact, hint, columns.shaped, doubtful=False, likely=True))
 
 
 def check_loss(step: Step, prediction: Record, target: Record) -> bool:
@@ -125,6 +124,9 @@ def check_loss(step: Step, prediction: Record, target: Record) -> bool:
     if math.prod(shape) == math.prod(target.shape) == math.prod(prediction.shape):
         return False
     stretched = 1 < math.prod(prediction.shape) < math.prod(shape)
+    if len(prediction.axes) == len(target.axes):
+        pairs = zip(prediction.axes, shape, strict=True)
+        stretched &= any(axis.size < n and axis.role is not Role.INSERTED for axis, n in pairs)
     labels = [size for size in target.shape if size > 1]
     per_sample = len(shape) == 2 and labels == list(shape[:1]) and len(prediction.axes) == 2
     if not (stretched or (per_sample and prediction.axes[1].is_feature)):

@@ -6,6 +6,7 @@ import torch
 
 from . import rule_reshape
 from .axes import Axis, Role, Use, leaves
+from .history import oldest
 from .records import Record
 from .rule_alignment import label
 from .step import Step, is_readable
@@ -33,13 +34,15 @@ def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -
             causes=[x.shaped],
         )
     # After a permutation, the layout is taken to be what the program wants.
-    if axis.role is not Role.DATA or axis.parts and any(p.is_feature for p in axis.parts):
+    if axis.role is not Role.DATA or (axis.parts and any(p.is_feature for p in axis.parts)):
         return
     if x.arranged or anywhere:
         return
     for features in _layer_features(list(x.axes)):
-        if features.size == axis.size and features.born.op != "one_hot":
-            born = features.born
+        born = features.born
+        # An axis that was made after the features, by a stack or an unfold, was put there to use.
+        came_through = all(oldest(part).born.time < born.time for part in leaves([axis]))
+        if features.size == axis.size and came_through and born.op != "one_hot":
             step.flag(
                 "feature-axis",
                 f"{step.op} takes axis {dim} of {x} for its features or channels, but {born.op} "
@@ -67,7 +70,7 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
             step.flag(
                 "class-axis",
                 f"{step.op} reads the classes from axis {dim} of {logits}, but the {units.size} "
-                f"units of {units.born.op} at {units.born.place} are in axis {where}",
+                f"units of {units.born} are in axis {where}",
                 f"move the class axis to position {dim} with transpose or permute",
                 causes=[logits.shaped, units.born],
             )

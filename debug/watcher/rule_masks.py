@@ -113,12 +113,12 @@ def check_attention_mask(step: Step, scores: Record, mask: Record) -> None:
     is_boolean = mask.kind is Kind.MASK or step.tensor(mask).dtype is torch.bool
     if is_boolean and (_check_heads(step, scores, mask) or _check_lengths(step, scores, mask)):
         return
-    if _is_per_sample(mask) and mask.axes[-2].varies and not mask.axes[-1].varies:
-        if scores.axes[-1].size == scores.axes[-2].size and mask.axes[-2].role is Role.DATA:
-            fact = f"the mask {mask} varies along the queries and not the keys, so it hides no key"
-            step.flag("mask-axis", fact, _KEYS_HINT, causes=[mask.shaped])
-            return
-    rule_alignment.line_up(step, scores, mask)
+    by_query = _is_per_sample(mask) and mask.axes[-2].role is Role.DATA and not mask.axes[-1].varies
+    if by_query and mask.shape[-2] == scores.shape[-1] > 1:
+        fact = f"the mask {mask} varies along the queries and not the keys, so it hides no key"
+        step.flag("mask-axis", fact, _KEYS_HINT, causes=[mask.shaped])
+    else:
+        rule_alignment.line_up(step, scores, mask)
 
 
 def check_layer_masks(step: Step, key: Record, batch: Axis) -> None:
@@ -134,7 +134,8 @@ def check_layer_masks(step: Step, key: Record, batch: Axis) -> None:
                 causes=[padding.shaped],
             )
     if mask and len(mask.axes) == 2 and mask.shape[0] == batch.size > 1:
-        if not batch.same(key.axes[0]) and (mask.axes[0].same(batch) or _is_from_lengths(mask)):
+        is_padding = mask.axes[0].same(batch) or _is_from_lengths(mask)
+        if is_padding and not batch.same(key.axes[0]):
             fact = f"attn_mask {mask} is (queries, keys), but its first axis is the batch"
             step.flag("mask-axis", fact, "pass a padding mask as key_padding_mask")
     if mask and len(mask.axes) == 3 and len(mask.axes[0].parts) == 2:

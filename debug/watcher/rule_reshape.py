@@ -16,6 +16,7 @@ from .records import Record, Suspicion
 from .step import Step
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})
+_CLASSIFIERS = ("cross_entropy", "nll_loss")
 _REORDER = "move the axes with transpose or permute, and reshape only to merge or split them"
 
 
@@ -45,11 +46,10 @@ def _report(step: Step, scramble: Scramble) -> None:
     event = scramble.event
     before, after = event.before or (), event.after
     fact = f"{event.op} reads {format_shape(before)} as {format_shape(after)}"
-    fact += f", which changes the first axis, usually the batch, from {before[0]} to {after[0]}" * (
-        before[0] != after[0]
-    )
-    fact += f": that mixes axes instead of moving them, and {step} uses the result"
-    fact += " for its samples and classes" * (step.op in ("cross_entropy", "nll_loss"))
+    if before[0] != after[0]:
+        fact += f", changing the leading (batch) axis from {before[0]} to {after[0]}"
+    what = "takes its samples and classes from" if step.op in _CLASSIFIERS else "uses"
+    fact += f": that mixes axes instead of moving them, and {step} {what} the result"
     step.flag("reshape", fact, scramble.hint, at=event)
 
 
@@ -76,13 +76,7 @@ def suspect_recut(
     if not (_is_displaced(old, sizes) or _looks_like_patches(step.event)):
         return
     hint = _hint(step.event)
-    swapped = step.event.before == step.event.after[::-1] and len(step.first.axes) == 2
-    spelled_out = all(size != -1 for size in _requested(step))
-    if (
-        clean
-        and len(old) == len(new) == 2
-        and not (swapped and spelled_out and not old[1].is_feature)
-    ):
+    if clean and len(old) == len(new) == 2 and not _spells_a_transpose(step):
         outer, inner = old
         if new[0].parts and not outer.is_feature and (leading or inner.is_feature):
             # Chunks or heads folded into the batch: harmless while they stay there.
@@ -98,10 +92,10 @@ def suspect_recut(
     _mark([axis for axis in new if not axis.is_feature], Scramble(step.event, proof, hint))
 
 
-def _requested(step: Step) -> Sequence[int]:
-    """The sizes as the program wrote them."""
-    given = step.args[1:] if len(step.args) > 2 else step.arg(1, "shape", "size")
-    return given if isinstance(given, Sequence) else ()
+def _spells_a_transpose(step: Step) -> bool:
+    """Whether a matrix of data is given its own sizes, reversed and written out in full."""
+    x = step.first
+    return len(x.axes) == 2 and not x.axes[1].is_feature and step.sizes() == list(x.shape[::-1])
 
 
 def note_slice(axis: Axis, cut: slice) -> None:

@@ -42,7 +42,7 @@ class Along(Suspicion):
             return "the table is laid out for batch_first=False: index and add it along axis 1"
         hint = f"pass batch_first={not self.batch_first} to the layer, or transpose its input"
         if self.dropped:
-            hint += f"; if the layer is right, {self.dropped.op} at {self.dropped.place} is not"
+            hint += f"; if the layer is right, {self.dropped} is not"
         return hint
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:

@@ -22,7 +22,7 @@ def run_watched(watcher: Watcher, target: str, arguments: Sequence[str], *, modu
             if module:
                 runpy.run_module(target, run_name="__main__", alter_sys=True)
             else:
-                runpy.run_path(target, run_name="__main__")
+                runpy.run_path(os.path.abspath(target), run_name="__main__")
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
             return stop.code or 0

@@ -79,6 +79,11 @@ class Step:
     def dims(self, value: Any) -> list[int]:
         return [self.dim(each) for each in (value if isinstance(value, Sequence) else [value])]
 
+    def sizes(self) -> list[Any]:
+        """The shape that a view or reshape asks for, whether as one argument or as several."""
+        given = self.args[1:] if len(self.args) > 2 else self.arg(1, "shape", "size")
+        return list(given) if isinstance(given, Sequence) else [given]
+
     def new(self, size: int, role: Role = Role.DATA) -> Axis:
         return Axis(size, self.event, role)
 
@@ -132,7 +137,7 @@ class Step:
         self.report.add(rule, place, f"{fact}\n  hint: {hint}", places, unless)
 
     def __str__(self) -> str:
-        return f"{self.op} at {self.place}"
+        return str(self.event)
 
 
 Family = Callable[[Step], None]
@@ -155,10 +160,9 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
-            # A long list of numbers is data for `torch.tensor`, and not worth searching.
-            if len(value) <= 16 or isinstance(value[0], Tensor):
-                found += [each for each in value if isinstance(each, Tensor)]
+        # A long list of numbers is data for `torch.tensor`, and not worth searching.
+        elif isinstance(value, list | tuple) and (len(value) < 16 or isinstance(value[0], Tensor)):
+            found += [each for each in value if isinstance(each, Tensor)]
     return found
 
 

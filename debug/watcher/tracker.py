@@ -59,12 +59,12 @@ class Tracker(TorchFunctionMode):
         self.thread = threading.get_ident()
 
     def start(self) -> None:
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
         names.listeners.append(self.lend_names)
 
     def stop(self, error: BaseException | None) -> None:
         names.listeners.remove(self.lend_names)
-        self.__exit__(None, None, None)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         self.guarded(self.failures.escaped, error)
         self.guarded(self.report.settle)
         if self.nans:
@@ -115,12 +115,12 @@ class Tracker(TorchFunctionMode):
             return None
         if op in _QUERIES or (updates_weights(frame) and not self.nans):
             return None
-        if any(kind not in _PLAIN for kind in types) or torch.jit.is_tracing():
+        if any(kind not in _PLAIN for kind in types) or torch._C._is_tracing():
             return None
         step = Step(op, args, kwargs, frame, self.table, self.report)
         if not all(map(_is_plain, step.tensors)):
             return None
-        if op == "backward":
+        if op == "backward" and not kwargs.get("retain_graph"):
             self.report.settle()
         step.read_operands()
         if self.nans:
@@ -147,13 +147,13 @@ class Tracker(TorchFunctionMode):
             self.guarded(self._take_names, tensor, given)
 
     def _take_names(self, tensor: Any, given: Sequence[str | None]) -> None:
-        if _is_plain(tensor) and not torch.jit.is_tracing():
+        if _is_plain(tensor) and not torch._C._is_tracing():
             step = Step("the pattern", [tensor], {}, sys._getframe(), self.table, self.report)
             step.read_operands()
             check_names(step, given)
-            for axis, name in zip(step.first.axes, given, strict=True):
+            for position, name in enumerate(given):
                 if name:
-                    axis.call(name)
+                    step.first.axes[position].call(name, position)
 
 
 def _is_plain(tensor: Any) -> bool:

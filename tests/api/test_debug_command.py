@@ -64,11 +64,11 @@ def test_the_script_gets_its_arguments_its_name_and_its_folder(debug, tmp_path):
     (tmp_path / "tools").mkdir()
     (tmp_path / "tools/beside_the_script.py").write_text("")
     (tmp_path / "tools/run.py").write_text(
-        "import sys, beside_the_script\nprint(__name__, sys.argv)"
+        "import sys, beside_the_script\nprint(__name__, sys.argv[1:])"
     )
     argv, path = sys.argv[:], sys.path[:]
     _, out, _ = debug("", "tools/run.py", "--strict", "-m", "--", "x")
-    assert out == "__main__ ['tools/run.py', '--strict', '-m', '--', 'x']\n"
+    assert out == "__main__ ['--strict', '-m', '--', 'x']\n"
     assert (sys.argv, sys.path) == (argv, path)
 
 

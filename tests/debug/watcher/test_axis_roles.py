@@ -602,3 +602,29 @@ def test_probabilities_where_they_belong(b, t, d):
     x.softmax(1).topk(2).values.softmax(1)
     torch.distributions.Categorical(x.softmax(1)).entropy()
     F.gumbel_softmax(x.log_softmax(1), hard=True)
+
+
+@valid
+def test_positions_reweighted_and_never_summed(b, t, d):
+    x = embedded(b, t, d)
+    classify(x * dense(x, 1).softmax(1))
+    x = torch.randn(t, d)
+    rv.assert_shape(x, "batch d")
+    dense(x, 2).softmax(0).T @ x
+
+
+@valid
+def test_layers_over_axes_made_for_them(b, t, d):
+    x = embedded(b, t, d)
+    dense(torch.stack([x] * d, -1))
+    dense(torch.einsum("btd->bdt", x))
+    table = torch.randn(t, d)
+    rv.assert_shape(table, "a b")
+    dense(table)
+
+
+@valid
+def test_gradients_of_each_sample_in_turn(b, t, d):
+    logits = dense(nn.GRU(d, d)(embedded(t, b, d))[0], 3)
+    for sample in range(b):
+        F.cross_entropy(logits[:, sample], torch.randint(3, (t,))).backward(retain_graph=True)

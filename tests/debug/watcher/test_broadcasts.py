@@ -331,3 +331,13 @@ def test_ensembles_against_one_target(b, t, d):
 def test_mixture_with_as_many_components_as_samples(b, t, d):
     distance = torch.randn(t, 1) - nn.Parameter(torch.randn(t))
     distance.square().neg().exp().sum(1).log().mean()
+
+
+@valid
+def test_iterated_products_with_a_square(b, t, d):
+    moves, value = torch.rand(t, t), torch.zeros(t)
+    for _ in range(3):
+        value = (moves * value).sum(1)
+    moves, best = torch.rand(t, t), torch.zeros(t)
+    for _ in range(3):
+        best = (moves + best).max(1).values

@@ -39,7 +39,7 @@ def test_the_backward_pass_is_traced_to_its_forward_line_and_module():
 
     line, message = only_finding(program)
     assert line == -2
-    assert message.startswith("the backward pass of sqrt in 1 (Length)") or "square" in message
+    assert message.startswith("the backward pass of square in 1 (Length)")
 
 
 def test_a_nan_in_the_data_is_told_from_one_that_is_computed():
