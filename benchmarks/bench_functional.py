@@ -33,9 +33,7 @@ def merges() -> Iterator[Comparison]:
         ours = partial(F.deep_merge, make(), make(), operator.add)
         theirs = partial(optree.tree_map, operator.add, make(), make())
         torch.testing.assert_close(ours(), theirs())
-        # The target is for parameter trees. Bare pairs are the worst case, shown beside them.
-        target = None if name == "500 tuples" else 1.0
-        yield Comparison(f"deep_merge, 1,000 leaves in {name}", "optree", ours, theirs, target)
+        yield Comparison(f"deep_merge, 1,000 leaves in {name}", "optree", ours, theirs, 1.0)
 
 
 def reductions(x: torch.Tensor, label: str) -> Iterator[Comparison]:

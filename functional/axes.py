@@ -7,6 +7,7 @@ from typing import Any
 
 from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_shape
+from .conversion import plain
 
 Dims = int | Sequence[int] | None
 
@@ -15,10 +16,12 @@ def reduced_axes(dim: Dims, shape: Sequence[Any]) -> list[int]:
     """The axes that `dim` names, counted from the front. `None` is all of them and `()` none."""
     if dim is None:
         return list(range(len(shape)))
+    if type(dim) is int and -len(shape) <= dim < len(shape):
+        return [dim % len(shape)]
     dims: Sequence[Any] = dim if isinstance(dim, (tuple, list, range)) else [dim]
     if len(shape) == 0 and list(dims) in ([0], [-1]):  # torch lets a scalar be reduced so.
         return []
-    axes = [axis_index(each, shape) for each in dims]
+    axes = [axis_index(plain(each), shape) for each in dims]
     if len(set(axes)) < len(axes):
         raise ShapeError(f"dim {format_shape(dims)} names an axis of {format_shape(shape)} twice")
     return axes

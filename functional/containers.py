@@ -8,7 +8,10 @@ slices and `torch.Size` too. Results keep each container's type and key order.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, TypeVar
+
+import torch
 
 from ..shapes.errors import format_shape
 from .nodes import (
@@ -25,6 +28,9 @@ Acc = TypeVar("Acc")
 
 # A cycle makes paths grow for ever, so only long ones need to be searched for one.
 _LONG_PATH = 12
+
+# Fewer rows than this are mapped faster one by one.
+_MANY_ROWS = 16
 
 
 class Structure:
@@ -190,6 +196,8 @@ def _map_two(fn: Callable[..., Any], left: Any, right: Any, path: Path, root: An
                     merged[key] = _map_two(fn, a, b, (*path, key), root)
             return merged
         if (cls is list or cls is tuple) and len(left) == len(right):
+            if len(left) >= _MANY_ROWS and (rows := _map_rows(fn, left, right)):
+                return cls(rows)
             results = []
             for index, a in enumerate(left):
                 b = right[index]
@@ -199,6 +207,20 @@ def _map_two(fn: Callable[..., Any], left: Any, right: Any, path: Path, root: An
                     results.append(_map_two(fn, a, b, (*path, index), root))
             return results if cls is list else tuple(results)
     return _map(fn, left, (right,), path, root)
+
+
+def _map_rows(fn: Callable[..., Any], left: Any, right: Any) -> list[Any] | None:
+    """Map equal tuples of leaves, such as `(weight, bias)` pairs, with no call for each tuple."""
+    if type(left[0]) is not tuple or torch.compiler.is_compiling():
+        return None
+    rows = [*left, *right]
+    if set(map(type, rows)) != {tuple} or len(set(map(len, rows))) != 1:
+        return None
+    firsts, seconds = list(chain.from_iterable(left)), list(chain.from_iterable(right))
+    if not COMMON_LEAVES.issuperset(map(type, firsts + seconds)):
+        return None
+    results = iter([fn(a, b) for a, b in zip(firsts, seconds, strict=True)])
+    return list(zip(*[results] * len(left[0]), strict=True))
 
 
 def _flatten(
@@ -214,7 +236,11 @@ def _flatten(
     node, children = parts
     nodes.append(node)
     for key, child in zip(node.keys, children, strict=True):
-        _flatten(child, leaves, nodes, (*path, key), root)
+        if type(child) in COMMON_LEAVES:
+            leaves[(*path, key)] = child
+            nodes.append(None)
+        else:
+            _flatten(child, leaves, nodes, (*path, key), root)
 
 
 def _in_order(leaves: Mapping[Path, Any], paths: Sequence[Path]) -> list[Any]:

@@ -22,6 +22,8 @@ def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tens
 
     Tensors, and symbols that stand for them, pass through unless they must be cast or moved.
     """
+    if type(value) is Tensor and dtype is None and device is None:
+        return value
     dtype = as_dtype(dtype)
     if is_tensor_like(value):
         tensor: Tensor = value if device is None else value.to(device=device)
@@ -43,7 +45,14 @@ def as_dtype(dtype: DType) -> torch.dtype | None:
         return dtype
     if isinstance(dtype, int):
         raise TypeError(f"expected a dtype, got {dtype}; a shape is one argument, such as (2, 3)")
+    if isinstance(dtype, str) and dtype == "bfloat16":  # NumPy has none.
+        return torch.bfloat16
     return torch.from_numpy(np.empty(0, dtype)).dtype
+
+
+def plain(value: Any) -> Any:
+    """The Python number that a NumPy scalar holds. Anything else is returned as it is."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def is_tensor_like(value: object) -> bool:

@@ -127,7 +127,7 @@ def checked_shape(who: str, shape: Sizes) -> tuple[int, ...]:
 
 
 def _plain_size(who: str, size: Any) -> Any:
-    if isinstance(size, float | str):
+    if size is None or isinstance(size, (float, np.floating, str, tuple, list)):
         raise TypeError(f"{who}: sizes must be integers, got {size!r}")
     return operator.index(size) if isinstance(size, (Tensor, np.integer)) else size
 

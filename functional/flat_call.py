@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..shapes.compiling import with_own_code
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from .containers import Structure, deep_flatten, deep_merge, deep_unflatten
-from .conversion import NUMERIC, as_tensor, floating
+from .conversion import NUMERIC, as_tensor, floating, plain
 from .isolation import call_isolated
 from .nodes import Path, format_path
 
@@ -20,10 +20,13 @@ Argnums = int | Sequence[int]
 Tensors = tuple[Tensor, ...]
 Result = TypeVar("Result")
 
+_SEVERAL = (tuple, list, range, np.ndarray)
+
 
 def checked_argnums(argnums: Argnums, count: int) -> list[int]:
     """List the indices in `argnums`, each of which must be one of `count` arguments."""
-    indices: list[Any] = list(argnums) if isinstance(argnums, (tuple, list, range)) else [argnums]
+    given = argnums if isinstance(argnums, _SEVERAL) else [argnums]
+    indices = [plain(index) for index in given]
     for index in indices:
         if not isinstance(index, int) or isinstance(index, bool):
             raise TypeError(f"argnums must be an integer or a sequence of them, got {argnums!r}")
@@ -49,7 +52,7 @@ def select_gradients_by_argnums(gradients: Any, args: Sequence[Any], argnums: Ar
     each = (gradients,) if len(args) == 1 else gradients
     if len(each) != len(args):
         raise ValueError(f"expected a gradient for each of {len(args)} arguments, got {len(each)}")
-    return each[argnums] if isinstance(argnums, int) else tuple([each[i] for i in indices])
+    return tuple([each[i] for i in indices]) if isinstance(argnums, _SEVERAL) else each[indices[0]]
 
 
 class FlatCall:
@@ -116,10 +119,7 @@ class FlatCall:
     def pushforward(self) -> Callable[[Tensors], Any]:
         """Make the function from tangents to the output's tangents and the carried tensors."""
         if not torch.compiler.is_compiling():
-            # A tangent takes its primal's strides, so an expanded primal could not hold one.
-            primals = tuple([primal.contiguous() for primal in self.primals])
-            jvp = functools.partial(torch.func.jvp, self.run, primals, has_aux=True)
-            return lambda tangents: jvp(tangents)[1:]
+            return self._push
         # The compiler fails on forward mode through batch norm. A pullback is linear, so its own
         # pullback is the same map.
         outputs, pullback, carried = self.pull()
@@ -154,6 +154,24 @@ class FlatCall:
             directions.append(direction)
         return tuple(directions)
 
+    def check_real(self, kind: str, tensors: Tensors) -> None:
+        """Refuse complex values, of which half the derivative would be lost."""
+        if any(tensor.is_complex() for tensor in tensors):
+            hint = "split complex ones with view_as_real"
+            raise TypeError(f"{self.who}: expected real {kind}; {hint}")
+
+    def _push(self, tangents: Tensors) -> tuple[Tensors, Tensors]:
+        def on_copies(*primals: Tensor) -> tuple[Tensors, Tensors]:
+            # Unlike reverse mode, this one would let the function change its arguments in place.
+            return self.run(*[primal.clone() for primal in primals])
+
+        # A tangent takes its primal's strides, so an expanded primal could not hold one.
+        primals = tuple([primal.contiguous() for primal in self.primals])
+        results: Any = torch.func.jvp(on_copies, primals, tangents, has_aux=True)
+        outputs, pushed, carried = results
+        # torch makes a scalar's tangent float64 when it meets a Python number.
+        return tuple([x.to(y.dtype) for x, y in zip(pushed, outputs, strict=True)]), carried
+
     def _primal(self, path: Path, leaf: Any) -> Tensor:
         got = type(leaf).__name__
         if isinstance(leaf, (Tensor, *NUMERIC)):
@@ -161,9 +179,10 @@ class FlatCall:
             if tensor.dtype == floating(tensor.dtype):
                 return tensor
             got = format_dtype(tensor.dtype)
+        hint = "; as_function gives a module's parameters" if isinstance(leaf, nn.Module) else ""
         raise TypeError(
             f"{self.who}: argument {path[0]}{at(path[1:])} is {got}, "
-            "but only floating values can be differentiated"
+            f"but only floating values can be differentiated{hint}"
         )
 
     def _output(self, path: Path, leaf: Any) -> Tensor:

@@ -155,6 +155,7 @@ def _differentiate(
     fused, check = _is_outermost(), validate_scalar_output
     call = FlatCall(who, fn, args, kwargs, argnums, has_aux, fused=fused, check_output=check)
     leaves, pullback, carried = call.pull()
+    call.check_real("outputs", leaves)
     gradients = pullback(create_ones_like_cotangent(leaves))
     return *call.output_and_aux(carried), call.per_argument(gradients)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .containers import deep_unflatten
+from .conversion import plain
 from .flat_call import Argnums, FlatCall, Tensors, transformed
 
 # The blocks of a Jacobian, as [output leaf][primal], and the tensors carried out beside them.
@@ -87,13 +88,13 @@ def _jacobian(
     has_aux: bool,
     chunk_size: int | None,
 ) -> Callable[..., Any]:
+    chunk_size = plain(chunk_size)
     if chunk_size is not None and not (isinstance(chunk_size, int) and chunk_size > 0):
         raise ValueError(f"{who}: chunk_size must be a positive integer, got {chunk_size!r}")
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(who, fn, args, kwargs, argnums, has_aux)
-        if any(primal.is_complex() for primal in call.primals):
-            raise TypeError(f"{who}: expected real arguments; split complex ones with view_as_real")
+        call.check_real("arguments", call.primals)
         blocks, carried = compute(call, chunk_size)
         result = deep_unflatten(call.output_structure, [call.per_argument(row) for row in blocks])
         return (result, call.output_and_aux(carried)[1]) if has_aux else result
@@ -103,8 +104,7 @@ def _jacobian(
 
 def _by_rows(call: FlatCall, chunk_size: int | None) -> Blocks:
     outputs, pullback, carried = call.pull()
-    if any(output.is_complex() for output in outputs):
-        raise TypeError(f"{call.who}: expected real outputs; split complex ones with view_as_real")
+    call.check_real("outputs", outputs)
     chunks = [torch.vmap(pullback)(_basis(outputs, *span)) for span in _spans(outputs, chunk_size)]
     columns = [_cut(parts, outputs, 0) for parts in zip(*chunks, strict=True)]
     return list(zip(*columns, strict=True)), carried

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from .axes import Dims, reduced_axes, reduced_shape
-from .conversion import Device, DType, as_dtype, as_tensor
+from .conversion import Device, DType, as_dtype, as_tensor, plain
 from .filling import Sizes, checked_shape
 
 
@@ -137,6 +137,8 @@ def _layout(
 ) -> tuple[tuple[int, ...], list[int], int]:
     """The sizes, the strides in items, and how many bytes they span."""
     sizes, item = checked_shape(who, shape), dtype.itemsize
+    if not isinstance(plain(offset), int):
+        raise TypeError(f"{who}: offset must be a whole number of bytes, got {offset!r}")
     if offset < 0:
         raise ValueError(f"{who}: offset must not be negative, got {offset}")
     if strides is None:

@@ -28,12 +28,18 @@ class Node(NamedTuple):
         """Make the container that holds `children`, given in the order of `keys`."""
         kind, cls, keys, context = self
         if kind == "sequence":
-            return cls(children)
+            return cls(children) if cls is list or cls is tuple else _holding(cls, children)
         if kind == "mapping":
             items = dict(zip(keys, children, strict=True))
             if cls is dict:
                 return items
-            return cls(context, items) if issubclass(cls, defaultdict) else cls(items)
+            if cls is defaultdict:
+                return defaultdict(context, items)
+            if issubclass(cls, defaultdict):  # A subclass usually supplies the factory itself.
+                mapping = cls.__new__(cls)
+                defaultdict.__init__(mapping, context, items)
+                return mapping
+            return _holding(cls, items)
         if kind == "namedtuple":
             # A subclass's own `__new__` may take other arguments, but dynamo cannot trace `_make`.
             return cls(*children) if torch.compiler.is_compiling() else cls._make(children)
@@ -46,6 +52,21 @@ class Node(NamedTuple):
                 object.__setattr__(instance, name, child)
             return instance
         return None
+
+
+def _holding(cls: Any, items: list[Any] | dict[Any, Any]) -> Any:
+    """Make a list or mapping of another class, whose constructor may mean something else."""
+    try:
+        container = cls(items)
+        if len(container) == len(items):
+            return container
+        fact = "it does not hold them"
+    except TypeError as error:
+        fact = str(error)
+    raise TypeError(
+        f"cannot rebuild a container as {cls.__name__}(items): {fact}; "
+        "register the class with torch.utils._pytree.register_pytree_node"
+    )
 
 
 def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
@@ -129,7 +150,7 @@ def matching_children(tree: Any, node: Node | None, other: Any, path: Path) -> S
         ours = set(node.keys)
         extra = [key for key in theirs.keys if key not in ours]
         sides = [(missing, "first"), (extra, "second")]
-        facts = [f"only the {side} has {_list_keys(keys)}" for keys, side in sides if keys]
+        facts = [f"only the {side} has {format_keys(keys)}" for keys, side in sides if keys]
         raise _mismatch(path, "; ".join(facts))
     if not by_key and theirs.context != node.context:
         fact = f"{node.cls.__name__} holds {node.context!r} against {theirs.context!r}"
@@ -155,7 +176,8 @@ def _describe(value: Any) -> str:
     return f"a leaf ({name})" if parts is None else f"{name} of length {len(parts[1])}"
 
 
-def _list_keys(keys: Sequence[Any]) -> str:
+def format_keys(keys: Sequence[Any]) -> str:
+    """Print the first few keys, and how many more there are."""
     more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
     return ", ".join([repr(key) for key in keys[:5]]) + more
 

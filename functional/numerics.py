@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..shapes.broadcasting import broadcast
 from ..shapes.errors import ShapeError, format_shape
@@ -21,6 +22,9 @@ from .conversion import as_tensor, common_device, common_dtype, floating, is_num
 from .operation import operation
 
 _LOG2_E = math.log2(math.e)
+
+# Up to the first size, time goes on calls into torch. From the second, on passes over memory.
+_SMALL, _LARGE = 2**11, 2**18
 
 
 def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
@@ -47,40 +51,47 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = reduced_axes(dim, values.shape)
     if not axes:
         return values.to(dtype, copy=True)
-    if values.numel() == 0 or values.is_complex():
-        return torch.logsumexp(values, axes, keepdim).to(dtype)
+    size, eager = values.numel(), _is_eager(values)
+    # torch's own gives the right values. It is its derivatives that fail.
+    if size == 0 or values.is_complex() or (eager and size <= _SMALL and _is_constant(values)):
+        return _cast(torch.logsumexp(values, axes, keepdim), dtype)
 
-    # Most of the time goes on the exponential, and on a CPU base 2 takes half as long.
-    if _may_need_no_shift(values):
+    # The shift costs two passes, and is not needed if the result is moderate. Only on the CPU is
+    # that free to read. A sample, at a prime stride so that its columns vary, avoids vain attempts.
+    worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
+    if worth_trying and _is_moderate(values.view(-1)[::4093]):
         result = (values * _LOG2_E).exp2_().sum(axes, keepdim=keepdim).log()
         if _is_moderate(result):
-            return result.to(dtype)
+            return _cast(result, dtype)
 
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
-    total = (values - peak.nan_to_num()).mul_(_LOG2_E).exp2_().sum(axes, keepdim=True)
+    shifted = values - peak.nan_to_num()
+    # Most of the time goes on the exponential, and on a CPU base 2 takes less.
+    powers = shifted.mul_(_LOG2_E).exp2_() if eager and size > _SMALL else shifted.exp_()
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
-    result = total.clamp(min=0.5).log() + peak
-    return (result if keepdim else result.squeeze(axes)).to(dtype)
+    result = powers.sum(axes, keepdim=True).clamp(min=0.5).log() + peak
+    return _cast(result if keepdim else result.squeeze(axes), dtype)
 
 
-def _may_need_no_shift(values: Tensor) -> bool:
-    """Whether to try saving two passes: for a large CPU tensor, if a sample is moderate."""
-    if torch.compiler.is_compiling() or type(values) is not Tensor or not values.is_cpu:
-        return False
-    traced = (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+def _is_eager(x: Tensor) -> bool:
+    """Whether nothing traces or transforms this call, so that `x` may choose the method."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._len_torch_dispatch_stack()
     )
-    if traced or values.numel() < 2**18 or not values.is_contiguous():
-        return False
-    return _is_moderate(values.view(-1)[::4093])  # Prime, so that the columns vary.
+
+
+def _is_constant(x: Tensor) -> bool:
+    return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
 
 
 def _is_moderate(x: Tensor) -> bool:
-    """Whether `exp(x)` is far from overflow and underflow, and loses only a few bits."""
-    return x.abs().max().item() < 32
+    """Whether `exp(x)`, and the powers of it that derivatives hold, are well inside float32."""
+    return x.abs().max().item() < 20
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
@@ -103,11 +114,13 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     axes = reduced_axes(dim, values.shape)
     if not axes:  # torch would reduce every axis, so give it one of size 1.
         values, axes, keepdim = values.unsqueeze(0), [0], False
-    mean = values.mean(axes, keepdim=True)
-    deviation = (values - mean).abs() if dtype.is_complex else values - mean
-    variance = deviation.pow_(2).mean(axes, keepdim=keepdim)
-    mean = mean if keepdim else mean.squeeze(axes)
-    return mean.to(dtype), variance if dtype.is_complex else variance.to(dtype)
+    if dtype.is_complex or (_is_eager(values) and 0 < values.numel() <= _SMALL):
+        mean, variance = values.mean(axes, keepdim), values.var(axes, correction=0, keepdim=keepdim)
+    else:
+        mean = values.mean(axes, keepdim=True)
+        variance = (values - mean).pow_(2).mean(axes, keepdim=keepdim)
+        mean = mean if keepdim else mean.squeeze(axes)
+    return _cast(mean, dtype), variance if dtype.is_complex else _cast(variance, dtype)
 
 
 def _normalized(
@@ -120,17 +133,12 @@ def _normalized(
     eps: float = 1e-6,
     **torch_options: Any,
 ) -> Spec:
-    like_p_and_dim = (
-        isinstance(mean, (int, float))
-        and isinstance(variance, (int, tuple))
-        and (mean in (1, 2, math.inf) or (isinstance(variance, int) and variance < 0))
-    )
-    if mean is None or variance is None or torch_options or like_p_and_dim:
+    x = as_tensor(x)
+    if mean is None or variance is None or torch_options or _like_p_and_dim(mean, variance, x.ndim):
         raise TypeError(
             "normalize: expected (x, mean, variance, gamma, bias, eps=), with a variance that is a "
             "tensor or a float; for torch's normalize(x, p, dim), use l2_normalize(x, dim)"
         )
-    x = as_tensor(x)
     for name, value in (("mean", mean), ("variance", variance), ("gamma", gamma), ("bias", bias)):
         if value is None or is_number(value):
             continue
@@ -139,6 +147,14 @@ def _normalized(
             shapes = f"{format_shape(value.shape)} would enlarge x, {format_shape(x.shape)}"
             raise ShapeError(f"{name} of shape {shapes}")
     return Spec(x.shape, floating(x.dtype))
+
+
+def _like_p_and_dim(p: Any, dim: Any, rank: int) -> bool:
+    if not isinstance(p, (int, float)):
+        return False
+    if isinstance(dim, int):
+        return dim < 0 or (dim < rank and p in (1, 2, math.inf))
+    return isinstance(dim, tuple) and p in (1, 2, math.inf)
 
 
 @operation(_normalized)
@@ -210,10 +226,11 @@ def xlogy(x: Any, y: Any) -> Tensor:
         tensor([0.0000, 4.6052])
     """
     dtype, device = floating(common_dtype(x, y)), common_device(x, y)
-    x, y = as_tensor(x, dtype=dtype, device=device), as_tensor(y, dtype=dtype, device=device)
+    wide = torch.promote_types(dtype, torch.float32)
+    x, y = as_tensor(x, dtype=wide, device=device), as_tensor(y, dtype=wide, device=device)
     # Elsewhere y stays, so that at x = 0 the slope in x is still log(y).
     undefined = (x == 0) & ((y <= 0) | (y == math.inf))
-    return torch.xlogy(x, torch.where(undefined, 1.0, y))
+    return _cast(torch.xlogy(x, torch.where(undefined, 1.0, y)), dtype)
 
 
 @operation(_pointwise)
@@ -259,7 +276,11 @@ def _widened(x: Any) -> tuple[Tensor, torch.dtype]:
     """`x` in float32 or wider, and the dtype that results should have."""
     tensor = as_tensor(x)
     dtype = floating(tensor.dtype)
-    return tensor.to(torch.promote_types(dtype, torch.float32)), dtype
+    return _cast(tensor, torch.promote_types(dtype, torch.float32)), dtype
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype is dtype else x.to(dtype)  # Even a `to` that does nothing takes a while.
 
 
 def _zeros_to_ones(x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from .operation import holds_symbolic, operation
 
 
 def arange(
-    start: Any,
+    start: Any = None,
     stop: Any = None,
     step: Any = None,
     dtype: DType = None,
@@ -44,10 +44,15 @@ def arange(
         (tensor([0, 1, 2]), tensor([1.0000, 0.5000]))
     """
     given = [value for value in (start, stop, step) if value is not None]
-    dtype = as_dtype(dtype) or common_dtype(*given)
+    if start is None and stop is None:
+        raise TypeError("arange: expected a stop")
+    natural = common_dtype(*given)
+    dtype = as_dtype(dtype) or (
+        natural if natural in (torch.bool, floating(natural)) else torch.int64
+    )
     device = common_device(*given) if device is None else device
     start, stop = (0, start) if stop is None else (start, stop)
-    step = 1 if step is None else step
+    start, step = 0 if start is None else start, 1 if step is None else step
     if holds_symbolic(given):
         options = {"dtype": dtype, "device": device}
         return cast(Tensor, Symbolic.record(torch.arange, (start, stop, step), options))
@@ -81,7 +86,7 @@ def _spaced(
     *,
     device: Device = None,
 ) -> Spec | tuple[Spec, Spec]:
-    (num,) = checked_shape("linspace", num)
+    (num,) = checked_shape("linspace", [num])
     ends = broadcast(*[as_tensor(end) for end in (start, stop) if not is_number(end)])
     axis, natural = axis_index(axis, ends, spare=1), floating(common_dtype(start, stop))
     values = Spec((*ends[:axis], num, *ends[axis:]), as_dtype(dtype) or natural)

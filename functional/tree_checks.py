@@ -9,7 +9,7 @@ import torch
 
 from ..shapes.errors import ShapeError, format_shape
 from .containers import deep_flatten, deep_merge
-from .conversion import NUMERIC, as_tensor
+from .conversion import NUMERIC, as_tensor, floating
 from .nodes import Path, format_path
 
 _MOST_LISTED = 5
@@ -109,9 +109,12 @@ def _is_close(
     defaults = [_TOLERANCES.get(x.real.dtype, (0.0, 0.0)) for x in (a, b)]
     rtol = max(defaults[0][0], defaults[1][0]) if rtol is None else rtol
     atol = max(defaults[0][1], defaults[1][1]) if atol is None else atol
-    if not (rtol or atol or equal_nan):
-        return a == b
-    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    dtype = torch.promote_types(a.dtype, b.dtype)
+    if dtype != floating(dtype):  # Large integers that differ may round to one float.
+        if not (rtol or atol):
+            return a == b
+        return (a.long() - b.long()).abs() <= atol + rtol * b.long().abs()
+    dtype = torch.promote_types(dtype, torch.float32)
     return torch.isclose(a.to(dtype), b.to(dtype), rtol=rtol, atol=atol, equal_nan=equal_nan)
 
 

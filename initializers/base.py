@@ -5,14 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..functional.conversion import Device, DType, as_dtype
+from ..functional.filling import checked_shape
+from ..shapes.errors import format_dtype
 
 
 class Request(NamedTuple):
@@ -44,7 +45,7 @@ class Request(NamedTuple):
         return noise.to(self.working_dtype)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Initializer:
     """Makes a new tensor of a given shape at each call. `get` turns any callable into one.
 
@@ -64,8 +65,8 @@ class Initializer:
         self,
         shape: Sequence[int] | int,
         *,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | int | None = None,
+        dtype: DType = None,
+        device: Device = None,
         generator: torch.Generator | None = None,
         fans: tuple[float, float] | None = None,
     ) -> Tensor:
@@ -80,8 +81,10 @@ class Initializer:
             fans: How many inputs feed each output, and how many outputs each input feeds.
                 By default they are read from `shape`.
         """
-        size = self._checked_shape(shape)
-        dtype = dtype or torch.get_default_dtype()
+        if isinstance(shape, Tensor):
+            raise TypeError(f"{self!r}: expected a shape, got a tensor; pass its .shape")
+        size = torch.Size(checked_shape(repr(self), shape))
+        dtype = as_dtype(dtype) or torch.get_default_dtype()
         device = torch.get_default_device() if device is None else torch.device(device)
         if self._needs_floats and not dtype.is_floating_point:
             raise ValueError(f"{self!r}: expected a floating dtype, got {format_dtype(dtype)}")
@@ -104,6 +107,12 @@ class Initializer:
     def arguments(self) -> dict[str, Any]:
         """Every argument, defaults included."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *self.arguments.values()))
 
     def __repr__(self) -> str:
         given = [
@@ -132,17 +141,6 @@ class Initializer:
 
     def _draw(self, request: Request) -> Tensor:
         raise NotImplementedError
-
-    def _checked_shape(self, shape: Sequence[int] | int) -> torch.Size:
-        if isinstance(shape, Tensor):
-            raise TypeError(f"{self!r}: expected a shape, got a tensor; pass its .shape")
-        sizes = [shape] if isinstance(shape, int) else shape
-        size = torch.Size([operator.index(size) for size in sizes])
-        if min(size, default=0) < 0:
-            raise ShapeError(
-                f"sizes must not be negative, got {format_shape(size)}", who=repr(self)
-            )
-        return size
 
 
 def _fans_of(shape: torch.Size) -> tuple[int, int]:

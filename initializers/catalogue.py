@@ -20,7 +20,7 @@ Distribution = Literal["uniform", "normal", "truncated_normal"]
 _TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(math.tau) / math.erf(math.sqrt(2)))
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class full(Initializer):
     """Fill with `value`.
 
@@ -45,7 +45,6 @@ class full(Initializer):
         return torch.full(request.shape, self.value, dtype=dtype, device=request.device)
 
 
-@dataclass(frozen=True, repr=False)
 class zeros(Initializer):
     """Fill with 0."""
 
@@ -55,7 +54,6 @@ class zeros(Initializer):
         return full(0)._draw(request)
 
 
-@dataclass(frozen=True, repr=False)
 class ones(Initializer):
     """Fill with 1."""
 
@@ -65,7 +63,7 @@ class ones(Initializer):
         return full(1)._draw(request)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class identity(Initializer):
     """Make a layer pass its input on, times `gain`.
 
@@ -94,7 +92,7 @@ class identity(Initializer):
         return weight
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class uniform(Initializer):
     """Draw evenly from `-scale` to `scale`."""
 
@@ -104,7 +102,7 @@ class uniform(Initializer):
         return request.uniform().sub_(0.5).mul_(2 * self.scale)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class normal(Initializer):
     """Draw from a normal distribution."""
 
@@ -116,7 +114,7 @@ class normal(Initializer):
         return request.normal().mul_(self.std).add_(self.mean)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class truncated_normal(Initializer):
     """Draw from a normal distribution with its tails cut off.
 
@@ -155,7 +153,7 @@ class truncated_normal(Initializer):
         return values.clamp_(lower, upper).mul_(sign * self.std).add_(self.mean)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class variance_scaling(Initializer):
     """Draw with mean 0 and variance `scale / fan`.
 
@@ -194,7 +192,7 @@ class variance_scaling(Initializer):
         return truncated_normal(std / _TRUNCATED_STD)._draw(request)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class _Preset(Initializer):
     """`variance_scaling` with its mode and distribution chosen."""
 
@@ -231,23 +229,26 @@ class glorot_normal(_Preset):
     _mode, _distribution = "fan_avg", "truncated_normal"
 
 
-@dataclass(frozen=True, repr=False)
-class he_uniform(_Preset):
-    """Draw evenly, with variance `scale / fan_in`: torch's `kaiming_uniform_`. It suits ReLU."""
+@dataclass(frozen=True, repr=False, eq=False)
+class _He(_Preset):
+    """ReLU halves the variance, so these double it."""
 
     scale: float = 2.0
+
+
+class he_uniform(_He):
+    """Draw evenly, with variance `scale / fan_in`: torch's `kaiming_uniform_`. It suits ReLU."""
+
     _mode, _distribution = "fan_in", "uniform"
 
 
-@dataclass(frozen=True, repr=False)
-class he_normal(_Preset):
+class he_normal(_He):
     """Draw from a truncated normal with variance `scale / fan_in`. It suits ReLU."""
 
-    scale: float = 2.0
     _mode, _distribution = "fan_in", "truncated_normal"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class orthogonal(Initializer):
     """Draw a matrix with orthonormal rows, or columns if those are fewer, times `gain`.
 

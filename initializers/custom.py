@@ -18,7 +18,7 @@ from ..shapes.errors import ShapeError, format_shape
 from .base import Initializer, Request
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Custom(Initializer):
     """A user's function of a shape, or one that fills a tensor in place. `get` has the rules."""
 
@@ -36,7 +36,9 @@ class Custom(Initializer):
         return self.name
 
     def _draw(self, request: Request) -> Tensor:
-        parameters = _parameters(self.function)
+        # NumPy's `dtype` and `device` are not torch's, and its result is converted afterwards.
+        foreign = getattr(self.function, "__module__", None) == "numpy"
+        parameters = {} if foreign else _parameters(self.function)
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         already_bound = getattr(self.function, "keywords", ())
         in_place = self.name.endswith("_") or next(iter(parameters), "") == "tensor"

@@ -133,8 +133,12 @@ def _add(params: Any, updates: Any, path: Path) -> Any:
         rows = zip(node.keys, children, others, strict=True)
         return node.build([_add(child, other, (*path, key)) for key, child, other in rows])
     param = params if isinstance(params, Tensor) else as_tensor(params)
-    update = as_tensor(updates)
-    if update.ndim:
+    # In the default float, a number would lose digits beside a double, and so would an integer.
+    exact = isinstance(updates, int | float) or (
+        isinstance(updates, Tensor) and not updates.is_complex()
+    )
+    update = updates if exact else as_tensor(updates)
+    if isinstance(update, Tensor) and update.ndim:
         check_shape("apply_updates", path, update, param, "parameter")
     return (widen(param) + update).to(param.dtype)
 

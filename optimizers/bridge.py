@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo  # `torch.compiler.disable` would import dynamo now.
 
+from ..functional.containers import deep_flatten
 from ..shapes.errors import format_dtype
 from .base import GradientTransformation, check_transformation
 from .fused import clipped
@@ -42,7 +43,7 @@ def as_optimizer(
     Args:
         transformation: Chains that amount to SGD, Adam or AdamW run in torch's fused kernels.
         module_or_parameters: A module, a dict of tensors, or whatever torch's optimizers take.
-            Given names, `load_state_dict` matches by them.
+            Nested keys are joined with dots. Given names, `load_state_dict` matches by them.
 
     Example:
         >>> model = nn.Linear(4, 2)
@@ -62,7 +63,7 @@ def as_optimizer(
             for name, param in source.named_parameters()
         ]
     elif isinstance(source, Mapping):
-        source = list(source.items())
+        source = [(".".join(map(str, path)), x) for path, x in deep_flatten(source)[0].items()]
     return TransformationOptimizer(transformation, source)
 
 

@@ -74,6 +74,8 @@ class Kernel(NamedTuple):
         decay = self.weight_decay if decays else 0.0
         kernel = getattr(torch, self.name)
         kernel(params, gradients, *(state or [()]), lr=lr, weight_decay=decay, **self.options)
+        # The kernels do not tell autograd, so a graph that was kept would use the new values.
+        torch.autograd.graph.increment_version(params)
 
 
 def _advance(counts: Sequence[Tensor]) -> None:

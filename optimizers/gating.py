@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..functional.containers import deep_flatten, deep_map, deep_new, deep_unflatten
+from ..functional.conversion import as_dtype, plain
 from .base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -106,14 +107,14 @@ class MultiSteps(GradientTransformationExtraArgs):
         accumulator_dtype: torch.dtype | None = None,
     ) -> MultiSteps:
         check_transformation("MultiSteps", opt)
-        every = every_k_schedule
+        every, stored = plain(every_k_schedule), as_dtype(accumulator_dtype)
         if not (callable(every) or (isinstance(every, int) and every >= 1)):
             raise ValueError(f"MultiSteps: every_k_schedule must be 1 or more, got {every!r}")
         should_skip = should_skip_update_fn or (lambda updates, step, params: (False, ()))
 
         def init(params: Any) -> MultiStepsState:
             zeros = deep_new(params, lambda p: torch.zeros_like(widen(as_tensor(p))))
-            sums = deep_new(zeros, lambda zero: zero.to(accumulator_dtype or zero.dtype))
+            sums = deep_new(zeros, lambda zero: zero.to(stored or zero.dtype))
             skip_state = should_skip(zeros, zero_count(), params)[1]
             return MultiStepsState(zero_count(), zero_count(), opt.init(params), sums, skip_state)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, ParamSpec
 import torch
 from torch import Tensor
 
+from ..functional.conversion import plain
 from ..shapes.errors import unknown_name
 from .base import GradientTransformation, GradientTransformationExtraArgs, compiled_apart, run
 from .leaves import zero_count
@@ -71,6 +72,7 @@ def inject_hyperparams(
         for name, value in bound.arguments.items():
             spread = signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             fixed.update(value if spread else {name: value})
+        fixed = {name: plain(value) for name, value in fixed.items()}
         injected = {
             name: fixed.pop(name)
             for name in list(fixed)

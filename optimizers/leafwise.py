@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..functional.containers import deep_flatten, deep_new, deep_unflatten
+from ..functional.conversion import as_dtype
 from ..functional.nodes import Path, format_path
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, check_shape, widen, zero_count
@@ -102,7 +103,7 @@ def _moments_at(
 
 def filled(value: Scalar = 0.0, dtype: torch.dtype | None = None) -> Start:
     """Start a moment at `value`, stored as `dtype` if that is given."""
-    return lambda param: torch.zeros_like(param, dtype=dtype).add_(value)
+    return lambda param: torch.zeros_like(param, dtype=as_dtype(dtype)).add_(value)
 
 
 def absent(param: Tensor) -> None:

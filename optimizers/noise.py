@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..functional.containers import deep_flatten, deep_unflatten
+from ..functional.conversion import plain
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, widen, zero_count
 from .recipes import recorded
@@ -38,7 +39,7 @@ def add_noise(
     """
     if key is not None and seed is not None:
         raise ValueError("add_noise: give key or seed, not both")
-    chosen = key if seed is None else seed
+    chosen = plain(key if seed is None else seed)
     if not isinstance(chosen, int | Tensor | None):
         raise TypeError(f"add_noise: key must be an integer, got {type(chosen).__name__}")
 

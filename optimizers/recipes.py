@@ -46,7 +46,8 @@ _MAY_BE_SCHEDULED = ("learning_rate", "weight_decay")
 
 def recorded(factory: Callable[P, Made]) -> Callable[P, Made]:
     """Make `factory` check its numeric arguments, and leave its recipe on what it returns."""
-    names = tuple(inspect.signature(factory).parameters)
+    # `inspect.signature` here would take a fifth of the time that importing the package does.
+    names = factory.__code__.co_varnames[: factory.__code__.co_argcount]
     who = factory.__name__
 
     @wraps(factory)

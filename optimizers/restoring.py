@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+from ..functional.nodes import format_keys
 from .settings import Group
 from .stepper import State
 
@@ -13,7 +14,8 @@ def saved_entries(saved: Mapping[str, Any], groups: list[Group]) -> State:
     """Match by name where both sides have names, and by position otherwise."""
     if not {"state", "param_groups"} <= saved.keys():
         raise ValueError(
-            f"as_optimizer: expected an optimizer's state_dict, got one with {_some(saved)}"
+            "as_optimizer: expected an optimizer's state_dict, got one with "
+            f"{format_keys(list(saved))}"
         )
     if len(saved["param_groups"]) != len(groups):
         raise ValueError(
@@ -46,12 +48,7 @@ def _indices(group: Group, theirs: Group) -> list[Any]:
         return indices
     by_name = dict(zip(theirs["param_names"], indices, strict=True))
     sides = {"lacks": set(names) - by_name.keys(), "has the unknown": by_name.keys() - set(names)}
-    facts = [f"{verb} {_some(sorted(found))}" for verb, found in sides.items() if found]
+    facts = [f"{verb} {format_keys(sorted(found))}" for verb, found in sides.items() if found]
     if facts:
         raise ValueError(f"as_optimizer: the saved state {' and '.join(facts)}")
     return [by_name[name] for name in names]
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = [repr(name) for name in names]
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5} more" if len(listed) > 5 else "")

@@ -1,6 +1,6 @@
 """Values that change with the step number, which starts at 0.
 
-A schedule gives a float for an `int`, and a float64 tensor for a tensor of steps.
+A schedule gives a float for an `int`, and float64 values for a tensor or an array of steps.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,6 +29,8 @@ class _Formula:
         self._formula = formula
 
     def __call__(self, count: Any) -> Any:
+        if isinstance(count, np.ndarray):
+            return np.asarray(self(torch.from_numpy(count.copy())))
         return self._formula(count.double() if isinstance(count, Tensor) else count)
 
     def __repr__(self) -> str:
@@ -225,6 +228,11 @@ def piecewise_constant_schedule(
 @recorded
 def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
     """Switch to the next schedule at each boundary. Each counts its steps from 0."""
+    for schedule in schedules:
+        if not callable(schedule):
+            raise TypeError(
+                f"join_schedules: expected schedules, got {schedule!r}; use constant_schedule"
+            )
     if len(schedules) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
         raise ValueError(
             f"join_schedules: {len(schedules)} schedules need {len(schedules) - 1} boundaries in "

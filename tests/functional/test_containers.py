@@ -280,3 +280,48 @@ class TestComparisons:
         assert compiled(torch.ones(1), torch.ones(1)) == 2
         with pytest.raises(RuntimeError, match=r"differ at \['x'\]"):
             compiled(torch.ones(1), torch.zeros(1))
+
+
+@pytest.mark.parametrize("odd", [(1, 2), (), (1,), (1, (2,)), (1, None), [1, 2], Point(1, 2), 1])
+@pytest.mark.parametrize("outer", [list, tuple])
+def test_many_rows_merge_as_few_do(outer, odd):
+    left = outer([*[(i, -i) for i in range(40)], odd])
+    right = F.deep_new(left, lambda x: 3 * x)
+    assert repr(F.deep_merge(left, right, operator.sub)) == repr(F.deep_new(left, lambda x: -2 * x))
+    with pytest.raises(ValueError, match=r"differ at \[40\]"):
+        F.deep_merge(left, outer([*right[:-1], (1, 2, 3)]), operator.sub)
+    assert F.deep_merge(outer([()] * 40), outer([()] * 40), operator.sub) == outer([()] * 40)
+
+
+def test_a_defaultdict_subclass_keeps_its_own_factory():
+    class Tree(defaultdict):
+        def __init__(self):
+            super().__init__(Tree)
+
+    tree = Tree()
+    tree["a"]["b"] = 1
+    mapped = F.deep_new(tree, operator.neg)
+    assert mapped == {"a": {"b": -1}}
+    assert type(mapped) is type(mapped["new"]) is Tree
+
+
+@pytest.mark.parametrize(("base", "items"), [(dict, {"a": 1}), (list, [1])])
+def test_a_container_that_cannot_be_rebuilt_is_refused(base, items):
+    class Named(base):
+        def __init__(self, name, items=()):
+            super().__init__(items)
+
+    class Sized(base):
+        def __init__(self, size, items):
+            super().__init__(items)
+
+    for cls in (Named, Sized):
+        with pytest.raises(TypeError, match=f"{cls.__name__}.*register_pytree_node"):
+            F.deep_new(cls(0, items), operator.neg)
+
+
+@pytest.mark.parametrize("options", [{"atol": 0.5}, {"equal_nan": True}])
+def test_large_integers_are_compared_exactly(options):
+    with pytest.raises(ValueError, match="against"):
+        F.assert_trees_close(2**60, 2**60 + 1, **options)
+    F.assert_trees_close(torch.tensor(1, dtype=torch.uint8), np.uint8(2), atol=1)

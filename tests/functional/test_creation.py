@@ -255,3 +255,28 @@ def test_empty_reduced(dim, keepdim, shape, strides):
 def test_a_mistake_is_a_clear_value_error(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_arange_takes_stop_alone_and_widens_any_integer():
+    for values in (F.arange(stop=3), F.arange(np.int8(3)), F.arange(torch.tensor(3).int())):
+        assert_close(values, torch.tensor([0, 1, 2]))
+    with pytest.raises(TypeError, match="expected a stop"):
+        F.arange(step=2)
+
+
+def test_bfloat16_has_a_name_like_numpys_dtypes():
+    assert F.zeros(1, "bfloat16").dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: F.zeros(None),
+        lambda: F.zeros(np.float32(2)),
+        lambda: F.linspace(0, 1, (2, 3)),
+        lambda: F.required_bytes(2, offset=1.5),
+    ],
+)
+def test_sizes_and_offsets_must_be_whole(call):
+    with pytest.raises(TypeError, match="must be (integers|a whole number)"):
+        call()

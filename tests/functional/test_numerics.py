@@ -7,6 +7,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_allclose
 from scipy import special
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -85,7 +86,7 @@ def test_logsumexp_is_as_accurate_as_float32_allows():
     assert_allclose(F.logsumexp(x, 1), special.logsumexp(x.double().numpy(), 1), rtol=2e-7)
 
 
-@pytest.mark.parametrize("offset", [0, 20, -30, -100, 1000, -1000, -INF])
+@pytest.mark.parametrize("offset", [0, 10, -26, -30, -100, 1000, -1000, -INF])
 def test_logsumexp_of_a_large_tensor_is_right_whether_or_not_it_shifts(offset):
     x = torch.randn(512, 512)
     x[1] += offset  # The sample that chooses the method misses this row.
@@ -95,6 +96,32 @@ def test_logsumexp_of_a_large_tensor_is_right_whether_or_not_it_shifts(offset):
     with np.errstate(invalid="ignore"):
         slopes = np.nan_to_num(special.softmax(exact, 1))
     assert_allclose(torch.autograd.grad(y.sum(), x)[0], slopes, rtol=5e-6)
+
+
+@pytest.mark.parametrize("columns", [2, 3000, 2**16])
+@pytest.mark.parametrize("tracked", [False, True])
+def test_every_method_of_reducing_gives_the_same_values(columns, tracked):
+    x = torch.randn(6, columns, dtype=torch.float64)
+    x[1] += 1e4
+    x[2], x[3, 1], x[4, 1], x[5, 1] = -INF, INF, -INF, math.nan
+    exact = x.numpy()
+    x = x.clone().requires_grad_(tracked)
+    with np.errstate(invalid="ignore"):
+        expected = [special.logsumexp(exact, 1), exact.mean(1), exact.var(1)]
+    actual = torch.stack([F.logsumexp(x, 1), *F.mean_and_variance(x, 1, False)])
+    assert_allclose(actual.detach(), expected, rtol=1e-10)
+
+
+def test_a_dual_tensor_gets_logsumexps_own_derivative():
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(torch.tensor([[-INF, -INF], [1e10, 1e10]]), torch.ones(2, 2))
+        assert forward_ad.unpack_dual(F.logsumexp(x, 1)).tangent.tolist() == [0, 1]
+
+
+def test_a_small_trace_of_logsumexp_can_be_differentiated_later():
+    traced = make_fx(lambda x: F.logsumexp(x, 1))(torch.ones(1, 2))
+    x = torch.full((1, 2), -INF, requires_grad=True)
+    assert not torch.autograd.grad(traced(x).sum(), x)[0].any()
 
 
 def test_a_trace_of_logsumexp_does_not_depend_on_the_example():
@@ -120,6 +147,7 @@ def test_logsumexp_at_the_edges():
     assert F.logsumexp([math.nan, 0.0]).isnan()
     assert F.logsumexp(torch.ones(2, 0), 1).tolist() == [-INF, -INF]
     assert F.logsumexp([1.0, 2.0], ()).tolist() == [1, 2]
+    assert F.logsumexp([[1.0, 2.0]], np.int64(0)).tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(("dim", "message"), [(2, "dim 2 is out of range"), ((0, -2), "twice")])
@@ -152,11 +180,17 @@ def test_a_number_takes_the_precision_of_the_tensor_beside_it():
     )
 
 
+@pytest.mark.parametrize("y", [1e5, 1e-9])
+def test_a_number_beside_half_precision_may_be_outside_its_range(y):
+    assert_close(F.xlogy(torch.ones(()).half(), y), torch.tensor(math.log(y)).half())
+
+
 def test_normalize_equals_layer_norm():
     x, gamma, bias = torch.randn(3, 4), torch.randn(4), torch.randn(4)
     ours = F.normalize(x, *F.mean_and_variance(x, -1), gamma, bias, eps=0.1)
     assert_close(ours, torch.layer_norm(x, (4,), gamma, bias, 0.1))
     assert F.normalize(5.0, 1.0, 4.0, eps=0) == F.normalize(2, 0, 1, eps=0) == 2
+    assert F.normalize([6.0], 2, 4, eps=0) == 2  # 4 cannot be torch's dim.
 
 
 @pytest.mark.parametrize(

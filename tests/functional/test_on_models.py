@@ -60,8 +60,13 @@ MODELS = {
         L.Flatten(),
         L.Dense(2),
     ),
+    "lstm": lambda: rv.Sequential("batch seq 3", L.Dropout(0.3), L.LSTM(2), L.Dense(2)),
+    "gru": lambda: rv.Sequential("batch seq 3", L.Bidirectional(L.GRU(2))),
+    "attention": lambda: rv.Sequential(
+        "batch seq 4", L.MultiHeadAttention(2, kv_heads=1, causal=True), L.LayerNorm(), L.Dense(2)
+    ),
 }
-INPUTS = {"cnn": (2, 2, 4, 4)}
+INPUTS = {"cnn": (2, 2, 4, 4), "lstm": (2, 3, 3), "gru": (2, 3, 3), "attention": (2, 3, 4)}
 
 
 def reseeded(function, *args):
@@ -80,10 +85,27 @@ def test_transforms_work_on_a_model_and_leave_it_untouched(name):
 
     jacobian = reseeded(oracle.jacobian, twin, x)
     assert_close(reseeded(F.jacrev(model), x), jacobian)
-    assert_close(reseeded(F.jacfwd(model, chunk_size=40), x), jacobian)
+    assert_close(reseeded(F.jacfwd(model, chunk_size=x.numel() - 5), x), jacobian)
     reseeded(twin, x).square().sum().backward()
     assert_close(reseeded(F.grad(loss), params), {n: p.grad for n, p in twin.named_parameters()})
     assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_second_derivatives_and_per_sample_gradients_of_a_model(name):
+    model, x = MODELS[name]().double().eval(), torch.randn(INPUTS[name], dtype=torch.float64)
+    params, apply = F.as_function(model)
+
+    def loss(x, params=params):
+        return apply(params, x).pow(3).sum()
+
+    slope, step = F.grad(loss), 1e-6 * torch.randn_like(x)
+    change = torch.tensordot(F.hessian(loss)(x), step, x.ndim)
+    assert_close(change, (slope(x + step) - slope(x - step)) / 2, rtol=1e-4, atol=1e-12)
+
+    each = torch.vmap(F.grad(loss, 1), (0, None))(x.unsqueeze(1), params)
+    model(x[1:]).pow(3).sum().backward()
+    assert_close(F.deep_new(each, lambda g: g[1]), {n: p.grad for n, p in model.named_parameters()})
 
 
 def test_a_models_gradient_compiles_to_one_graph():

@@ -293,3 +293,33 @@ class TestAsFunction:
             apply({"bias": torch.ones(1)}, torch.ones(2))
         with pytest.raises(TypeError, match="expected the parameters first"):
             apply(torch.ones(2))
+
+
+def test_numpy_integers_serve_as_argnums_and_chunk_size():
+    assert F.grad(torch.mul, np.int64(1))(2.0, 3.0) == 2
+    assert F.jacrev(torch.mul, np.arange(2), chunk_size=np.int64(1))(2.0, 3.0) == (3, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_forward_mode_keeps_a_scalars_dtype(dtype):
+    x, slope = torch.ones((), dtype=dtype), torch.tensor(2.5, dtype=dtype)
+    assert_close(F.jvp(lambda x: 2.5 * x, (x,), (1.0,))[1], slope)
+    assert_close(F.jacfwd(lambda x: 2.5 * x)(x), slope)
+
+
+def test_forward_mode_leaves_its_arguments_unchanged():
+    x, tangent = torch.tensor([-1.0, 2.0]), torch.ones(2)
+    assert F.jacfwd(torch.relu_, chunk_size=1)(x).tolist() == [[0, 0], [0, 1]]
+    assert F.jvp(torch.relu_, (x,), (tangent,))[1].tolist() == [0, 1]
+    assert (x.tolist(), tangent.tolist()) == ([-1, 2], [1, 1])
+
+
+@pytest.mark.parametrize("transform", [F.grad, F.value_and_grad, F.jacrev, F.hessian])
+def test_reverse_mode_refuses_a_complex_output(transform):
+    with pytest.raises(TypeError, match="expected real outputs"):
+        transform(lambda x: x * 1j)(1.0)
+
+
+def test_a_module_as_the_argument_names_as_function():
+    with pytest.raises(TypeError, match="argument 0 is Linear.*as_function"):
+        F.grad(lambda module: module.bias)(nn.Linear(1, 1))

@@ -157,3 +157,10 @@ def test_a_mistake_is_explained(call, error, message):
 def test_an_integer_dtype_is_not_silently_rounded_to(init):
     with pytest.raises(ValueError, match="int64"):
         init((2,), dtype=torch.int64)
+
+
+def test_initializers_are_equal_by_kind_and_arguments():
+    made = [initializers.he_normal(), initializers.he_uniform(), initializers.he_normal(3)]
+    made += [initializers.zeros(), initializers.ones()]
+    assert [each == initializers.he_normal(2) for each in made] == [True] + [False] * 4
+    assert len({*made, initializers.he_normal(2), initializers.zeros()}) == 5

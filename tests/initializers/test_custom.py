@@ -79,3 +79,8 @@ def test_the_global_generators_are_restored_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         get(lambda shape: 1 / 0)((2,), generator=torch.Generator())
     assert global_states() == before
+
+
+def test_numpys_functions_sizes_and_dtypes_serve():
+    values = initializers.get(np.ones)(np.int64(2), dtype=np.float16)
+    assert (values.tolist(), values.dtype) == ([1, 1], torch.float16)

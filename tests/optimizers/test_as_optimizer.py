@@ -269,3 +269,18 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(tx, shapes, erro
 def test_a_group_that_would_be_misread_is_refused(tx, entries, message):
     with pytest.raises(ValueError, match=message):
         O.as_optimizer(tx, [{"params": [torch.ones(1)], **entries}])
+
+
+def test_nested_parameters_are_named_with_dots():
+    params = {"body": [{"w": nn.Parameter(torch.ones(1))}], "b": nn.Parameter(torch.ones(1))}
+    assert O.as_optimizer(O.sgd(0.1), params).param_groups[0]["param_names"] == ["body.0.w", "b"]
+
+
+@pytest.mark.parametrize("tx", [O.adam(0.1), O.lion(0.1)], ids=["fused", "pure"])
+def test_a_graph_kept_across_a_step_is_refused(tx):
+    param = nn.Parameter(torch.ones(2))
+    loss = param.square().sum()
+    loss.backward(retain_graph=True)
+    O.as_optimizer(tx, [param]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -41,6 +41,11 @@ def flat_tree(dtype=torch.float32):
     return {**tree, "conv": tree["conv"]["kernel"]}
 
 
+def small_tree():
+    """A matrix and a vector, on both sides of each mask, for checks that are slow for each leaf."""
+    return random_tree(shapes={"wide": (3, 5), "conv": {"bias": (2,)}})
+
+
 def test_every_export_has_a_row():
     assert {row.name for row in ROWS + SCHEDULES} == set(optimizers.__all__) - NOT_FACTORIES
 
@@ -143,15 +148,12 @@ def test_update_compiles_once_with_fullgraph(row):
         graphs.append(graph)
         return graph
 
-    def tree():
-        return random_tree(shapes={"wide": (3, 5), "conv": {"bias": (2,)}})
-
     compiled = tx._replace(
         update=torch.compile(
             tx.update, fullgraph=True, backend=backend, dynamic=row.name in ("adafactor", "muon")
         )
     )
-    params, gradients = tree(), [tree() for _ in range(3)]
+    params, gradients = small_tree(), [small_tree() for _ in range(3)]
     assert_close(train(compiled, params, gradients), train(tx, params, gradients))
     assert len(graphs) <= 1
 
@@ -185,7 +187,7 @@ def test_a_gradient_of_none_moves_nothing(row):
 
 @each(plainest(ROWS))
 def test_no_value_is_read_from_the_device(row):
-    tx, params = row.make(optimizers), F.deep_new(random_tree(), lambda x: x.to("meta"))
+    tx, params = row.make(optimizers), F.deep_new(small_tree(), lambda x: x.to("meta"))
     assert all(x.is_meta for x in leaves(train(tx, params, [params, params])))
 
 
@@ -229,6 +231,7 @@ def test_schedule_agrees_on_numbers_and_tensors(row):
     values = schedule(torch.tensor(steps))
     assert values.dtype == torch.float64
     np.testing.assert_allclose(values, [float(schedule(step)) for step in steps], atol=1e-14)
+    np.testing.assert_array_equal(schedule(np.array(steps)), values.numpy(), strict=True)
 
 
 @pytest.mark.interop

@@ -169,3 +169,26 @@ def swapped_arguments():
 def test_mistakes_are_named(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_apply_updates_loses_no_digits():
+    params = [torch.tensor(2**24 + 1), torch.zeros((), dtype=torch.float64)]
+    moved = O.apply_updates(params, [torch.tensor(2), 0.1])
+    assert [x.item() for x in moved] == [2**24 + 3, 0.1]
+
+
+def test_numpys_numbers_and_dtypes_serve_as_arguments():
+    assert (
+        O.MultiSteps(O.sgd(1.0), np.int64(2), True, None, "float64").init(0.0).acc_grads.dtype
+        == torch.float64
+    )
+    assert O.add_noise(1.0, 0.5, np.int64(3)).init(0.0).rng_key == 3
+    assert O.inject_hyperparams(O.sgd)(np.float32(0.5)).init(0.0).hyperparams == {
+        "learning_rate": 0.5
+    }
+    assert O.scale_by_adam(mu_dtype="bfloat16").init(0.0).mu.dtype == torch.bfloat16
+
+
+def test_joining_numbers_names_constant_schedule():
+    with pytest.raises(TypeError, match="got 0.1; use constant_schedule"):
+        O.join_schedules([0.1, O.constant_schedule(1.0)], [2])

@@ -1,6 +1,7 @@
 """Optax is the oracle, in float64 so that its own rounding does not use up the tolerance."""
 
 import inspect
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,11 +18,24 @@ pytestmark = pytest.mark.interop
 def jax():
     import jax
 
-    # Each computation runs once, so optimizing it would take longer than it saves.
-    jax.config.update("jax_disable_most_optimizations", True)
     with jax.enable_x64():
         yield jax
-    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture(scope="module")
+def jit(jax):
+    """Each computation runs once, so compiling it well would take far longer than it saves."""
+    options = {
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
+    try:
+        jax.jit(abs, compiler_options=options)(1.0)
+    except jax.errors.JaxRuntimeError:  # XLA makes no promise to keep its options.
+        return jax.jit
+    return partial(jax.jit, compiler_options=options)
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +46,7 @@ def optax(jax):
 
 
 @each([row for row in ROWS if row.oracle])
-def test_fifty_steps_match(row, jax, optax):
+def test_fifty_steps_match(row, jax, jit, optax):
     params, gradients = random_tree(), [random_tree() for _ in range(50)]
 
     def convert(tree):
@@ -53,7 +67,7 @@ def test_fifty_steps_match(row, jax, optax):
         return jax.lax.scan(advance, (start, theirs.init(start)), stacked)
 
     stacked = F.deep_map(lambda *steps: np.stack(steps), *convert(gradients))
-    (expected, _), updates = jax.jit(run)(convert(params), stacked)
+    (expected, _), updates = jit(run)(convert(params), stacked)
 
     tx = row.make(optimizers)
     if row.descends:
@@ -68,18 +82,19 @@ def test_fifty_steps_match(row, jax, optax):
 
 
 @each(SCHEDULES)
-def test_schedule_matches(row, jax, optax):
+def test_schedule_matches(row, jax, jit, optax):
     ours, theirs = row.make(optimizers), row.make(optax)
-    expected = jax.jit(jax.vmap(theirs))(np.arange(50))
+    expected = jit(jax.vmap(theirs))(np.arange(50))
     np.testing.assert_allclose([float(ours(step)) for step in range(50)], expected, 1e-5, 1e-9)
 
 
-def test_apply_if_finite_gives_up_when_optax_does(optax):
+def test_apply_if_finite_gives_up_when_optax_does(jit, optax):
     ours, theirs = (o.apply_if_finite(o.sgd(1.0, 0.5), 2) for o in (optimizers, optax))
     our_state, their_state = ours.init(0.0), theirs.init(np.zeros(()))
+    update = jit(theirs.update)
     for gradient in [1.0, np.inf, 2.0, np.nan, np.inf, np.inf, 3.0]:
         actual, our_state = ours.update(gradient, our_state)
-        expected, their_state = theirs.update(np.array(gradient), their_state)
+        expected, their_state = update(np.array(gradient), their_state)
         np.testing.assert_allclose([actual, *our_state[:3]], [expected, *their_state[:3]])
 
 
@@ -107,10 +122,10 @@ def test_signature_matches(row, optax):
     assert outline(getattr(optimizers, row.name)) == outline(theirs)
 
 
-def test_muon_reads_a_weight_as_out_by_in(jax, optax):
+def test_muon_reads_a_weight_as_out_by_in(jit, optax):
     gradient = torch.randn(6, 2, dtype=torch.float64)
     ours, theirs = optimizers.muon(1.0), optax.contrib.muon(1.0)
     actual, _ = ours.update(gradient, ours.init(gradient), gradient)
     array = gradient.numpy()
-    untransposed, _ = jax.jit(lambda x: theirs.update(x, theirs.init(x), x))(array)
+    untransposed, _ = jit(lambda x: theirs.update(x, theirs.init(x), x))(array)
     np.testing.assert_allclose(actual, np.sqrt(3) * untransposed, rtol=1e-6)
