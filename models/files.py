@@ -1,10 +1,10 @@
-"""Reads tensors from files, without running anything that a file holds."""
+"""Reads and writes files of tensors, without running anything that a file holds."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -51,6 +51,43 @@ def opened(path: Path) -> Iterator[Any]:
             yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from None
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]
+) -> None:
+    """Write a safetensors file beside `path`, and move it there once it is whole on disk."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    path = path.resolve()  # so that a link stays a link
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
+    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
+    partial.touch(exist_ok=False)
+    try:
+        mode = (path if path.exists() else partial).stat().st_mode
+        save_file(_apart(tensors), partial, metadata)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _apart(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Safetensors takes only contiguous tensors that share no memory."""
+    result, seen = {}, set()
+    for name, tensor in tensors.items():
+        memory = tensor.untyped_storage().data_ptr()
+        result[name] = (tensor.clone() if memory in seen else tensor).contiguous()
+        seen.add(memory)
+    return result
 
 
 def _only_checkpoint(folder: Path) -> Path:

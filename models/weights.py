@@ -41,7 +41,7 @@ def load_weights(
         path_or_dict: A safetensors file, a folder of shards, a torch file of tensors, or a dict.
         convert: Takes the stored dict and returns one with the model's names and layouts.
         strict: If False, missing and extra names are returned, as `missing_keys` and
-            `unexpected_keys`, and a meta model draws what is missing. Wrong shapes are still errors.
+            `unexpected_keys`, and a meta model draws what is missing. Shapes must still fit.
 
     Raises:
         ValueError: Listing every missing, extra and misshapen entry.

@@ -1,0 +1,70 @@
+"""Makes a model that stops at a layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..functional.containers import deep_flatten, deep_new
+from ..graph import Layer, Model
+from ..graph.layer import describe
+from ..shapes.errors import unknown_name
+from .opening import Opening
+from .replay import Call, copy_of, require_model
+
+
+def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
+    """A copy of `model` that returns what a layer gives or gets, without the layers beyond it.
+
+    It takes the same inputs. A layer that is called several times gives a tuple, one for each call.
+
+    Args:
+        after: A layer's path, or a container of paths, whose outputs to return.
+        before: Likewise, but for the layer's first argument. Give one of the two.
+
+    Example:
+        >>> model = rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head"))
+        >>> rv.cut(model, before="head")(torch.ones(1, 4)).shape
+        torch.Size([1, 8])
+    """
+    require_model(model, "cut")
+    if (after is None) == (before is None):
+        raise TypeError('cut takes one of after= and before=, as in cut(model, before="head")')
+    places = before if after is None else after
+    known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+    for path in deep_flatten(places)[0].values():
+        if not isinstance(path, str):
+            raise TypeError(f"cut takes the paths of layers, as text; got {type(path).__name__}")
+        if path not in known:
+            raise unknown_name("layer", path, known)
+    copy = copy_of(model, "cut")
+    _Cutting(copy, places, after=after is not None).apply()
+    return copy
+
+
+class _Cutting(Opening):
+    def __init__(self, model: Model, places: Any, *, after: bool) -> None:
+        super().__init__(model)
+        self._places, self._after = places, after
+        self._seen: dict[str, list[Any]] = {path: [] for path in deep_flatten(places)[0].values()}
+
+    def call(self, call: Call) -> Any:
+        if not isinstance(call.target, Layer):
+            return super().call(call)
+        inside = [path for path in self._seen if path.startswith(f"{call.path}.")]
+        if inside and (not self.can_open(call) or getattr(call.target, "dropout", 0)):
+            raise ValueError(
+                f"{inside[0]} runs inside {describe(call.target, call.path)}, which cannot be "
+                f"taken apart; cut at {call.path}, or read the value with a forward hook"
+            )
+        result = self.open(call) if inside else super().call(call)
+        if call.path in self._seen:
+            first = (*call.args, *call.kwargs.values())[0]
+            self._seen[call.path].append(result if self._after else first)
+        return result
+
+    def outputs(self, result: Any) -> Any:
+        for path, values in self._seen.items():
+            if not values:
+                raise ValueError(f"the model never calls {path}")
+        found = {path: v[0] if len(v) == 1 else tuple(v) for path, v in self._seen.items()}
+        return deep_new(self._places, found.__getitem__)

@@ -1,0 +1,225 @@
+"""Saves a model as one safetensors file, and loads it without the code that made it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..graph import Model
+from ..graph.allocation import _replace
+from ..shapes.errors import format_dtype, format_shape
+from . import limits
+from .describing import Description
+from .files import PathLike, is_torch_file, opened, write_tensors
+from .freezing import keep_statistics, keeps_statistics
+from .likeness import first_difference
+from .rebuilding import rebuild
+from .replay import require_model
+from .values import MissingClassError, decode
+from .weights import require_built, tied_names
+
+VERSION = 1
+_KEY = "ranvier"
+
+
+def save(model: Model, path: PathLike) -> None:
+    """Write `model`'s architecture and weights to one safetensors file. Hooks are not saved.
+
+    The model is first rebuilt from its description, so a file that is written can be loaded. If
+    anything fails, a file already at `path` is left whole.
+
+    Raises:
+        ValueError: If the model holds code, as a `Lambda` or a `Wrap` does.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rv.save(rv.Sequential("batch 4", L.Dense(2)), f"{folder}/model.safetensors")
+        ...     rv.load(f"{folder}/model.safetensors")(torch.ones(3, 4)).shape
+        torch.Size([3, 2])
+    """
+    require_model(model, "save")
+    require_built(model)
+    description = Description(model)
+    state = model.state_dict(keep_vars=True)
+    for name, value in state.items():
+        _require_values(name, value)
+    groups = tied_names(state)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    document = {
+        "version": VERSION,
+        "default_dtype": format_dtype(torch.get_default_dtype()),
+        "layers": description.layers,
+        "tied": {alias: names[0] for names in groups for alias in names[1:]},
+        "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
+        "frozen_statistics": [path for path, m in modules.items() if keeps_statistics(m)],
+        "eval": [path for path, module in modules.items() if not module.training],
+    }
+    text = json.dumps(document, separators=(",", ":"), allow_nan=False)
+    tensors = {names[0]: state[names[0]].detach() for names in groups}
+    try:
+        twin = _on_meta(_parsed(text), tensors.__getitem__, description.classes)
+        problem = first_difference(model, twin) or _first_misfit(twin, tensors)
+    except limits.LimitError as error:
+        raise ValueError(f"cannot save the model: {error}") from None
+    except Exception as error:
+        raise ValueError(f"cannot save the model, as it could not be rebuilt: {error}") from error
+    if problem is not None:
+        raise ValueError(
+            f"cannot save the model, as it would not load as it is now: {problem}. Make such "
+            "changes with rv.rewrite, or save model.state_dict() and read it with rv.load_weights."
+        )
+    write_tensors(Path(path), tensors, {"format": "pt", _KEY: text})
+
+
+def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) -> Model:
+    """Rebuild a model that `save` wrote, with its names, ties, dtypes, modes and frozen state.
+
+    Nothing that the file names is imported, evaluated or unpickled, and no weight is allocated
+    until the architecture is known to match the file's tensors.
+
+    Args:
+        classes: Your own layers, and any named tuples or dataclasses, that the model uses.
+        device: By default, torch's default device. `"meta"` reads no weights.
+
+    Raises:
+        ValueError: If the file is damaged, is not Ranvier's, or is from a later release.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     rv.save(rv.Sequential("batch 4", L.Dense(2)), f"{folder}/model.safetensors")
+        ...     rv.load(f"{folder}/model.safetensors", device="meta").dense_0.weight.is_meta
+        True
+    """
+    path, known = Path(path), _by_name(classes)
+    device = torch.get_default_device() if device is None else torch.device(device)
+    if is_torch_file(path):
+        raise ValueError(f"{path} is a torch file, not a saved model; see rv.load_weights")
+    with opened(path) as file:
+        text = (file.metadata() or {}).get(_KEY)
+        if text is None:
+            raise ValueError(
+                f"{path} holds tensors but no architecture, so rv.save did not write it; compose "
+                "the model, and call rv.load_weights(model, path)"
+            )
+        with _refusing(path):
+            document = _parsed(text)
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}  # mapped, not read
+            model = _on_meta(document, tensors.__getitem__, known)
+            if problem := _first_misfit(model, tensors):
+                raise ValueError(problem)
+        for name, old in model.state_dict(keep_vars=True).items():
+            if name in tensors:
+                is_constant = device.type == "meta" and not old.is_meta
+                _replace(old, tensors[name].to(old.device if is_constant else device, copy=True))
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and device.type != "meta":  # one that its constructor computes
+                module._buffers[name] = buffer.to(device)
+    return model
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    limits.at_most(len(text), limits.TEXT, "bytes of description")
+    document: dict[str, Any] = json.loads(text)
+    version = document["version"]
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its version is {version!r}")
+    if version > VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this release reads up to {VERSION}; "
+            "upgrade Ranvier to a newer one"
+        )
+    return document
+
+
+def _on_meta(
+    document: Mapping[str, Any], read: Callable[[str], Tensor], classes: Mapping[str, type]
+) -> Model:
+    """The whole model but for the values of its weights."""
+    with _default_dtype(decode({"dtype": document["default_dtype"]}, None, {})):  # type: ignore[arg-type]
+        model = rebuild(document["layers"], read, classes)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    state = model.state_dict(keep_vars=True)
+    for alias, name in document["tied"].items():
+        if alias in state and name in state and state[alias].shape == state[name].shape:
+            owner, _, key = alias.rpartition(".")
+            setattr(modules[owner], key, state[name])
+    for name in state.keys() & document["frozen"]:
+        state[name].requires_grad_(False)
+    for path in modules.keys() & document["frozen_statistics"]:
+        keep_statistics(modules[path])
+    for path in modules.keys() & document["eval"]:
+        modules[path].training = False
+    return model
+
+
+def _first_misfit(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
+    """How the sizes that the architecture claims differ from those of the tensors, if they do."""
+    state = model.state_dict(keep_vars=True)
+    claimed = {names[0]: state[names[0]] for names in tied_names(state)}
+    for name in (*claimed, *tensors):
+        if name not in tensors:
+            return f"the architecture needs {name}, which is not among the tensors"
+        if name not in claimed:
+            return f"the architecture has no place for {name}"
+        ours, theirs = claimed[name], tensors[name]
+        if ours.shape != theirs.shape:
+            shapes = f"{format_shape(ours.shape)}, but the tensor is {format_shape(theirs.shape)}"
+            return f"the architecture makes {name} {shapes}"
+        if ours.is_floating_point() != theirs.is_floating_point():
+            return f"{name} cannot be {format_dtype(theirs.dtype)}"
+    return None
+
+
+def _require_values(name: str, value: Any) -> None:
+    if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
+        kind = "sharded; gather it first" if hasattr(value, "device_mesh") else "not a plain tensor"
+        raise ValueError(f"cannot save {name}: it is {kind}")
+    if value.is_meta:
+        raise ValueError(f"cannot save {name}: it is on the meta device; call rv.initialize(model)")
+
+
+def _by_name(classes: Iterable[type]) -> dict[str, type]:
+    known: dict[str, type] = {}
+    for cls in [classes] if isinstance(classes, type) else classes:
+        if not isinstance(cls, type):
+            raise TypeError(f"classes= takes classes, not {cls!r}")
+        if known.setdefault(cls.__name__, cls) is not cls:
+            raise ValueError(f"two of the classes are named {cls.__name__}")
+    return known
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
+    """Whatever a bad description makes go wrong is the file's fault."""
+    try:
+        yield
+    except MissingClassError as error:
+        raise ValueError(
+            f"{path} uses the class {error}, which is not one of Ranvier's; "
+            f"pass it as rv.load(path, classes=[{error}])"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise ValueError(f"cannot load {path}: its description is damaged ({cause})") from error
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """A graph reads the default dtype as "the model's", so it must be as it was when saving."""
+    current = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
