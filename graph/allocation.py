@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -49,10 +50,10 @@ def allocate(
 
 
 def initialize(module: Module, *, seed: int | None = None, device: Any = None) -> Module:
-    """Draw every weight of `module` afresh, or make a meta model real. Ties are kept.
+    """Draw every weight of `module` afresh, or if some are on the meta device, only those.
 
-    A plain torch module inside is reset by its `reset_parameters`. A parameter sharded by FSDP is
-    drawn whole, one at a time, and keeps only this process's part.
+    Ties are kept. A plain torch module inside is reset by its `reset_parameters`. A parameter
+    sharded by FSDP is drawn whole, one at a time, and keeps only this process's part.
 
     Args:
         seed: With it, values depend only on the seed and each weight's path.
@@ -67,7 +68,10 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
     declared = {
         id(getattr(m, name)): (path, m, name) for path, m, name in _declared_weights(module)
     }
-    foreign = _foreign_modules(module, set(declared))
+    tensors = [*module.parameters(), *module.buffers()]
+    wanted = {id(tensor) for tensor in [t for t in tensors if t.is_meta] or tensors}
+    foreign = _foreign_modules(module, wanted - set(declared))
+    declared = {key: weight for key, weight in declared.items() if key in wanted}
 
     def place(tensor: torch.Tensor) -> torch.device:
         if device is not None:
@@ -78,7 +82,7 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
         old = getattr(layer, name)
         _replace(old, _draw(layer._weights[name], path, seed, place(old), old.dtype))
         layer._unallocated.discard(name)
-    for tensor in (*module.parameters(), *module.buffers()):
+    for tensor in tensors:
         if id(tensor) not in declared and tensor.device != place(tensor):
             move = torch.empty_like if tensor.is_meta else torch.Tensor.to
             _replace(tensor, move(tensor.detach(), device=place(tensor)))
@@ -100,8 +104,8 @@ def _declared_weights(module: nn.Module) -> Iterator[tuple[str, Layer, str]]:
                     yield f"{prefix}.{name}".lstrip("."), layer, name
 
 
-def _foreign_modules(root: nn.Module, declared: set[int]) -> list[tuple[str, Any]]:
-    """How to reset what no layer declared, children first. Refuses before anything is changed."""
+def _foreign_modules(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]:
+    """How to reset the `wanted` tensors, children first. Refuses before anything is changed."""
     resets = []
     for path, module in root.named_modules():
         where = path or type(module).__name__
@@ -114,10 +118,11 @@ def _foreign_modules(root: nn.Module, declared: set[int]) -> list[tuple[str, Any
         stuck = [
             name
             for name, tensor in own
-            if id(tensor) not in declared and (tensor.is_meta or isinstance(tensor, nn.Parameter))
+            if id(tensor) in wanted and (tensor.is_meta or isinstance(tensor, nn.Parameter))
         ]
         if reset is not None:
-            resets.append((path, reset))
+            if not wanted.isdisjoint(map(id, chain(module.parameters(), module.buffers()))):
+                resets.append((path, reset))
         elif stuck:
             raise ValueError(
                 f"cannot draw {where}.{stuck[0]}: it is not an rv.Weight, and "

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -99,7 +100,8 @@ def symbolic_arguments(
     """Put symbols in place of the patterns and example tensors among a call's arguments."""
 
     def of_tensor(value: Any) -> Any:
-        return Input(tuple(value.shape), value.dtype) if isinstance(value, torch.Tensor) else value
+        is_example = isinstance(value, torch.Tensor | np.ndarray)
+        return Input(tuple(value.shape), value.dtype) if is_example else value
 
     def convert(value: Any) -> Any:
         if isinstance(value, str) or _is_tuple_pattern(value):

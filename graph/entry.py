@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from inspect import Parameter, Signature
 from typing import Any
 
 import torch
@@ -64,17 +64,23 @@ class Entry:
         except ValueError as error:
             raise ValueError(f"the inputs' shapes must give every named size: {error}") from None
 
-    def signature(self) -> inspect.Signature | None:
-        """The `forward` that tools such as `torch.export` should see."""
-        names = [port.name or f"input_{index}" for index, port in enumerate(self.ports)]
-        if not self.is_flat or len({"self", *names}) <= len(names):
+    def signature(self) -> Signature | None:
+        """The `forward` that tools such as `torch.export` should see, if Python can spell it."""
+        either, empty = Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty
+        wanted: list[tuple[Any, Any, Any]] = [("self", either, empty)]
+        if self.is_flat:
+            for index, port in enumerate(self.ports):
+                optional = all(later.is_optional for later in self.ports[index:])
+                wanted.append((port.name or f"input_{index}", either, None if optional else empty))
+        elif isinstance(self.inputs, dict):
+            wanted.append(("inputs", either, None))
+            wanted += [(key, Parameter.KEYWORD_ONLY, None) for key in self.keywords]
+        else:
             return None
-        parameters = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
-        for index, name in enumerate(names):
-            optional = all(port.is_optional for port in self.ports[index:])
-            default = None if optional else inspect.Parameter.empty
-            parameters.append(parameters[0].replace(name=name, default=default))
-        return inspect.Signature(parameters)
+        try:
+            return Signature([Parameter(name, kind, default=given) for name, kind, given in wanted])
+        except (TypeError, ValueError):
+            return None
 
     def gather(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """One value for each port, with None for an input that was left out."""
@@ -130,26 +136,21 @@ class Entry:
             raise error
         for port, x in given:
             _check_dtype(port, x, dtype)
+        requirements = self.requirements
         if len(given) < len(values):
-            for name in sorted(names_in(size for port in self.ports for size in port.spec.shape)):
-                sizes.setdefault(name, 0)
+            # What is asked of the axes of an input that reaches its layers as None does not apply.
+            for index, port in enumerate(self.ports):
+                if values[index] is None and port.default is not None:
+                    _empty_unless_bound(port, sizes)
+            requirements = tuple([r for r in requirements if all(n in sizes for n in r.names)])
+            for port in self.ports:
+                _empty_unless_bound(port, sizes)
 
-        if any(isinstance(x, Spec) for _, x in given):
-            self._pass_on_requirements(sizes, given)
-        else:
-            for requirement in self.requirements:
-                if not requirement.holds(sizes):
-                    raise unmet(requirement, self.requirements, sizes, given)
+        is_nested = any(isinstance(x, Spec) for _, x in given)
+        for requirement in requirements:
+            if not (_restate(requirement, sizes) if is_nested else requirement.holds(sizes)):
+                raise unmet(requirement, requirements, sizes, given)
         return sizes
-
-    def _pass_on_requirements(self, sizes: Sizes, given: list[tuple[Port, Any]]) -> None:
-        """Inside another model, this one's requirements are restated in that one's names."""
-        for requirement in self.requirements:
-            with collecting() as restated:
-                if not requirement.holds(sizes):
-                    raise unmet(requirement, self.requirements, sizes, given)
-            for needed in restated:
-                note(needed.of(requirement.needed_by))
 
     def _listed(self) -> str:
         ports = ", ".join(f"{port.label} {port.pattern}" for port in self.ports)
@@ -182,8 +183,22 @@ def default_value(port: Port, sizes: Sizes, model: Any, device: Any, dtype: torc
     shape = [evaluate(size, sizes) for size in port.spec.shape]
     dtype = dtype if port.follows_model else port.spec.dtype
     if isinstance(port.default, str):
-        return model._buffers[port.default].to(dtype).expand(shape)
+        return model._buffers[port.default].to(dtype, copy=True).expand(shape)
     return torch.full(shape, port.default, dtype=dtype, device=device)
+
+
+def _empty_unless_bound(port: Port, sizes: Sizes) -> None:
+    for name in sorted(names_in(port.spec.shape)):
+        sizes.setdefault(name, 0)
+
+
+def _restate(requirement: Requirement, sizes: Sizes) -> bool:
+    """Inside another model, a requirement is asked again in that one's names."""
+    with collecting() as restated:
+        holds = requirement.holds(sizes)
+    for needed in restated:
+        note(needed.of(requirement.needed_by))
+    return holds
 
 
 def _port(x: Input, path: tuple[Any, ...], index: int, dtype: torch.dtype) -> Port:
@@ -216,11 +231,16 @@ def _check_dtype(port: Port, x: Any, dtype: torch.dtype) -> None:
     if not port.follows_model:
         if not has_dtype(x.dtype, str(port.pattern.dtype)):
             raise wrong_dtype(port.label, x.dtype, port.pattern.dtype)
-    elif x.dtype != dtype and not _is_another_float(x):
+    elif x.dtype != dtype and not _is_another_float(x) and not _is_as_declared(port, x):
         error = wrong_dtype(port.label, x.dtype, dtype)
         if x.dtype.is_floating_point:
             error.hint = f"{error.hint}, or convert the model with .to({x.dtype})"
         raise error
+
+
+def _is_as_declared(port: Port, x: Any) -> bool:
+    """An input declared as `float32`, such as a timestep, may stay so in any model."""
+    return port.pattern.dtype != "float" and x.dtype == port.spec.dtype
 
 
 def _is_another_float(x: Any) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 
 from torch import nn
 
+from ..functional.containers import deep_new
 from ..shapes.dims import Dim, evaluate, names_in
-from ..shapes.requirements import Requirement, collecting
+from ..shapes.requirements import Requirement, at_least, collecting
 from ..shapes.spec import Spec
 from .fake_run import FakeRun
 from .fake_sizes import NoFormulaError
@@ -32,16 +33,26 @@ def trace(
 ) -> Any:
     """Find `body`'s result as `Spec`s, and note what it requires. `module` is left as it was."""
     run = exercise(body, args, kwargs, module)
-    result = run.specs()
-    rerun = partial(FakeRun, body, args, kwargs, module, symbolic=False)
+    examples, result = run.sizes.examples, run.specs()
+    rerun = partial(_rerun, body, args, kwargs, module)
     guards, kept = list(run.sizes.guards()), list[Requirement]()
     for guard in guards:
         # A failure is this guard's doing only where the others hold.
         others = [other for other in guards if other is not guard]
-        points = _counterexamples(guard, others, run.sizes.examples)
-        points = points or _counterexamples(guard, kept, run.sizes.examples)
-        if any(_matters(guard, point, result, rerun) for point in points):
+        points = _counterexamples(guard, others, examples)
+        points = points or _counterexamples(guard, kept, examples)
+        if points and str(guard.left) in examples and guard.relation == "==":
+            result = _unfixed(result, str(guard.left), examples, points[0], rerun(points[0]))
+        if any(_matters(guard, result, point, rerun(point)) for point in points):
             kept.append(guard)
+
+    # A trace takes every size for 2 or more, and so misses what `squeeze()` does to a batch of one.
+    for name in examples:
+        point = {**examples, name: 1}
+        if all(guard.holds(point) for guard in kept):
+            probe = rerun(point)
+            if probe.error is None and not _predicts(result, point, probe):
+                at_least(Dim.named(name), 2)
     return result
 
 
@@ -67,39 +78,67 @@ def exercise(
     raise complaints[0]
 
 
-def _matters(
-    guard: Requirement, point: dict[str, int], result: Any, rerun: Callable[..., FakeRun]
-) -> bool:
+def _rerun(*call: Any) -> FakeRun:
+    with collecting():
+        return FakeRun(*call, symbolic=False)  # type: ignore[misc]
+
+
+def _matters(guard: Requirement, result: Any, point: dict[str, int], probe: FakeRun) -> bool:
     """Whether breaking an assumption changes anything: torch makes some only to pick kernels.
 
     One that matters becomes a requirement, or an error if it would fix a named size.
     """
-    with collecting():
-        probe = rerun(point)
-    if probe.error is None and _shapes(result, point) == _shapes(probe.specs(), point):
+    if probe.error is None and _predicts(result, point, probe):
         return False
     if guard.holds({name: Dim.named(name) for name in guard.names}):
         return True
     names = " and ".join(sorted(guard.names))
     raise probe.complaint() or NoFormulaError(
-        f"uses {names} as a plain number, so its output has no formula"
+        f"uses {names} as a plain number (with len, int or range), so its output has no formula"
     )
 
 
-def _shapes(result: Any, point: dict[str, int]) -> list[list[int]]:
-    specs = (leaf for leaf in leaves_of(result) if isinstance(leaf, Spec))
-    return [[evaluate(size, point) for size in spec.shape] for spec in specs]
+def _unfixed(
+    result: Any, name: str, examples: dict[str, int], point: dict[str, int], probe: FakeRun
+) -> Any:
+    """Give `name` back to the axes that are just that size, after `len(x)` or a loop fixed it.
+
+    No other formula is guessed, and the remaining counterexamples test this one.
+    """
+    seen = [] if probe.error else _shapes(probe.specs())
+    if [*map(len, seen)] != [*map(len, _shapes(result))]:
+        return result
+    shapes = iter(seen)
+
+    def unfix(leaf: Any) -> Any:
+        if not isinstance(leaf, Spec):
+            return leaf
+        pairs = zip(leaf.shape, next(shapes), strict=True)
+        moved = (examples[name], point[name])
+        return Spec([Dim.named(name) if pair == moved else pair[0] for pair in pairs], leaf.dtype)
+
+    return deep_new(result, unfix)
+
+
+def _predicts(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
+    predicted = [tuple(evaluate(size, point) for size in shape) for shape in _shapes(result)]
+    return predicted == _shapes(probe.specs())
+
+
+def _shapes(result: Any) -> list[tuple[Any, ...]]:
+    return [leaf.shape for leaf in leaves_of(result) if isinstance(leaf, Spec)]
 
 
 def _counterexamples(
     guard: Requirement, holding: list[Requirement], examples: dict[str, int]
 ) -> list[dict[str, int]]:
-    """Sizes above 1 that break `guard` alone: the nearest each way, and a far one."""
+    """Sizes above 1 that break `guard` alone: the nearest and a far one, each way."""
     points = []
     for name in sorted(guard.names):
         now = examples[name]
         above = (*range(now + 1, now + 512), *(2**power for power in range(9, 25)))
-        for sizes in (above, range(now - 1, 1, -1), range(3 * now + 1, 3 * now + 256)):
+        far = range(3 * now + 1, 3 * now + 256)
+        for sizes in (above, range(now - 1, 1, -1), far, range(2, now)):
             for size in sizes:
                 point = {**examples, name: size}
                 if not guard.holds(point) and all(other.holds(point) for other in holding):

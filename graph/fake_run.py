@@ -26,7 +26,10 @@ from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import collecting, note
 from ..shapes.spec import Spec, Symbolic
 from .fake_sizes import FakeSizes, NoFormulaError
+from .fake_stand_ins import STAND_INS
 from .layer import Layer, describe, restoring, tracing
+from .naming import operation_name
+from .rules.table import is_torchs
 from .symbol import Node, Symbol, composing, leaves_of
 
 _NEEDS_VALUES = (
@@ -34,7 +37,6 @@ _NEEDS_VALUES = (
     DynamicOutputShapeException,
     GuardOnDataDependentSymNode,
 )
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class FakeRun(TorchFunctionMode):
@@ -57,13 +59,14 @@ class FakeRun(TorchFunctionMode):
         self.error: Exception | None = None
         self._module, self._given = module, (args, kwargs)
         self._origins: dict[int, tuple[torch.Tensor, Symbol]] = {}
+        self._scalars: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         calls = composing.stack[-1].inner if composing.stack else []
         count = len(calls)
         with collecting() as needed, _unchanged(module), _delegating(self._call_layer):
             mode = FakeTensorMode(shape_env=self.sizes.env, allow_non_fake_inputs=True)
             try:
-                with torch.no_grad(), enable_python_dispatcher(), mode, self:
+                with _plain_eager(), enable_python_dispatcher(), mode, self:
                     args, kwargs = deep_new((args, kwargs), self._to_fake)
                     self.result = body(*args, **kwargs)
             except Exception as error:
@@ -103,9 +106,9 @@ class FakeRun(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = deep_new((args, kwargs or {}), self._to_fake)
-        if func in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):  # and not packed
-            return _recurrent(args[0], args[1], bidirectional=args[7])
-        return func(*args, **kwargs)
+        stand_in = STAND_INS.get(operation_name(func)) if is_torchs(func) else None
+        result = NotImplemented if stand_in is None else stand_in(*args, **kwargs)
+        return func(*args, **kwargs) if result is NotImplemented else result
 
     def _to_fake(self, leaf: Any) -> Any:
         if isinstance(leaf, Dim):
@@ -116,13 +119,19 @@ class FakeRun(TorchFunctionMode):
             return leaf
         with torch._C.DisableTorchFunction():
             if isinstance(leaf, torch.Tensor) and leaf.ndim == 0 and not leaf.is_meta:
-                with unset_fake_temporarily():
-                    value = leaf.item()
-                return torch.tensor(value, dtype=leaf.dtype)  # a counter may steer the code
+                return self._scalar(leaf)
             fake = torch.empty([self.sizes.to_torch(size) for size in leaf.shape], dtype=leaf.dtype)
         if isinstance(leaf, Symbol):
             self._origins[id(fake)] = fake, leaf
         return fake
+
+    def _scalar(self, real: torch.Tensor) -> torch.Tensor:
+        """One fake that keeps its value for the whole run: a counter may steer the code."""
+        if id(real) not in self._scalars:
+            with unset_fake_temporarily():
+                value = real.item()
+            self._scalars[id(real)] = real, torch.tensor(value, dtype=real.dtype)
+        return self._scalars[id(real)][1]
 
     def _call_layer(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A layer inside foreign code declares its weights and checks shapes, as anywhere."""
@@ -152,11 +161,10 @@ def _place(error: Exception, module: nn.Module | None) -> str | None:
     return place
 
 
-def _recurrent(x: torch.Tensor, state: Any, bidirectional: bool) -> tuple[torch.Tensor, ...]:
-    """Torch's recurrent kernels loop over the sequence when traced, which would fix its length."""
-    states = list(state) if isinstance(state, tuple | list) else [state]
-    width = states[0].shape[-1] * (2 if bidirectional else 1)
-    return x.new_empty((*x.shape[:2], width)), *map(torch.empty_like, states)
+@contextmanager
+def _plain_eager() -> Iterator[None]:
+    with torch.no_grad(), torch._C._DisableAutocast(), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 @contextmanager

@@ -19,7 +19,9 @@ class NoFormulaError(ShapeError):
     """The code may run, but its output's shape cannot be written in terms of the input's."""
 
     def __init__(self, fact: str) -> None:
-        hint = "state the result with output_shape=, or in a custom layer's output_shape method"
+        hint = (
+            "give the result's shape as output_shape, on an L.Wrap, an L.Lambda or a custom layer"
+        )
         super().__init__(fact, hint=hint)
 
 
@@ -54,12 +56,13 @@ class FakeSizes:
         for expr in dict.fromkeys(parts):
             if not expr.is_Relational or expr.rel_op == "!=":
                 continue  # these only tell 0 and 1 from other sizes, or one stride from another
+            is_multiple = expr.rel_op == "==" and expr.rhs == 0 and "Mod" in type(expr.lhs).__name__
             try:
-                left, right = map(self._size, expr.args)
+                left, right = map(self._size, expr.lhs.args if is_multiple else expr.args)
             except NoFormulaError:
                 continue
             if expr.rel_op == "==":
-                yield Requirement(left, "==", right)
+                yield Requirement(left, "%" if is_multiple else "==", right)
             else:
                 high, low = (left, right) if ">" in expr.rel_op else (right, left)
                 yield Requirement(high, ">=", low + ("=" not in expr.rel_op))

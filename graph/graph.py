@@ -13,6 +13,7 @@ from ..shapes.dims import Dim, names_in
 from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
+from .capturing import MODEL_DTYPE
 from .inputs import Input
 from .layer import Layer, describe
 from .naming import name_layers, operation_name
@@ -129,12 +130,12 @@ class Flattener:
         if isinstance(leaf, torch.Tensor):
             if id(leaf) not in self._slots:
                 name = f"constant_{len(self.constants)}"
-                self.constants[name] = leaf.detach().clone(memory_format=torch.contiguous_format)
+                self.constants[name] = leaf.clone()
                 self._constant_slots[self._new_slot(id(leaf), Spec(leaf.shape, leaf.dtype))] = name
             return Slot(self._slots[id(leaf)])
         if leaf is INPUT_DEVICE:
             return Slot(DEVICE)
-        return Slot(DTYPE) if leaf is torch.get_default_dtype() else leaf
+        return Slot(DTYPE) if leaf is MODEL_DTYPE else leaf
 
     def _new_slot(self, key: Any, spec: Spec) -> int:
         self._slots[key] = len(self._specs)

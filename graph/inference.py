@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,13 +23,11 @@ from .wrap import Wrap
 def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of `target(*args, **kwargs)`, with a `Spec` in place of each tensor."""
     if isinstance(target, Layer):
-        if not target._declared:
-            _declare(target, args, kwargs)
-        if target.output_shape is not None:
-            return _as_specs(target.output_shape(*args, **kwargs), args, kwargs)
-        if isinstance(target, Wrap):  # foreign code expects true tensors
-            return _fake(target.forward, args, kwargs, target)
-        return _trace(target.forward, args, kwargs, target)
+        try:
+            return _infer_layer(target, args, kwargs)
+        except (TypeError, AttributeError) as error:
+            _explain_call(target, args, kwargs, error)
+            raise
 
     if hasattr(target, "shape_rule"):
         if target.shape_rule is not None:
@@ -38,6 +37,33 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     rule = rule_for(target)
     result = NotImplemented if rule is None else rule(target, args, kwargs)
     return _fake(target, args, kwargs) if result is NotImplemented else result
+
+
+def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not layer._declared:
+        _declare(layer, args, kwargs)
+    if layer.output_shape is not None:
+        return _as_specs(layer.output_shape(*args, **kwargs), args, kwargs)
+    if isinstance(layer, Wrap):  # foreign code expects true tensors
+        return _fake(layer.forward, args, kwargs, layer)
+    return _trace(layer.forward, args, kwargs, layer)
+
+
+def _explain_call(layer: Layer, args: Any, kwargs: Any, error: Exception) -> None:
+    """Raise something clearer than `error` if the layer was not called as it must be."""
+    name = type(layer).__name__
+    if "_modules" not in vars(layer):
+        raise TypeError(f"{name}.__init__ must call super().__init__() first") from None
+    signature = inspect.signature(layer.forward)
+    usage = f"{name} is called with ({', '.join(signature.parameters)})"
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as problem:
+        takes_list = "Sequence" in str(next(iter(signature.parameters.values()), ""))
+        raise TypeError(f"{usage}: {problem}{'; pass them as one list' * takes_list}") from None
+    culprit = getattr(error, "obj", layer)
+    if isinstance(culprit, list | tuple | dict) and getattr(error, "name", "") in ("shape", "ndim"):
+        raise TypeError(f"{usage}, and got a {type(culprit).__name__} for one tensor") from None
 
 
 def _declare(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

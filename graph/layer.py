@@ -165,7 +165,7 @@ def describe(layer: nn.Module, name: str | None = None) -> str:
     """What messages call a layer: `head, Dense(10)`."""
     name = name or getattr(layer, "name", None)
     call, options = type(layer).__name__, layer.extra_repr()
-    if options or not layer._modules:
+    if options or not (layer._modules or hasattr(layer, "_graph")):
         call += f"({options})"
     return f"{name}, {call}" if name else call
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +26,11 @@ from .layer import PROMISES, Layer
 from .plan import Plan
 from .recording import record
 from .steps import FIRST_VALUE, Step, fill, run
-from .symbol import Symbol
+from .symbol import Symbol, composing
 from .wrap import Wrap
 
 _REMEMBERED_CALLS = 256
+_classes: WeakValueDictionary[Any, type[Any]] = WeakValueDictionary()
 
 
 class Model(Layer):
@@ -56,17 +58,7 @@ class Model(Layer):
     _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # As with torch.fx, each instance has a class to itself: torch.compile caches by code
-        # object, and torch.export reads the arguments from the class's forward.
-        cls = vars(cls).get("_declared_class", cls)
-        members = {
-            "_declared_class": cls,
-            "__module__": cls.__module__,
-            "__qualname__": cls.__qualname__,
-            "forward": with_own_code(cls.forward, "forward"),
-            **{name: getattr(cls, name, None) for name in PROMISES},
-        }
-        return super().__new__(type(cls.__name__, (cls,), members))
+        return super().__new__(cls)  # the symbols are not kept
 
     def __init__(
         self,
@@ -89,10 +81,10 @@ class Model(Layer):
         for key, tensor in buffers.items():
             self.register_buffer(key, tensor)
         self._dtype = torch.get_default_dtype()
-        self._reference = _first_weight(flat.layers)
-        self._entry = Entry(inputs, flat.graph.requirements, _composed_dtype(flat.layers))
+        self._reference = _reference_weight(flat.layers, symbols)
         self._adopt(flat.layers)
-        self._show_signature()
+        self._entry = Entry(inputs, flat.graph.requirements, self._current_dtype())
+        self._specialize()
 
         device = allocate(self, seed=seed, device=device, dtype=dtype)
         self._dtype = dtype or self._current_dtype()
@@ -199,9 +191,12 @@ class Model(Layer):
         return sizes
 
     def _usable_plan(self) -> Plan | None:
+        if composing.stack:
+            return None  # this is a trace, which must reach each layer
         plan = self._plan
         if plan is None or not plan.is_current(self):
-            if any(parameter.is_meta for parameter in self.parameters()):
+            unbuilt = any(isinstance(m, Layer) and not m._declared for m in self.modules())
+            if unbuilt or any(parameter.is_meta for parameter in self.parameters()):
                 return None  # each layer refuses real data if its own weights are missing
             plan = self._plan = Plan(self)
         return plan if plan.is_unobserved() else None
@@ -232,9 +227,31 @@ class Model(Layer):
         nn.Module._apply(self, fn, recurse)
         return self
 
-    def _show_signature(self) -> None:
-        if self._declared_class.forward is Model.forward and (signature := self._entry.signature()):
-            vars(type(self).forward)["__signature__"] = signature
+    def _specialize(self) -> None:
+        """Take the class that models of this architecture share.
+
+        `torch.compile` caches by code object, and gives up at the ninth entry. `torch.export`
+        reads the arguments from the class's `forward`, and ensembles need models of one class.
+        """
+        base = vars(type(self)).get("_declared_class", type(self))
+        signature = self._entry.signature() if base.forward is Model.forward else None
+        graph = self._graph
+        steps = [(step.name, step.args, step.kwargs) for step in graph.steps]
+        key = base, hash(repr((signature, steps, graph.specs, graph.outputs)))
+        cls = _classes.get(key)
+        if cls is None:
+            forward = with_own_code(base.forward, "forward")
+            if signature is not None:
+                vars(forward)["__signature__"] = signature
+            members = {name: getattr(base, name, None) for name in ("__module__", *PROMISES)}
+            members |= {"_declared_class": base, "__qualname__": base.__qualname__}
+            cls = _classes[key] = type(base.__name__, (base,), members | {"forward": forward})
+        self.__class__ = cls
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self.__dict__.get("_modules", {}).get(name, value) is not value:
+            self.output_shape = None  # the shapes that were composed may no longer be the true ones
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state: dict[str, Any] = {**nn.Module.__getstate__(self), "_plan": None, "_passed": {}}
@@ -242,7 +259,7 @@ class Model(Layer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        self._show_signature()
+        self._specialize()
 
     def extra_repr(self) -> str:
         return ""
@@ -285,14 +302,21 @@ def _blank(cls: type[Model]) -> Model:
     return cls.__new__(cls)
 
 
-def _first_weight(layers: dict[Layer, str]) -> tuple[str, ...] | None:
-    for layer, name in layers.items():
-        for path, parameter in layer.named_parameters():
-            if parameter.is_floating_point():
-                return (name, *path.split("."))
-    return None
+def _reference_weight(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str, ...] | None:
+    """The path of the weight whose dtype is the model's.
+
+    That is the first matrix, since norms are often kept in float32, unless it follows a cast.
+    """
+    usual = {torch.get_default_dtype(), *(x.dtype for x in inputs)}
+    weights = [
+        (p.ndim < 2, (name, *path.split(".")))
+        for layer, name in layers.items()
+        for path, p in layer.named_parameters()
+        if p.is_floating_point() and (p.dtype in usual or not _is_new(layer, path))
+    ]
+    return min(weights, key=lambda weight: weight[0])[1] if weights else None
 
 
-def _composed_dtype(layers: dict[Layer, str]) -> torch.dtype:
-    dtypes = (p.dtype for layer in layers for p in layer.parameters() if p.is_floating_point())
-    return next(dtypes, torch.get_default_dtype())
+def _is_new(layer: Layer, path: str) -> bool:
+    owner, _, name = path.rpartition(".")
+    return name in getattr(layer.get_submodule(owner), "_unallocated", ())

@@ -111,7 +111,7 @@ class Plan:
             self._make_contiguous(step.reads, step)
             gives_loose = False
         elif _layout(target) == "channels_last" and step.reads:
-            self._steps.append(replace(_on_slot(step.reads[0], step), function=to_channels_last))
+            self._steps.append(replace(_on_slot(step.reads[0], step), function=into_channels_last))
             self._loose.add(step.reads[0])
             gives_loose = True
 
@@ -165,6 +165,13 @@ def to_channels_last(x: Any) -> Any:
     ):
         return x.to(memory_format=torch.channels_last)  # `contiguous` would skip a single channel
     return x
+
+
+def into_channels_last(x: Any) -> Any:
+    y = to_channels_last(x)
+    if y is not x and y.requires_grad:
+        y.register_hook(to_contiguous)  # the gradient goes back in the layout that it had
+    return y
 
 
 def to_contiguous(x: Any) -> Any:

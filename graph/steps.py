@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -44,15 +47,23 @@ class Step:
 
     def __getstate__(self) -> dict[str, Any]:
         # Some of torch's functions are closures, which pickle finds only by their public name.
-        name = getattr(self.function, "__name__", "")
-        if self.function is not None and getattr(torch.nn.functional, name, None) is self.function:
-            return {**vars(self), "function": name}
-        return vars(self)
+        return {**vars(self), "function": _public_names().get(id(self.function), self.function)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(state["function"], str):
-            vars(self)["function"] = getattr(torch.nn.functional, state["function"])
+            vars(self)["function"] = attrgetter(state["function"])(torch)
+
+
+@cache
+def _public_names() -> dict[int, str]:
+    owners = {"Tensor": torch.Tensor, "nn.functional": torch.nn.functional}
+    return {
+        id(value): f"{prefix}.{name}"
+        for prefix, owner in owners.items()
+        for name, value in vars(owner).items()
+        if isinstance(value, FunctionType)
+    }
 
 
 def with_releases(steps: Sequence[Step], kept: Iterable[int]) -> tuple[Step, ...]:

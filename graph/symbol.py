@@ -16,7 +16,7 @@ from torch import nn
 
 from ..functional.containers import deep_flatten
 from ..shapes.broadcasting import axis_index
-from ..shapes.callsite import Site
+from ..shapes.callsite import Site, is_library, position_of
 from ..shapes.dims import Size, product
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec, Symbolic
@@ -52,6 +52,7 @@ class _Composing(threading.local):
         # The calls whose outputs are being inferred, outermost first. Only those made while this
         # is empty join a model; the rest happen again inside a forward when the model runs.
         self.stack: list[Node] = []
+        self.dtype_asked_at: tuple[Any, ...] | None = None  # where the user last wrote `x.dtype`
         self.hidden: set[int] = set()  # the ids of weights that symbols are standing in for
 
 
@@ -63,6 +64,15 @@ def _binary(function: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[
         lambda self, other: Symbolic.record(function, (self, other), {}),
         lambda self, other: Symbolic.record(function, (other, self), {}),
     )
+
+
+def _equality(function: Callable[..., Any]) -> Callable[..., Any]:
+    def compare(self: Symbol, other: Any) -> Any:
+        if other is None or other is ... or isinstance(other, str):
+            return NotImplemented
+        return Symbolic.record(function, (self, other), {})
+
+    return compare
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -82,12 +92,19 @@ class Symbol(Spec, Symbolic):
         super().__init__(spec.shape, spec.dtype)
         self.node, self.index = node, index
 
+    @property
+    def dtype(self) -> torch.dtype:
+        frame = sys._getframe(1)
+        if not composing.stack and not is_library(frame):
+            composing.dtype_asked_at = (frame.f_code, *position_of(frame))
+        return self._dtype
+
     def require(self, requirements: Iterable[Requirement]) -> None:
         if not composing.stack:  # otherwise they belong to the layer whose forward asserts
             self.node.asserted.setdefault(self.index, []).extend(requirements)
 
     def dim(self) -> int:
-        refuse_bare_module()  # torch's modules ask this before they touch their statistics
+        refuse_unrecorded_caller()  # torch's modules ask this before they touch their statistics
         return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
@@ -115,7 +132,7 @@ class Symbol(Spec, Symbolic):
             raise AttributeError(f"neither a symbol nor a tensor has an attribute {name!r}")
         method = getattr(torch.Tensor, name)
         if not callable(method) or name in ("item", "tolist", "numpy", "backward"):
-            refuse_bare_module()
+            refuse_unrecorded_caller()
             raise AttributeError(f"{self} holds no values, so it has no .{name}")
         return partial(_call_method, method, self)
 
@@ -129,7 +146,7 @@ class Symbol(Spec, Symbolic):
         raise TypeError("a symbol cannot be changed in place; use torch.where or torch.cat")
 
     def _needs_values(self, *_: object, **__: object) -> NoReturn:
-        refuse_bare_module()
+        refuse_unrecorded_caller()
         raise TypeError(
             f"{self} holds no values, so Python cannot branch on it or make it a number. Choose "
             "between values with torch.where, or between layers with L.Cond."
@@ -150,7 +167,8 @@ class Symbol(Spec, Symbolic):
     __xor__, __rxor__ = _binary(operator.xor)
     __lt__, __le__ = _binary(operator.lt)[0], _binary(operator.le)[0]
     __gt__, __ge__ = _binary(operator.gt)[0], _binary(operator.ge)[0]
-    __eq__, __ne__ = _binary(operator.eq)[0], _binary(operator.ne)[0]
+    __eq__, __ne__ = _equality(operator.eq), _equality(operator.ne)
+    __lshift__, __rshift__ = _binary(operator.lshift)[0], _binary(operator.rshift)[0]
     __getitem__ = _binary(operator.getitem)[0]
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
@@ -185,20 +203,25 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
     return sorted(seen, key=lambda node: node.serial)
 
 
-def refuse_bare_module() -> None:
-    """Raise if a torch module is running on a symbol: the graph would get its operations only."""
+def refuse_unrecorded_caller() -> None:
+    """Raise if the running code is more than its operations, which are all that would be kept."""
     if composing.stack:
         return
-    frame, culprit = sys._getframe(1), None
+    frame, problem = sys._getframe(1), None
     while frame.f_back is not None:
-        if frame.f_code.co_name in ("forward", "_call_impl"):
+        code = frame.f_code
+        if code.co_qualname == "Function.apply":
+            name = frame.f_locals["cls"].__name__
+            problem = f"{name} would lose its backward here. Write L.Lambda({name}.apply)(x)."
+        elif code.co_name in ("forward", "_call_impl"):
             local = dict(frame.f_locals)
-            given = [local.get(name) for name in frame.f_code.co_varnames[1:3]]
+            given = [local.get(name) for name in code.co_varnames[1 : code.co_argcount + 2]]
             if isinstance(local.get("self"), nn.Module) and symbols_in(given):
-                culprit = type(local["self"]).__name__
+                problem = (
+                    f"{type(local['self']).__name__} is a plain torch module: called on a symbol, "
+                    "its parameters and its train/eval mode would not join the model. "
+                    "Write L.Wrap(module)(x)."
+                )
         frame = frame.f_back
-    if culprit is not None:
-        raise TypeError(
-            f"{culprit} is a plain torch module: called on a symbol, its parameters and its "
-            "train/eval mode would not join the model. Write L.Wrap(module)(x)."
-        )
+    if problem is not None:
+        raise TypeError(problem)

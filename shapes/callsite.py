@@ -28,12 +28,24 @@ def is_library(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES
 
 
-def user_site() -> Site:
-    """The innermost line on the stack that is outside Ranvier and torch."""
+def user_frame() -> FrameType:
+    """The innermost frame on the stack that is outside Ranvier and torch."""
     frame = sys._getframe(1)
     while frame.f_back is not None and is_library(frame):
         frame = frame.f_back
+    return frame
+
+
+def user_site() -> Site:
+    frame = user_frame()
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def position_of(frame: FrameType) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column at which the expression that `frame` is evaluating starts and ends."""
+    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
+    first, last, start, stop = (place or 0 for place in next(positions))
+    return (first, start), (last, stop)
 
 
 def describe_call(function: str) -> tuple[str, list[str]]:
@@ -49,10 +61,7 @@ def describe_call(function: str) -> tuple[str, list[str]]:
 
 
 def _argument_texts(frame: FrameType) -> list[str]:
-    positions = itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None)
-    first, last, start, stop = next(positions)
-    if first is None or last is None:
-        return []
+    (first, start), (last, stop) = position_of(frame)
     source = linecache.getlines(frame.f_code.co_filename, frame.f_globals)[first - 1 : last]
     if not source:
         return []

@@ -6,14 +6,21 @@ The normal form makes equal formulas compare equal in the cases that networks pr
 
 from __future__ import annotations
 
+import itertools
 import math
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn, TypeAlias
 
+import torch
+
+from .callsite import is_library
 from .spec import Symbolic
+
+_SEARCH_LIMIT = 4096
 
 Size: TypeAlias = "int | Dim"
 Product: TypeAlias = "tuple[str | Floor, ...]"
@@ -40,7 +47,8 @@ class Floor:
 class Dim(Symbolic):
     """A size known only by name or formula, as found in a symbol's shape.
 
-    It supports `+`, `-`, `*`, `//` and `%`. `==` compares formulas.
+    It supports `+`, `-`, `*`, `//` and `%`. `==` compares formulas, and refuses a question such as
+    `n % 2 == 0` that only the data can answer.
 
     Example:
         >>> batch, h = rv.Input("batch h").shape
@@ -67,6 +75,18 @@ class Dim(Symbolic):
                 if isinstance(atom, Floor):
                     for side in (atom.numerator, atom.divisor):
                         yield from side.atoms() if isinstance(side, Dim) else ()
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return self.terms == other.terms
+        if type(other) is int and not torch.compiler.is_compiling():
+            if not is_library(sys._getframe(1)) and has_large_root(self - other):
+                self._not_a_number()
+            return False
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
 
     def __add__(self, other: Size) -> Size:
         if not self._combines_with(other):
@@ -176,6 +196,35 @@ def is_nonnegative(size: Size) -> bool:
             for atom in product
         )
         for product, factor in _terms(size)
+    )
+
+
+@lru_cache(maxsize=1024)
+def has_large_root(size: Dim) -> bool:
+    """Whether `size` is zero for some large values of its names that are unrelated to each other.
+
+    That rules out coincidences such as `h == w` or `h//2 == 14`. Floor divisions repeat with a
+    period, so one period of each name is searched. When in doubt, the answer is yes.
+    """
+    period, names = _period(size), sorted(size.names)
+    if period == 0:
+        return True
+    starts = [period * (10007 + 9973 ** (i + 1)) for i in range(len(names))]
+
+    def at(point: Iterable[int]) -> int:
+        return int(evaluate(size, dict(zip(names, point, strict=True))))
+
+    if period ** len(names) > _SEARCH_LIMIT:
+        return at(starts) == at(2 * start for start in starts)  # at least it does not grow
+    periods = (range(start, start + period) for start in starts)
+    return any(at(point) == 0 for point in itertools.product(*periods))
+
+
+def _period(size: Size) -> int:
+    """After what step in a name the remainders in `size` repeat, or 0 if a name is a divisor."""
+    floors = (a for product, _ in _terms(size) for a in product if isinstance(a, Floor))
+    return math.lcm(
+        *(f.divisor * _period(f.numerator) if isinstance(f.divisor, int) else 0 for f in floors)
     )
 
 

@@ -6,20 +6,15 @@ True otherwise; what holds only for some sizes is noted as a requirement, for th
 
 from __future__ import annotations
 
-import itertools
-import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, Literal
 
 from .callsite import user_site
-from .dims import Dim, Floor, Size, evaluate, is_nonnegative, names_in
+from .dims import Dim, Size, evaluate, has_large_root, is_nonnegative, names_in
 from .spec import Spec
-
-_SEARCH_LIMIT = 4096
 
 
 @dataclass(frozen=True)
@@ -47,6 +42,8 @@ class Requirement:
         return replace(self, needed_by=f"{self.needed_by} in {who}" if self.needed_by else who)
 
     def __str__(self) -> str:
+        if self.relation == ">=" and isinstance(self.left, int):
+            return f"{self.right} to be at most {self.left}"
         words = {"==": "to equal", ">=": "to be at least", "%": "to be a multiple of"}
         return f"{self.left} {words[self.relation]} {self.right}"
 
@@ -128,28 +125,4 @@ def divisible(size: Size, divisor: Size) -> bool:
 def _vanishes(difference: Size, requirement: Requirement) -> bool:
     if isinstance(difference, int):
         return difference == 0
-    return _has_large_root(difference) and note(requirement)
-
-
-@lru_cache(maxsize=1024)
-def _has_large_root(difference: Dim) -> bool:
-    """Whether `difference` is zero for some large sizes that are unrelated to each other.
-
-    That rules out coincidences such as `h == w` or `h//2 == 14`. Floor divisions repeat with a
-    period, so one period of each name is searched. When in doubt, the model's entry decides.
-    """
-    divisors = [atom.divisor for atom in difference.atoms() if isinstance(atom, Floor)]
-    fixed = [divisor for divisor in divisors if isinstance(divisor, int)]
-    if len(fixed) < len(divisors):
-        return True
-    names = sorted(difference.names)
-    starts = [math.prod(fixed) * (10007 + 9973 ** (i + 1)) for i in range(len(names))]
-
-    def at(point: Iterable[int]) -> int:
-        return int(evaluate(difference, dict(zip(names, point, strict=True))))
-
-    period = math.lcm(*fixed)
-    if period ** len(names) > _SEARCH_LIMIT:
-        return at(starts) == at(2 * start for start in starts)  # at least it does not grow
-    periods = (range(start, start + period) for start in starts)
-    return any(at(point) == 0 for point in itertools.product(*periods))
+    return has_large_root(difference) and note(requirement)

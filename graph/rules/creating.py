@@ -8,27 +8,27 @@ from ...shapes.dims import Dim
 from ...shapes.errors import ShapeError
 from ...shapes.requirements import at_least
 from ...shapes.spec import Spec
-from .table import rule, sizes_in
+from .table import counts_in, rule
 
 
 @rule("zeros ones empty rand randn")
 def blank(*size: Any, dtype: Any = None, device: Any = None) -> Spec:
-    return Spec(sizes_in(size), dtype or torch.get_default_dtype())
+    return Spec(counts_in(size), dtype or torch.get_default_dtype())
 
 
 @rule("full")
 def full(size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Spec:
-    return Spec(sizes_in([size]), dtype or _dtype_of(fill_value))
+    return Spec(counts_in([size]), dtype or _dtype_of(fill_value))
 
 
 @rule("new_zeros new_ones new_empty")
 def new_blank(x: Any, *size: Any, dtype: Any = None, device: Any = None) -> Spec:
-    return Spec(sizes_in(size), dtype or x.dtype)
+    return Spec(counts_in(size), dtype or x.dtype)
 
 
 @rule("new_full")
 def new_full(x: Any, size: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Spec:
-    return Spec(sizes_in([size]), dtype or x.dtype)
+    return Spec(counts_in([size]), dtype or x.dtype)
 
 
 @rule("zeros_like ones_like empty_like rand_like randn_like full_like")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...shapes.broadcasting import axis_index
-from ...shapes.dims import Dim, is_nonnegative
+from ...shapes.dims import Dim, evaluate, names_in
 from ...shapes.errors import ShapeError, format_shape
 from ...shapes.requirements import at_least
 from ...shapes.spec import Spec
@@ -82,4 +82,5 @@ def _slice_length(item: slice, size: Any) -> Any:
 
 
 def _is_negative(size: Any) -> bool:
-    return size != 0 and is_nonnegative(-size)
+    """For a formula, whether it is negative at large sizes. At others a requirement refuses it."""
+    return bool(evaluate(size, dict.fromkeys(names_in([size]), 2**20)) < 0)

@@ -58,8 +58,10 @@ def triangle(x: Any, diagonal: Any = 0) -> Shape:
 
 
 @rule("to type_as")
-def to(x: Any, *targets: Any, dtype: Any = None, device: Any = None, other: Any = None) -> Spec:
+def to(x: Any, *targets: Any, dtype: Any = None, device: Any = None, other: Any = None) -> Any:
     for target in (*targets, other):
+        if isinstance(target, type):  # `float` or `int`
+            return NotImplemented
         if isinstance(target, Spec | torch.Tensor | torch.dtype):
             dtype = getattr(target, "dtype", target)
     return Spec(x.shape, dtype or x.dtype)

@@ -10,7 +10,7 @@ from ...shapes.dims import Dim, product
 from ...shapes.errors import ShapeError, format_shape
 from ...shapes.requirements import agree, divisible
 from ...shapes.spec import Spec
-from .table import Shape, axes_in, replaced, rule, sizes_in
+from .table import Shape, axes_in, counts_in, replaced, rule, sizes_in
 
 
 @rule("reshape view")
@@ -94,7 +94,7 @@ def squeeze(x: Any, dim: Any = None) -> Shape:
 
 @rule("expand broadcast_to")
 def expand(x: Any, *size: Any) -> Shape:
-    sizes = sizes_in(size)
+    sizes = counts_in(size, least=-1)
     spare = len(sizes) - x.ndim
     pairs = list(zip(x.shape, sizes[max(spare, 0) :], strict=False))
     if (
@@ -113,7 +113,7 @@ def expand_as(x: Any, other: Any) -> Shape:
 
 @rule("repeat")
 def repeat(x: Any, *size: Any) -> Shape:
-    times = sizes_in(size)
+    times = counts_in(size)
     if len(times) < x.ndim:
         raise ShapeError(f"{format_shape(x.shape)} needs {x.ndim} repeat counts, got {len(times)}")
     padded = (1,) * (len(times) - x.ndim) + tuple(x.shape)
@@ -152,7 +152,7 @@ def split(x: Any, split_size: Any, dim: int = 0) -> tuple[Spec, ...]:
     axis = axis_index(dim, x.shape)
     size, parts = x.shape[axis], split_size
     if isinstance(parts, tuple | list):
-        if not agree(sum(parts), size):
+        if not agree(sum(counts_in([parts])), size):
             raise ShapeError(
                 f"parts {format_shape(parts)} add up to {sum(parts)}, but axis {axis} of "
                 f"{format_shape(x.shape)} is {size}",

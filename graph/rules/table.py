@@ -16,7 +16,8 @@ from ...functional.containers import deep_new
 from ...shapes.broadcasting import axis_index
 from ...shapes.compiling import Function
 from ...shapes.dims import Dim
-from ...shapes.errors import ShapeError
+from ...shapes.errors import ShapeError, format_shape
+from ...shapes.requirements import at_least
 from ...shapes.spec import Spec
 from ..naming import operation_name
 from ..symbol import leaves_of
@@ -77,7 +78,7 @@ def result_dtype(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype)
         return 1 if isinstance(leaf, Dim) else leaf
 
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
         args, kwargs = deep_new((args, kwargs), miniature)
         try:
             dtype: torch.dtype = function(*args, **kwargs).dtype
@@ -93,6 +94,14 @@ def sizes_in(args: Sequence[Any]) -> Shape:
         if not isinstance(size, Dim) and not hasattr(size, "__index__"):
             raise TypeError(f"a size is an integer, not {size!r}")
     return tuple(size if isinstance(size, Dim) else int(size) for size in sizes)
+
+
+def counts_in(args: Sequence[Any], *, least: int = 0) -> Shape:
+    """`sizes_in`, for sizes that cannot be negative."""
+    sizes = sizes_in(args)
+    if not all(at_least(size, least) for size in sizes):
+        raise ShapeError(f"{format_shape(sizes)} holds a negative size")
+    return sizes
 
 
 def axes_in(dims: Any, shape: Shape) -> list[int]:

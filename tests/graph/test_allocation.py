@@ -89,3 +89,10 @@ def test_initialize_changes_nothing_if_a_weight_cannot_be_drawn():
     with pytest.raises(ValueError, match=r"cannot draw other\.0"):
         rv.initialize(model)
     assert torch.equal(model["model"].a.weight, before)
+
+
+def test_making_a_meta_model_real_keeps_its_trained_parts():
+    linear = nn.Linear(4, 4)
+    before = linear.weight.clone()
+    assert not rv.initialize(make(linear, device="meta")).a.weight.is_meta
+    assert torch.equal(linear.weight, before)

@@ -80,8 +80,8 @@ def test_a_short_position_table_becomes_a_requirement():
     [
         (nn.Sequential(nn.ReLU(), nn.Linear(5, 2)), r"\(b, t, 4\)[\s\S]*module.1, Linear"),
         (Calls(lambda x: x + x.transpose(0, 1)), r"cannot take \(b, t, 4\)"),
-        (Calls(lambda x: x[: int(x.shape[0]) // 2]), r"b as a plain number[\s\S]*output_shape="),
-        (Calls(lambda x: x if x.sum() > 0 else -x), r"input's values[\s\S]*output_shape="),
+        (Calls(lambda x: x[: int(x.shape[0]) // 2]), r"b as a plain number[\s\S]*output_shape"),
+        (Calls(lambda x: x if x.sum() > 0 else -x), r"input's values[\s\S]*output_shape"),
     ],
 )
 def test_what_cannot_be_traced_is_refused_at_its_line(module, says):
@@ -141,3 +141,39 @@ def test_build_names_the_layer_that_does_not_fit():
 def test_an_unbuilt_layer_on_data_names_build(layer, x):
     with pytest.raises(RuntimeError, match=r"no weights yet. Call rv.build"):
         layer(x)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (nn.MaxPool1d(2), "(b, 4, t//2)"),
+        (nn.BatchNorm1d(4, momentum=None), "(b, 4, t)"),
+        (Calls(lambda x: nn.PixelUnshuffle(2)(x[:, None])), "(b, 4, 2, t//2)"),
+        (Calls(lambda x: x.view(len(x), -1)), "(b, 4*t)"),
+        (Calls(lambda x: torch.stack([x[..., i] for i in range(x.shape[2])], 1)), "(b, t, 4)"),
+        (torch.compile(nn.ReLU(), backend="eager"), "(b, 4, t)"),
+    ],
+    ids=["MaxPool1d", "BatchNorm1d", "PixelUnshuffle", "len", "loop", "compiled"],
+)
+def test_a_wrapped_module_keeps_its_axes_named(module, shape):
+    assert str(L.Wrap(module)(rv.Input("b 4 t")).shape) == shape
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad"),
+    [
+        (lambda x: x[:, :8] if x.shape[1] > 8 else x, (2, 9), (2, 7)),
+        (lambda x: x[:, :, None].squeeze(), (2, 3), (1, 3)),
+    ],
+)
+def test_sizes_at_which_the_traced_shape_would_be_wrong_are_refused(function, good, bad):
+    model = rv.Sequential("b t", Calls(function))
+    assert model(torch.ones(good)).shape == function(torch.ones(good)).shape
+    with pytest.raises(rv.ShapeError, match="wrap_0"):
+        model(torch.ones(bad))
+
+
+def test_composing_under_autocast_gives_ordinary_weights():
+    with torch.autocast("cpu", torch.bfloat16):
+        model = rv.Sequential("b 4", nn.Linear(4, 4), L.Dense(2))
+    assert model.dense_0.weight.dtype == torch.float32

@@ -210,7 +210,9 @@ def test_a_chain_of_5000_layers_composes_runs_and_copies():
 
 def test_a_model_of_operations_pickles():
     x = rv.Input("b 4")
-    y = torch.nn.functional.max_pool1d(torch.cat([x, x.sin()], 1)[:, None, : x.shape[1]], 2)
+    y = torch.nn.functional.max_pool1d(
+        torch.cat([x, torch.ones(4) ** x], 1)[:, None, : x.shape[1]], 2
+    )
     model, data = rv.Model(x, y.max(-1)), torch.randn(2, 4)
     torch.testing.assert_close(pickle.loads(pickle.dumps(model))(data), model(data))
 
@@ -246,3 +248,56 @@ def test_an_error_while_running_says_which_layer_and_line():
     model = rv.Sequential("b: int64", L.Embedding(5, 2, name="words"))
     with pytest.raises(IndexError, match=r"to 7, .* allows 0 to 4\nin words, .* test_model.py"):
         model(torch.tensor([7]))
+
+
+def test_models_of_one_architecture_make_an_ensemble():
+    models, x = [rv.Sequential("b 3", L.Dense(2)) for _ in range(3)], torch.randn(4, 3)
+    state = torch.func.stack_module_state(models)
+    outputs = torch.vmap(lambda state: torch.func.functional_call(models[0], state, x))(state)
+    torch.testing.assert_close(outputs, torch.stack([model(x) for model in models]))
+
+
+def test_a_subclass_keeps_its_own_forward_when_nested():
+    class Negated(rv.Model):
+        def forward(self, x):
+            return -super().forward(x)
+
+    x = rv.Input("b")
+    assert rv.Sequential("n", Negated(x, x + 1))(torch.ones(1)) == -2
+
+
+def test_an_assigned_layer_is_built_and_gives_the_new_shapes():
+    model = classifier()
+    model.head = L.Dense(7)
+    with pytest.raises(RuntimeError, match="rv.build"):
+        model(torch.ones(1, 1, 28, 28))
+    rv.build(model, "b 1 28 28")
+    assert rv.Sequential("b 1 28 28", model, L.Dense(2)).dense_0.weight.shape == (2, 7)
+
+
+def test_the_models_dtype_is_not_that_of_a_norm_or_of_a_layer_after_a_cast():
+    mixed = rv.Sequential("b 4", L.LayerNorm(), L.Dense(2)).bfloat16()
+    mixed.layer_norm_0.float()
+    assert mixed(torch.ones(1, 4).bfloat16()).dtype == torch.bfloat16
+    cast = rv.Sequential("b 4", L.Dense(4), lambda x: x.double(), L.Dense(2))
+    assert cast(torch.ones(1, 4)).dtype == torch.float64
+    assert rv.Sequential("b 4", lambda x: x.double(), L.Dense(2))(torch.ones(1, 4)).shape == (1, 2)
+
+
+def test_nothing_is_required_of_an_input_that_is_left_as_none():
+    x, extra = rv.Input("b 4"), rv.Input("b s 4", default=None)
+    model = rv.Model([x, extra], L.Lambda(lambda x, e: x if e is None else x + e[:, 0])(x, extra))
+    assert model(torch.ones(1, 4)).sum() == 4
+    with pytest.raises(rv.ShapeError, match="s is 0"):
+        model(torch.ones(1, 4), torch.ones(1, 0, 4))
+
+
+def test_a_model_with_dict_inputs_exports_by_keyword():
+    inputs = {"a": rv.Input("n 2"), "b": rv.Input("n 2")}
+    model, given = (
+        rv.Model(inputs, inputs["a"] - inputs["b"]),
+        dict(a=torch.ones(3, 2), b=torch.ones(3, 2)),
+    )
+    dynamic = dict.fromkeys(given, {0: torch.export.Dim("n")})
+    exported = torch.export.export(model, (), given, dynamic_shapes=dynamic).module()
+    assert exported(a=torch.ones(5, 2), b=torch.zeros(5, 2)).sum() == 10

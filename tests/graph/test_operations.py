@@ -1,5 +1,6 @@
 """Operators, methods and torch functions on symbols, against the same calls on tensors."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings, strategies as st
@@ -102,6 +103,7 @@ def test_other_operations_are_traced(call):
         (lambda x: x @ x, r"inner sizes are 4 and t[\s\S]*\.mT"),
         (lambda x: x.view(x.shape[0], 8), "they hold 4\\*b\\*t and 8\\*b elements"),
         (lambda x: x.view(-1, -1), "one -1"),
+        (lambda x: x.repeat(-1, 1, 1), "negative size"),
         (lambda x: x.sum(3), "dim 3 is out of range"),
         (lambda x: x.permute(0, 1), "3 axes, but 2"),
         (lambda x: x.permute(0, 1, 1), "an axis twice"),
@@ -131,6 +133,10 @@ def test_a_mistake_is_raised_by_the_operation_itself(call, says):
         (lambda x: float(x.sum()), "holds no values"),
         (lambda x: x.sum().item(), "holds no values"),
         (lambda x: x.add_(1), "in place"),
+        (lambda x: x.shape[1] % 2 == 0, "not known until the model runs"),
+        (lambda x: T.dropout(x, 0.5), "L.Dropout"),
+        (lambda x: L.Concatenate(1)(x, x), "pass them as one list"),
+        (lambda x: L.Dense(2)([x]), "got a list for one tensor"),
         (lambda x: T.relu(x, inplace=True), "in place"),
         (lambda x: x.__setitem__(0, 1), "in place"),
         (lambda x: list(x), "b parts"),
@@ -180,3 +186,50 @@ def test_the_error_for_a_residual_says_where_each_size_came_from():
         "  hint: give conv_1 32 filters, or project one side with Conv(32, 1)",
     ]
     assert len(raised.traceback) <= 3
+
+
+def test_a_literal_float32_stays_float32_in_any_model():
+    x = rv.Input("b 2")
+    exact = x.to(torch.float32).square().sum(-1)
+    outputs = exact, x.softmax(-1, dtype=torch.float32), (x.to(torch.float32) / 2).to(x.dtype)
+    results = rv.Model(x, outputs).half()(torch.full((1, 2), 300.0).half())
+    assert results[0].item() == 180000
+    assert [y.dtype for y in results] == [torch.float32, torch.float32, torch.float16]
+
+
+def test_arguments_are_kept_as_they_were_at_the_call():
+    x, scale = rv.Input("b 1"), torch.ones(1)
+    features = [x]
+    for _ in range(2):
+        features.append(torch.cat(features, 1).sum(1, keepdim=True) * scale)
+        scale += 1
+    y = torch.cat(features, 1)
+    features.reverse()
+    assert rv.Model(x, y)(torch.ones(1, 1)).tolist() == [[1, 1, 4]]
+
+
+def test_an_array_is_a_constant_too():
+    x = rv.Input("b 2")
+    assert rv.Model(x, np.float64(2) * x * np.array([1.0, 2]))(torch.ones(1, 2)).tolist() == [
+        [2, 4]
+    ]
+    with pytest.raises(rv.ShapeError, match="cannot combine"):
+        x * np.ones(5)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def test_an_autograd_function_keeps_its_backward_or_is_refused():
+    with pytest.raises(TypeError, match=r"L.Lambda\(Reversal.apply\)"):
+        Reversal.apply(rv.Input("b"))
+    x = torch.ones(1, requires_grad=True)
+    rv.Sequential("b", L.Lambda(Reversal.apply))(x).backward()
+    assert x.grad == -1

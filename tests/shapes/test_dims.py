@@ -86,6 +86,7 @@ def test_a_named_size_is_not_a_number(use):
         (agree, 2 * (h // 2), h, "sometimes"),
         (agree, 2 * (h // 2) + 1, h, "sometimes"),
         (agree, (h + 1) // 2, h // 2, "sometimes"),
+        (agree, 8 * (3 * (h // 2) // 4) + 2, 3 * h, "sometimes"),
         (agree, 128 * (h // 128) * (w // 128), h * (w // 128), "sometimes"),
         (agree, h // 128 + w // 128, h // 128, "never"),
         (at_least, h + 3, 3, "always"),

@@ -1,0 +1,49 @@
+"""Calls on symbols that would give a model that runs, but not as its author meant."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from ..shapes.errors import format_shape
+from .layer import Layer, describe
+from .naming import operation_name
+from .rules.table import is_torchs
+from .symbol import Node, composing, leaves_of
+
+
+def refuse_mutation(node: Node) -> None:
+    name = operation_name(node.target)
+    in_place = name.endswith("_") or name == "setitem" or node.kwargs.get("inplace")
+    if in_place or node.kwargs.get("out") is not None:
+        raise TypeError(f"{name} would change a tensor in place, which a symbol cannot record")
+
+
+def refuse_fixed_mode(node: Node) -> None:
+    name = operation_name(node.target)
+    if "dropout" in name and is_torchs(node.target) and node.kwargs.get("training", True):
+        raise TypeError(
+            f"{name} on a symbol would go on dropping after model.eval(). Use L.Dropout, or if "
+            "that is what you want, put the call in an L.Lambda."
+        )
+
+
+def refuse_stray_weights(node: Node) -> None:
+    """Weights used inside a forward train only if a layer around the call holds them."""
+    owners = [outer.target for outer in composing.stack[::-1] if isinstance(outer.target, Layer)]
+    if isinstance(node.target, Layer):
+        held = any(node.target is module for owner in owners for module in owner.modules())
+        strays = [] if held or not node.target.state_dict() else [describe(node.target)]
+    else:
+        strays = [
+            f"a parameter of shape {format_shape(leaf.shape)}"
+            for leaf in leaves_of((node.args, node.kwargs))
+            if isinstance(leaf, nn.Parameter)
+            and id(leaf) not in composing.hidden
+            and not any(leaf is parameter for owner in owners for parameter in owner.parameters())
+        ]
+    if strays:
+        caller = describe(owners[0]) if owners else operation_name(composing.stack[-1].target)
+        raise ValueError(
+            f"{caller} uses {strays[0]} at {node.site} without holding it, so those weights would "
+            "not join the model. Assign it to an attribute of a custom layer, or use L.Chain."
+        )
