@@ -124,6 +124,8 @@ def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """`(batch, seq, heads * head_dim)` gives `(batch, heads, seq, head_dim)`."""
     batch, length, features = x.shape
+    if length == 1:  # a step of decoding, whose time goes by the number of operations
+        return x.reshape(batch, heads, 1, features // heads)
     return x.reshape(batch, length, heads, features // heads).transpose(1, 2)
 
 

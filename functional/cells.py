@@ -127,7 +127,7 @@ def conv_lstm_cell_shape(
 ) -> Any:
     gates = conv_shape(x, weight_ih, padding="same", channels=channels)
     filters = weight_ih.shape[0] // 4
-    if weight_hh.ndim != weight_ih.ndim or tuple(weight_hh.shape[:2]) != (4 * filters, filters):
+    if weight_ih.shape[0] % 4 or weight_hh.shape != (4 * filters, filters, *weight_ih.shape[2:]):
         raise ShapeError(
             "the weights must be (4 * filters, channels, *kernel) and (4 * filters, filters, "
             f"*kernel), got {format_shape(weight_ih.shape)} and {format_shape(weight_hh.shape)}"
@@ -158,9 +158,10 @@ def conv_lstm_cell(
         torch.Size([1, 2, 5])
     """
     axis = channel_axis(channels)
-    gates = conv(x, weight_ih, bias_ih, padding="same", channels=channels)
-    h, c = (torch.zeros_like(gates.chunk(4, axis)[0]),) * 2 if state is None else state
-    gates = gates + conv(h, weight_hh, bias_hh, padding="same", channels=channels)
+    h, c = (zero_maps(x, weight_hh, channels),) * 2 if state is None else state
+    weight = torch.cat([weight_ih, weight_hh], 1)
+    bias = None if bias_ih is None or bias_hh is None else bias_ih + bias_hh
+    gates = conv(torch.cat([x, h], axis), weight, bias, padding="same", channels=channels)
     return apply_gates(gates, c, axis)
 
 
@@ -173,6 +174,12 @@ def apply_gates(gates: Tensor, c: Tensor, axis: int) -> Pair:
 
 def zero_state(x: Tensor, weight_hh: Tensor) -> Tensor:
     return x.new_zeros((x.shape[0], weight_hh.shape[1]))
+
+
+def zero_maps(x: Tensor, weight_hh: Tensor, channels: Channels) -> Tensor:
+    shape = list(x.shape)
+    shape[channel_axis(channels)] = weight_hh.shape[1]
+    return x.new_zeros(shape)
 
 
 def require_step(x: Any) -> None:

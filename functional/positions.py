@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +10,11 @@ from torch import Tensor
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import at_least, divisible
 from ..shapes.spec import Spec
+from .angles import Frequencies, check_frequencies, rotation, table_for, waves
 from .linear import embedding
 from .operation import operation
 from .options import positive
 from .sequences import require_axes, require_sequence, require_sizes
-
-# A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
-Frequencies: TypeAlias = float | Sequence[float]
 
 
 def sinusoids_shape(positions: Any, features: int, *, base: float = 10_000.0, **_: Any) -> Spec:
@@ -45,8 +41,7 @@ def sinusoids(
         tensor([[0., 1., 0., 1.]])
     """
     dtype = positions.dtype if positions.is_floating_point() else torch.get_default_dtype()
-    angles = _angles(positions, base, features, dtype)
-    return _paired(angles.sin(), angles.cos(), interleaved)[..., :features].to(dtype)
+    return waves(positions, base, features, interleaved, dtype)
 
 
 def sinusoidal_positions_shape(
@@ -76,10 +71,8 @@ def sinusoidal_positions(
         >>> F.sinusoidal_positions(torch.ones(1, 1, 2))
         tensor([[[1., 2.]]])
     """
-    if positions is None:
-        positions = torch.arange(start, start + x.shape[1], device=x.device)
-    precise = positions.to(torch.promote_types(x.dtype, torch.float32))
-    return x + sinusoids(precise, x.shape[2], base=base, interleaved=interleaved).to(x.dtype)
+    encoding: Tensor = table_for(x, positions, start, waves, base, interleaved)
+    return x + encoding
 
 
 def learned_positions_shape(
@@ -164,71 +157,17 @@ def rotary(
         >>> F.rotary(torch.tensor([[[[1.0, 0.0]]]]), start=1)
         tensor([[[[0.5403, 0.8415]]]])
     """
-    length, head_dim = x.shape[2:]
+    head_dim = x.shape[3]
     if features is not None and features < head_dim:
         part = rotary(x[..., :features], positions, start=start, base=base, interleaved=interleaved)
         return torch.cat([part, x[..., features:]], -1)
 
-    scheme = (tuple(base) if isinstance(base, list) else base, head_dim, interleaved, x.dtype)
-    if positions is not None:
-        cos, sin = _rotation(positions.unsqueeze(-2), *scheme)
-    elif length == 1 and _is_plain(x):
-        cos, sin = _rotation_of_step(start, *scheme)
-    else:
-        cos, sin = _rotation(torch.arange(start, start + length, device=x.device), *scheme)
+    cos, sin = table_for(x, positions, start, rotation, base, interleaved)
     if interleaved:
         partners = x.reshape(*x.shape[:3], head_dim // 2, 2).flip(-1).flatten(-2)
     else:
         partners = x.roll(head_dim // 2, -1)
     return torch.addcmul(x * cos, partners, sin)
-
-
-def check_frequencies(base: Frequencies) -> None:
-    if not isinstance(base, (tuple, list)) and (isinstance(base, bool) or not base > 0):
-        raise ValueError(f"base must be a positive number, such as 10000; got {base!r}")
-
-
-def _rotation(
-    positions: Tensor, base: Frequencies, features: int, interleaved: bool, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """What each feature, and its partner, is multiplied by."""
-    angles = _angles(positions, base, features, dtype)
-    cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
-    return _paired(cos, cos, interleaved), _paired(-sin, sin, interleaved)
-
-
-@functools.lru_cache(maxsize=8)
-def _rotation_of_step(position: int, *scheme: Any) -> tuple[Tensor, Tensor]:
-    """Every layer asks for the same one at each step of decoding, where small operations tell."""
-    with torch.inference_mode(False):
-        return _rotation(torch.tensor([position], device="cpu"), *scheme)
-
-
-def _is_plain(x: Tensor) -> bool:
-    """Whether nothing is tracing or capturing, so that a tensor made now can be kept."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and x.is_cpu
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-    )
-
-
-def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dtype) -> Tensor:
-    # A half-precision float cannot count past a few hundred.
-    like: Any = {"dtype": torch.promote_types(dtype, torch.float32), "device": positions.device}
-    if isinstance(base, int | float):
-        frequencies = 1 / base ** (torch.arange(0, features, 2, **like) / features)
-    else:
-        frequencies = torch.tensor(base, **like)
-    angles: Tensor = positions.to(frequencies.dtype).unsqueeze(-1) * frequencies
-    return angles
-
-
-def _paired(first: Tensor, second: Tensor, interleaved: bool) -> Tensor:
-    return torch.stack([first, second], -1 if interleaved else -2).flatten(-2)
 
 
 def _require_rows(weight: Any, start: Any, x: Any) -> None:

@@ -20,13 +20,13 @@ from .cells import (
     conv_lstm_cell,
     conv_lstm_cell_shape,
     state_shape,
+    zero_maps,
     zero_state,
 )
 from .operation import operation
 from .options import Channels
 from .scanning import scan, step_through
 from .sequences import require_boolean, require_sequence, require_sizes
-from .windows import map_shape
 
 
 def _recurrent_shape(gates: int) -> Any:
@@ -151,10 +151,8 @@ def conv_lstm(
             frame, state, weight_ih, weight_hh, bias_ih, bias_hh, channels=channels
         )
 
-    spatial = x.shape[3:] if channels == "first" else x.shape[2:-1]
-    if state is None:
-        state = (x.new_zeros(map_shape(x.shape[0], weight_hh.shape[1], spatial, channels)),) * 2
-    y, (h, c) = step_through(step, x, list(state), mask)
+    first = [zero_maps(x[:, 0], weight_hh, channels)] * 2 if state is None else list(state)
+    y, (h, c) = step_through(step, x, first, mask)
     return y, (h, c)
 
 

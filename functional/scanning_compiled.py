@@ -7,17 +7,20 @@ cannot differentiate an LSTM whose input needs no gradient. This file is importe
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .scanning import run_kernel
 
+_Pass: TypeAlias = tuple[list[Tensor], list[Tensor]]  # outputs, and the inputs they come from
+
 # What each forward pass saved for its backward pass, for as long as the compiled graph holds the
 # ticket that came with its outputs. If the compiler copies the ticket, the pass is computed again.
-_pullbacks: weakref.WeakKeyDictionary[Any, Callable[..., Any]] = weakref.WeakKeyDictionary()
+_passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
 _TAGS = [torch.Tag.cudagraph_unsafe]
 
@@ -26,18 +29,33 @@ def _parts(kind: str) -> int:
     return 2 if kind == "lstm" else 1
 
 
-def _kernel(kind: str) -> Callable[[list[Tensor]], list[Tensor]]:
-    def run(inputs: list[Tensor]) -> list[Tensor]:
-        x, *rest = inputs
-        y, state = run_kernel(kind, x, rest[: _parts(kind)], rest[_parts(kind) :])
-        return [y, *state]
-
-    return run
+def _compute(kind: str, inputs: list[Tensor]) -> list[Tensor]:
+    x, *rest = inputs
+    y, state = run_kernel(kind, x, rest[: _parts(kind)], rest[_parts(kind) :])
+    return [y, *state]
 
 
-def _fresh(tensors: list[Tensor]) -> list[Tensor]:
+@contextmanager
+def _with_autograd() -> Iterator[None]:
+    """Inside an operator autograd is switched off, more deeply than `enable_grad` can undo."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(keys.AutogradFunctionality, False),
+        exclude(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def _record(kind: str, inputs: list[Tensor]) -> _Pass:
+    with _with_autograd():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return _compute(kind, leaves), leaves
+
+
+def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The compiler may overwrite an operator's results, and expects them contiguous."""
-    return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+    return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
 @torch.library.custom_op("ranvier::recur", mutates_args=(), tags=_TAGS)
@@ -45,8 +63,8 @@ def recur(kind: str, inputs: list[Tensor], for_backward: bool) -> list[Tensor]:
     """`[x, *state, *weights]` gives `[y, *state, ticket]`, with the sequence axis first."""
     ticket = inputs[0].new_zeros(1)
     if not for_backward:
-        return [*_fresh(_kernel(kind)(inputs)), ticket]
-    outputs, _pullbacks[ticket.untyped_storage()] = torch.func.vjp(_kernel(kind), inputs)[:2]
+        return [*_fresh(_compute(kind, inputs)), ticket]
+    outputs, _ = _passes[ticket.untyped_storage()] = _record(kind, inputs)
     return [*_fresh(outputs), ticket]
 
 
@@ -54,10 +72,9 @@ def recur(kind: str, inputs: list[Tensor], for_backward: bool) -> list[Tensor]:
 def _recur_backward(
     kind: str, inputs: list[Tensor], ticket: Tensor, gradients: list[Tensor]
 ) -> list[Tensor]:
-    pullback = _pullbacks.pop(ticket.untyped_storage(), None)
-    if pullback is None:
-        pullback = torch.func.vjp(_kernel(kind), inputs)[1]
-    return _fresh(pullback(gradients, retain_graph=False, create_graph=False)[0])
+    outputs, leaves = _passes.pop(ticket.untyped_storage(), None) or _record(kind, inputs)
+    with _with_autograd():
+        return _fresh(torch.autograd.grad(outputs, leaves, gradients))
 
 
 @recur.register_fake

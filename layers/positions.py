@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import functional as F, initializers
+from ..functional.angles import Frequencies, check_frequencies
 from ..functional.options import positive
-from ..functional.positions import Frequencies, check_frequencies
 from ..functional.sequences import require_sequence
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike
