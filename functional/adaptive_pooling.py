@@ -79,13 +79,17 @@ def adaptive_lp_pool(
         tensor([[[5., 4.]]])
     """
     terms = powers(to_first(x, channels), p)
-    sums = adaptive_avg_pool(terms, output_size)
+    means = adaptive_avg_pool(terms, output_size)
+    areas: Any = 1
     for axis in range(2, x.ndim):
-        size, count = terms.shape[axis], sums.shape[axis]
-        starts = torch.arange(count, device=x.device) * size
-        widths = (starts + size + count - 1) // count - starts // count  # they can differ by one
-        sums = sums * widths.view(-1, *[1] * (x.ndim - 1 - axis))
-    return from_first(root(sums, p).to(x.dtype), channels)
+        size, count = terms.shape[axis], means.shape[axis]
+        if size % count == 0:
+            areas = areas * (size // count)
+        else:
+            starts = torch.arange(count, device=x.device) * size
+            widths = (starts + size + count - 1) // count - starts // count
+            areas = areas * widths.view(-1, *[1] * (x.ndim - 1 - axis))
+    return from_first(root(means * areas, p).to(x.dtype), channels)
 
 
 def global_pool_shape(x: Any, *, keepdim: bool = False, **options: Any) -> tuple[Any, ...]:

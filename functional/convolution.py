@@ -48,12 +48,12 @@ def conv_shape(
     channels: Channels = "first",
 ) -> tuple[Any, ...]:
     rank = len(spatial_axes(weight, "first"))
-    filters, inputs, *kernel = weight.shape
+    filters, inputs = weight.shape[:2]
     require_channels(x, inputs * positive("groups", groups), rank, channels)
     if filters % groups:
         raise ShapeError(f"{filters} filters do not divide into {groups} groups")
     require_shape("the bias", bias, (filters,))
-    window = Window.of(rank, [int(size) for size in kernel], stride, padding, dilation)
+    window = _window(weight, stride, padding, dilation)
     return map_shape(x.shape[0], filters, window.output_sizes(x, channels), channels)
 
 
@@ -81,18 +81,16 @@ def conv(
         tensor([[[1., 3., 5.]]])
     """
     x = to_first(x, channels)
-    window = Window.of(
-        x.ndim - 2, [int(size) for size in weight.shape[2:]], stride, padding, dilation
-    )
-    pads = window.pads(x.shape[2:])
+    window = _window(weight, stride, padding, dilation)
+    pads, steps = window.pads(x.shape[2:]), window.stride
+    # The kernel pads both ends alike. Channels-last, oneDNN can crash on a window of padding alone.
+    even = [min(*pair, extent - 1) for pair, extent in zip(pads, window.extents, strict=True)]
+    left = tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)])
+    if any(pair != (0, 0) for pair in left):
+        x = pad_spatial(x, left)
     if _breaks_onednn(weight, window):
-        picks = [slice(None, None, step) for step in window.stride]
-        y = _KERNELS[x.ndim - 3](pad_spatial(x, pads)[..., *picks], weight, bias, groups=groups)
-        return from_first(y, channels)
-    even = [min(pair) for pair in pads]
-    if any(before != after for before, after in pads):
-        x = pad_spatial(x, tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)]))
-    y = _KERNELS[x.ndim - 3](x, weight, bias, window.stride, even, window.dilation, groups)
+        x, steps = x[tuple([slice(None, None, step) for step in (1, 1, *steps)])], (1,)
+    y = _KERNELS[x.ndim - 3](x, weight, bias, steps, even, window.dilation, groups)
     return from_first(y, channels)
 
 
@@ -138,11 +136,11 @@ def conv_transpose_shape(
     channels: Channels = "first",
 ) -> tuple[Any, ...]:
     rank = len(spatial_axes(weight, "first"))
-    inputs, outputs, *kernel = weight.shape
+    inputs, outputs = weight.shape[:2]
     require_channels(x, inputs, rank, channels)
     require_groups(x, channel_axis(channels), groups)
     require_shape("the bias", bias, (outputs * groups,))
-    window = Window.of(rank, [int(size) for size in kernel], stride, padding, dilation)
+    window = _window(weight, stride, padding, dilation)
     crops = transposed_crops(window, padding, output_padding)
     sizes = []
     for index, axis in enumerate(spatial_axes(x, channels)):
@@ -185,9 +183,7 @@ def conv_transpose(
         tensor([[[ 1.,  2., 13., 20.]]])
     """
     x = to_first(x, channels)
-    window = Window.of(
-        x.ndim - 2, [int(size) for size in weight.shape[2:]], stride, padding, dilation
-    )
+    window = _window(weight, stride, padding, dilation)
     # The kernel cuts as much from each end, less up to a stride at the far one. The rest is left.
     even, spared, left = [], [], []
     for (before, after), step, gap in zip(
@@ -252,6 +248,11 @@ def require_channels(x: Any, count: int, rank: int, channels: Channels) -> None:
             blame=[(x, axis)],
         )
     require_floating(x)
+
+
+def _window(weight: Any, stride: PerAxis, padding: Padding, dilation: PerAxis) -> Window:
+    kernel = tuple([int(size) for size in weight.shape[2:]])
+    return Window.of(len(kernel), kernel, stride, padding, dilation)
 
 
 def _breaks_onednn(weight: Tensor, window: Window) -> bool:

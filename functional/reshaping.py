@@ -117,7 +117,7 @@ def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
         >>> F.squeeze(torch.ones(1, 1), -1).shape
         torch.Size([1])
     """
-    return x.squeeze(dim)
+    return x.squeeze(reduced_axes(dim, x.shape))
 
 
 def split_shape(x: Any, parts: int | Sequence[int], dim: int) -> tuple[Spec, ...]:
@@ -207,8 +207,9 @@ def _cannot_join(a: Any, b: Any, dim: int) -> str:
 
 
 def _promoted(tensors: Sequence[Any]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, [x.dtype for x in tensors])
+    dtypes: list[torch.dtype] = [x.dtype for x in tensors]
+    return functools.reduce(torch.promote_types, dtypes)
 
 
-def _sizes_of(parts: int | Sequence[int], size: Any) -> list[Any]:
+def _sizes_of(parts: Any, size: Any) -> list[Any]:
     return list(parts) if isinstance(parts, (tuple, list)) else [size // parts] * parts

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -25,31 +27,18 @@ class Window(NamedTuple):
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
+    extents: tuple[int, ...]  # how far the dilated kernel reaches
     padding: Pads | None  # None for "same", which depends on the input's size
 
     @staticmethod
     def of(
         rank: int, kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
     ) -> Window:
-        window = Window(
-            per_axis("kernel_size", kernel, rank),
-            per_axis("stride", stride, rank),
-            per_axis("dilation", dilation, rank),
-            None,
-        )
-        if padding == "same":
-            return window
-        if padding == "causal":
-            pads = tuple([(extent - 1, 0) for extent in window.extents])
-        elif isinstance(padding, str) and padding != "valid":
-            raise unknown_name("padding", padding, _MODES)
-        else:
-            pads = explicit_pads(0 if padding == "valid" else padding, rank)
-        return Window(window.kernel, window.stride, window.dilation, pads)
-
-    @property
-    def extents(self) -> list[int]:
-        return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
+        options = rank, kernel, stride, padding, dilation
+        if not torch.compiler.is_compiling():
+            with contextlib.suppress(TypeError):  # a list has no hash
+                return _remembered_window(*options)
+        return _window(*options)
 
     def pads(self, sizes: Sequence[int]) -> Pads:
         """Before and after each axis. As in XLA, "same" puts an odd one after."""
@@ -77,6 +66,23 @@ class Window(NamedTuple):
                 )
             counts.append((size + spare - extent) // stride + 1)
         return counts
+
+
+def _window(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+    sizes, gaps = per_axis("kernel_size", kernel, rank), per_axis("dilation", dilation, rank)
+    extents = tuple([(size - 1) * gap + 1 for size, gap in zip(sizes, gaps, strict=True)])
+    if padding == "same":
+        pads = None
+    elif padding == "causal":
+        pads = tuple([(extent - 1, 0) for extent in extents])
+    elif isinstance(padding, str) and padding != "valid":
+        raise unknown_name("padding", padding, _MODES)
+    else:
+        pads = explicit_pads(0 if padding == "valid" else padding, rank)
+    return Window(sizes, per_axis("stride", stride, rank), gaps, extents, pads)
+
+
+_remembered_window: Callable[..., Window] = functools.lru_cache(1024, typed=True)(_window)
 
 
 def check_options(kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis) -> None:

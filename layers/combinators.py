@@ -134,6 +134,10 @@ class Residual(_Group):
     def memory_layout(self) -> Layout:
         return shared_layout(self.children()) if is_elementwise(self.activation) else "contiguous"
 
+    def extra_repr(self) -> str:
+        activation = self._arguments[1].get("activation")
+        return f"activation={activation!r}" if isinstance(activation, str) else ""
+
 
 class Parallel(_Group):
     """Gives the same arguments to each of `layers`, and returns a tuple of their outputs.

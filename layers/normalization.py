@@ -52,6 +52,10 @@ class BatchNorm(_Norm):
         (batch, 8, h, w)
     """
 
+    running_mean: Any
+    running_var: Any
+    num_batches_tracked: Any
+
     def __init__(
         self,
         *,

@@ -97,6 +97,16 @@ def test_a_narrow_strided_projection_trains_channels_last(make):
     assert_close([p.grad for p in model.parameters()], [p.grad.float() for p in exact.parameters()])
 
 
+def test_windows_of_nothing_but_padding_run_channels_last():
+    """Left to oneDNN, this crashes the process on some runs."""
+    layer = L.Conv(4, (3, 1), groups=2, stride=(1, 2), padding=1, dilation=2)
+    model = rv.Sequential("b 32 6 1", layer)
+    for _ in range(60):
+        x = torch.randn(3, 32, 6, 1, requires_grad=True)
+        (y := model(x)).sum().backward()
+    assert_close(y, T.conv2d(x, layer.weight, layer.bias, (1, 2), 1, 2, 2))
+
+
 FANS = [
     (lambda **o: L.DepthwiseConv(5, **o), ["b 256 h w"], (25, 25)),
     (lambda **o: L.DepthwiseConv(3, multiplier=4, **o), ["b 128 h w"], (9, 36)),
