@@ -81,7 +81,7 @@ class Axis:
     batch: bool = False  # named so, or stacked by a data loader
     ordered: Event | None = None  # shifted, convolved or given positions, as no batch is
     applied: frozenset[tuple[str, str]] = frozenset()  # how vectors along it have scaled a square
-    picks: frozenset[int] = frozenset()  # up to two of the integers it was indexed with
+    picks: frozenset[int] = frozenset()  # up to three of the integers it was indexed with
 
     @property
     def root(self) -> Axis:

@@ -57,7 +57,7 @@ def change(event: Event) -> str:
 def _describe(axis: Axis) -> str:
     event, size = axis.born, axis.size
     where, before = f"{event}", format_shape(event.before or ())
-    if axis.parts:
+    if axis.parts and not axis.source:
         factors = "·".join(str(part.size) for part in axis.parts)
         how = "repeated" if any(p.role is Role.INSERTED for p in axis.parts) else "flattened"
         return f"{size} is {factors}, {how} from {before} by {where}"

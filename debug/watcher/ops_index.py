@@ -50,21 +50,27 @@ def subscript(step: Step) -> None:
     axes: list[Axis] = []
     lost: list[tuple[Axis, Fate]] = []
     lookups: list[tuple[int, Axes | None]] = []
-    remaining = iter(record.axes)
+    remaining, one_each = list(record.axes), False
     for item in items:
         if item is None:
             axes.append(step.new(1, Role.INSERTED))
         elif isinstance(item, slice):
-            axis = next(remaining)
+            axis = remaining.pop(0)
             axes.append(axis.resized(len(range(*item.indices(axis.size))), step.event))
-            if item != slice(None) and (axes[-1] is not axis or axis.size == 1):
+            if axes[-1].size == 1 < axis.size:
+                lost.append((_picked(axis, item.start or 0), Fate.PICKED))
+            elif item != slice(None) and (axes[-1] is not axis or axis.size == 1):
                 lost.append((axis, Fate.SELECTED))
                 rule_reshape.note_slice(axis, item)
                 rule_sequence.note_slice(step, axis, axes[-1], item)
         elif isinstance(item, int):
-            lost.append((_picked(next(remaining), item), Fate.PICKED))
+            lost.append((_picked(remaining.pop(0), item), Fate.PICKED))
+        elif _counts_along(step, item, remaining[0]):
+            lookups.append((len(axes), (remaining.pop(0),)))
+            one_each = True
         else:
-            lost += [(next(remaining), Fate.SELECTED) for _ in range(_width(item))]
+            fate = Fate.REDUCED if one_each else Fate.SELECTED
+            lost += [(remaining.pop(0), fate) for _ in range(_width(item))]
             by_position = isinstance(item, Tensor) and not _is_mask(item)
             lookups.append((len(axes), step.of(item).axes if by_position else None))
     if lookups:
@@ -96,6 +102,13 @@ def _as_index(item: Any) -> Any:
     return operator.index(item) if is_integer else NotImplemented
 
 
+def _counts_along(step: Step, item: Any, axis: Axis) -> bool:
+    """Whether an index is the `arange(n)` of `x[arange(n), chosen]`, which keeps its axis."""
+    if not isinstance(item, Tensor):
+        return isinstance(item, range) and item == range(axis.size)
+    return step.of(item).kind is Kind.RULER and item.shape == (axis.size,)
+
+
 def _is_mask(item: Tensor) -> bool:
     return item.dtype in (torch.bool, torch.uint8)
 
@@ -119,7 +132,7 @@ def _insert_looked_up(step: Step, axes: list[Axis], lookups: list[tuple[int, Axe
 
 
 def _picked(axis: Axis, index: int) -> Axis:
-    if len(axis.root.picks) < 2:
+    if len(axis.root.picks) < 3:
         axis.root.picks |= {index}
     return axis
 
@@ -177,7 +190,8 @@ def gathering(step: Step) -> None:
             rule_layout.check_gather(step, record, index, dim)
         if axes[dim].size == 1:
             axes[dim] = step.new(1, Role.KEPT)
-    step.computed(distinct(axes), step.surviving(record, (record.axes[dim],), Fate.SELECTED))
+    fate = Fate.REDUCED if axes[dim].size == 1 else Fate.SELECTED
+    step.computed(distinct(axes), step.surviving(record, (record.axes[dim],), fate))
 
 
 @family("expand expand_as broadcast_to broadcast_tensors repeat tile")
@@ -191,6 +205,8 @@ def copies(step: Step) -> None:
                 step.table[step.results[i]] = record
         return
     old, shape = step.first.axes, step.event.after
+    if step.op == "expand_as" and step.first.is_reduction and len(old) < len(shape):
+        rule_alignment.line_up(step, step.first, step.records[1])
     padded = [*fresh([1] * (len(shape) - len(old)), step.event, Role.INSERTED), *old]
     step.viewed(_copied(step, axis, size) for axis, size in zip(padded, shape, strict=True))
 
@@ -230,6 +246,23 @@ def joining(step: Step) -> None:
         axes[dim].batch = dim == 0 and module_name(step.frame).startswith("torch.utils.data")
     else:
         axes[dim] = axes[dim].resized(shape[dim], step.event)
+        if dim == 0 and axes[0].source and _are_passes(records):
+            axes[0].parts = (step.new(len(records)), columns[0][0])
     result = step.computed(distinct(axes))
     result.shaped = step.event
     result.stay_probabilities(records, records[0].over)
+
+
+def _are_passes(records: list[Record]) -> bool:
+    """Whether these hold one batch several times over, as its steps or its views."""
+    batch = records[0].axes[0]
+    alike = all(
+        r.shape == records[0].shape and (r.learned or r.axes[0].same(batch)) for r in records
+    )
+    return (
+        alike
+        and len(records) > 1
+        and batch.size > 1
+        and batch.role is Role.DATA
+        and not batch.parts
+    )

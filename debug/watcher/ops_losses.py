@@ -66,7 +66,8 @@ def alignment_loss(step: Step) -> None:
 
 
 def _judge(step: Step, prediction: Record, target: Record, samples: Axes) -> None:
-    if not any(axis.scramble for axis in target.axes):
+    reshaped_alike = prediction.shaped.before == target.shaped.before
+    if not (reshaped_alike or any(axis.scramble for axis in target.axes)):
         rule_reshape.check_used(step, prediction.axes, Use.SAMPLES)
     for suspicion in prediction.suspicions:
         suspicion.judged(step, prediction, target, samples)

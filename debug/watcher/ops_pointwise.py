@@ -9,6 +9,7 @@ import torch
 from . import (
     rule_alignment,
     rule_broadcast,
+    rule_layout,
     rule_logits,
     rule_masks,
     rule_one_unit,
@@ -90,6 +91,8 @@ def elementwise(step: Step) -> None:
                 if first.axes != second.axes:
                     _compare(step, first, second, result)
     result.kind = _kind(step, operands)
+    if result.kind is Kind.PROBABILITIES and step.op == "div":
+        result.over = None  # a temperature: still no logits, though no longer summing to one
     if result.kind is Kind.SIGMOID and step.op in ("sigmoid", "expit"):
         result.source = step.event
         rule_logits.suspect_sigmoid(step, operands[0], result)
@@ -97,6 +100,8 @@ def elementwise(step: Step) -> None:
 
 def _compare(step: Step, first: Record, second: Record, result: Record) -> None:
     rule_reshape.check_met(step, first, second)
+    rule_layout.check_one_hot(step, first, second)
+    rule_masks.check_zeroing(step, first, second)
     rule_masks.note_mask(step, first, second, result)
     rule_sequence.note_positions(step, first, second, result)
     if not rule_broadcast.suspect_outer(step, first, second, result):
@@ -111,6 +116,8 @@ def _kind(step: Step, operands: list[Record]) -> Kind | None:
         return Kind.SIGMOID
     if Kind.SCORES in kinds and (op in _ARITHMETIC or op in _MASKING or op == "tanh"):
         return Kind.SCORES
+    if op in _MASKING and not any(record.learned for record in operands):
+        return Kind.MASK
     if op in ("pow", "square", "abs", "mul") and set(kinds) == {Kind.RESIDUAL}:
         return Kind.ERROR
     if len(operands) > 1:
@@ -122,7 +129,7 @@ def _kind(step: Step, operands: list[Record]) -> Kind | None:
         if op == "log":
             return Kind.LOG_PROBABILITIES
         small = op == "add" and isinstance(step.arg(1), float) and abs(step.arg(1)) < 1e-3
-        return kind if small or op.startswith(("clamp", "clip")) else None
+        return kind if small or op == "div" or op.startswith(("clamp", "clip")) else None
     if kind is Kind.LOG_PROBABILITIES and op == "exp":
         return Kind.PROBABILITIES
     if kind in (Kind.MASK, Kind.RULER, Kind.ERROR) and (op in _ARITHMETIC or op in _MASKING):

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from . import rule_alignment, rule_reshape, rule_softmax
 from .axes import Axis, Role, Use, broadcast, distinct, strongest, unify
 from .records import Fate, Kind, Record, Suspicion
+from .rule_alignment import Pairs
 from .step import Step, family
 
 Labels = Sequence[Hashable]
@@ -75,7 +76,7 @@ def contract(step: Step, terms: Sequence[tuple[Record, Labels]], kept: Labels) -
             for pair in (*outer, *inner):
                 unify(*pair)
         for ours, _ in inner:
-            rule_softmax.check_weights(step, left, ours)
+            rule_softmax.check_weights(step, left, ours, [axis for axis, _ in outer])
 
     axes = [strongest(columns[label]) for label in kept]
     # A parameter on the right makes features. One on the left is more often a set of queries.
@@ -84,9 +85,19 @@ def contract(step: Step, terms: Sequence[tuple[Record, Labels]], kept: Labels) -
     result = step.computed(distinct(axes), suspicions)
     if made:
         result.kind, result.arranged = Kind.LOGITS, False
-    elif inner and all(a.is_feature and b.is_feature for a, b in inner):
+    elif len(terms) == 2 and _are_queries_and_keys(step, terms[0][0], terms[1][0], inner):
         result.kind = Kind.SCORES
     return result
+
+
+def _are_queries_and_keys(step: Step, left: Record, right: Record, inner: Pairs) -> bool:
+    """Whether a product takes the dot product of each vector of `left` with each of `right`."""
+    if len(inner) != 1 or left.kind is Kind.PROBABILITIES:
+        return False
+    ours, theirs = inner[0]
+    was_last = theirs is right.axes[-1] if step.op == "einsum" else right.arranged
+    plain = ours is left.axes[-1] and was_last and not (left.learned or right.learned)
+    return plain or (ours.is_feature and theirs.is_feature)
 
 
 @family("outer ger")

@@ -172,12 +172,20 @@ def check_order(step: Step, first: Record, second: Record, pairs: Pairs) -> bool
         facing = list(zip(ours.parts, theirs.parts, strict=True))
         if all(Role.INSERTED in (a.role, b.role) and a.size == b.size for a, b in facing):
             continue  # `repeat` against `repeat_interleave` lists every pair
-        if any(
+        moved = any(
             not _alike(a, b) and a.role is Role.DATA and a.among(theirs.parts) for a, b in facing
-        ):
+        )
+        tiled = (ours.parts[0].role is Role.INSERTED) != (theirs.parts[0].role is Role.INSERTED)
+        if moved or (tiled and _are_reversed(ours, theirs)):
             _report_order(step, first, second, ours, theirs)
             return True
     return False
+
+
+def _are_reversed(ours: Axis, theirs: Axis) -> bool:
+    """Whether two axes were merged from the same two unequal sizes, in opposite orders."""
+    sizes = [part.size for part in ours.parts]
+    return len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]
 
 
 def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs: Axis) -> None:
@@ -199,8 +207,7 @@ def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs:
 def check_targets(step: Step, prediction: Record, target: Record, pairs: Pairs) -> bool:
     """Report targets that lie in another order than their predictions."""
     for ours, theirs in pairs:
-        sizes = [part.size for part in ours.parts]
-        if len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]:
+        if _are_reversed(ours, theirs):
             _report_order(step, prediction, target, ours, theirs)
             return True
     if check_order(step, prediction, target, pairs):

@@ -16,6 +16,7 @@ from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
 _PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "abs", "pow", "square", "eq", "ne"})
+_MARGINS = frozenset({"relu", "clamp", "clamp_min", "softplus", "log_sigmoid"})
 _SQUARING = frozenset({"pow", "square"})
 
 
@@ -39,7 +40,8 @@ class Outer(Suspicion):
             return self
         if step.op in _SQUARING and self.event.op == "sub" and len(self.event.after) == 2:
             return replace(self, likely=True)
-        return self if step.op in _PLAIN else None
+        is_margin = self.event.op == "mul" and step.op in _MARGINS
+        return self if step.op in _PLAIN or is_margin else None
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if step.op == "linear" and len(record.axes) > 2 and not self.doubtful:
@@ -47,7 +49,7 @@ class Outer(Suspicion):
         if fate is not Fate.SUMMED:
             return None
         if math.prod(step.event.after) > 1:
-            return None if self.doubtful else self
+            return None if self.doubtful and len(self.event.after) > 2 else self
         if self.likely:
             self.confirm(step)
         return None

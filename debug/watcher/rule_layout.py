@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
 from . import rule_reshape
@@ -12,7 +14,7 @@ from .rule_alignment import label
 from .step import Step, is_readable
 
 
-def _layer_features(axes: list[Axis]) -> list[Axis]:
+def layer_features(axes: Iterable[Axis]) -> list[Axis]:
     """Those of `axes` that are all the features of a layer."""
     return [axis for axis in axes if axis.is_feature and axis.whole is None and axis.size > 1]
 
@@ -38,7 +40,7 @@ def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -
         return
     if x.arranged or anywhere:
         return
-    for features in _layer_features(list(x.axes)):
+    for features in layer_features(x.axes):
         born = features.born
         # An axis that was made after the features, by a stack or an unfold, was put there to use.
         came_through = all(oldest(part).born.time < born.time for part in leaves([axis]))
@@ -58,7 +60,7 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
     classes = logits.axes[dim]
     if classes.role is not Role.DATA or any(part.is_feature for part in classes.parts):
         return False
-    for units in _layer_features(leaves(logits.axes)):
+    for units in layer_features(leaves(logits.axes)):
         # Otherwise each unit may rightly point at a position, as a span's start and end do.
         where = next(i for i, axis in enumerate(logits.axes) if units.among([axis]))
         soft = target.shape == logits.shape
@@ -76,6 +78,25 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
             )
             return True
     return False
+
+
+def check_one_hot(step: Step, first: Record, second: Record) -> None:
+    """Report one-hot labels whose classes are last, against scores whose classes are not."""
+    if first.shape != second.shape or len(first.axes) < 3:
+        return
+    for labels, scores in ((first, second), (second, first)):
+        classes, channels = labels.axes[-1], scores.axes[1]
+        crossed = channels.is_feature and not (
+            scores.axes[-1].is_feature or labels.axes[1].is_feature
+        )
+        if classes.born.op == "one_hot" and classes.size == channels.size and crossed:
+            step.flag(
+                "class-axis",
+                f"{step.op} pairs one-hot labels of {labels}, whose class axis is last, "
+                f"with scores of {scores}, whose class axis is 1",
+                "move the labels' class axis with permute or movedim(-1, 1)",
+                causes=[classes.born],
+            )
 
 
 def sums_to_one(step: Step, target: Record, dim: int) -> bool:

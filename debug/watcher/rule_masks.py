@@ -56,6 +56,19 @@ def note_mask(step: Step, first: Record, second: Record, result: Record) -> None
             result.suspect(QueriesMasked(step.event, fact))
 
 
+def check_zeroing(step: Step, first: Record, second: Record) -> None:
+    """Report a mask made from lengths that zeroes features, and leaves every position alone."""
+    if step.op != "mul" or not len(first.axes) == len(second.axes) == 3:
+        return
+    for x, mask in ((first, second), (second, first)):
+        roles = [axis.role for axis in mask.axes]
+        if mask.kind is Kind.MASK and roles == [Role.DATA, Role.INSERTED, Role.RULER]:
+            lands_on_features = x.axes[2].is_feature and x.shape[1] == x.shape[2] == mask.shape[2]
+            if lands_on_features and x.kind is not Kind.PROBABILITIES and x.shape[1] > 1:
+                fact = f"the positions of the mask {mask} land on the features of {x}"
+                step.flag("mask-axis", fact, "use mask.unsqueeze(-1)", causes=[mask.shaped])
+
+
 def _is_per_sample(mask: Record) -> bool:
     return len(mask.axes) > 2 and mask.axes[0].role is Role.DATA
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .axes import Axes, Axis, Role
-from .records import Fate, Record, Suspicion
+from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
 _THRESHOLDS = frozenset({"gt", "ge", "lt", "le", "round"})
@@ -41,6 +41,9 @@ class AllOnes(_Constant):
             if step.op in _THRESHOLDS and len(operands[0].axes) <= 2 and step.arg(1) != 0:
                 self.confirm(step, _ONE_LOGIT)
             return self
+        labels = [each for each in operands if not each.learned]
+        if step.op == "mul" and labels and Kind.LOG_PROBABILITIES in (r.kind for r in operands):
+            self.confirm(step, _ONE_LOGIT)
         if step.op == "sub" and operands[0].shape == operands[1].shape:
             return self
         return replace(self, weighting=True) if step.op == "mul" and not self.picked else None

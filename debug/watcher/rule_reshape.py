@@ -74,6 +74,9 @@ def suspect_recut(
             _mark(new, Scramble(step.event, Use.ANY, _REORDER))
         return
     if not (_is_displaced(old, sizes) or _looks_like_patches(step.event)):
+        if not clean and old[0].is_feature and old[0].size % sizes[-1] == 0:
+            # A detector's boxes, cut from channels that were never moved last. Capsules are too.
+            _mark(new, Scramble(step.event, Use.SAMPLES, _REORDER))
         return
     hint = _hint(step.event)
     if clean and len(old) == len(new) == 2 and not _spells_a_transpose(step):

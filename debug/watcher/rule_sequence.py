@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 from ...shapes.errors import format_shape
 from . import rule_reshape
-from .axes import Axes, Axis, Event, Role, Use
+from .axes import Axes, Axis, Event, Role, Use, leaves
+from .history import lineage
 from .records import Fate, Record, Suspicion
 from .step import Step
 
@@ -51,7 +52,8 @@ class Along(Suspicion):
         if self.time.among(axes):
             # Attention may sum over one copy of the sequence and leave another.
             return self if self.time.among(a for a in record.axes if a not in axes) else None
-        return replace(self, dropped=step.event, fate=fate) if self.batch.among(axes) else self
+        ancestors = [each for axis in leaves(axes) for each in lineage(axis) if not each.whole]
+        return replace(self, dropped=step.event, fate=fate) if self.batch.among(ancestors) else self
 
     def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
@@ -67,7 +69,7 @@ class Along(Suspicion):
             at=self.event,
             causes=[self.dropped],
             # A loop over the samples picks more than one.
-            unless=(lambda: len(batch.root.picks) > 1) if one_sample else None,
+            unless=(lambda: len(batch.root.picks - {-1}) > 1) if one_sample else None,
         )
 
     def confirm(self, step: Step, why: str, cause: Event | None = None) -> None:
@@ -146,9 +148,9 @@ def note_positions(step: Step, first: Record, second: Record, result: Record) ->
         if len(table.axes) < 2 or table.axes[-1].size == 1 or 1 in (outer.size, inner.size):
             continue
         shared = len(table.axes) == 2 or not table.axes[0].varies
-        if shared and table.axes[-2].size > 1 and table.axes[-2].role in (Role.RULER, Role.WEIGHT):
+        if shared and _counts_positions(table, table.axes[-2]):
             inner.root.ordered = step.event
-        elif table.shape[1:-1] == (1,) and _is_cut_from_table(table):
+        elif table.shape[1:-1] == (1,) and _is_time_first_table(table):
             what = "the position table"
             along = Along(step.event, what, outer, inner, batch_first=False)
             if outer.root.batch:
@@ -157,9 +159,19 @@ def note_positions(step: Step, first: Record, second: Record, result: Record) ->
                 result.suspect(along)
 
 
-def _is_cut_from_table(table: Record) -> bool:
-    """Whether this is the start of a longer `(positions, 1, features)` constant or parameter."""
-    rows, cut = table.axes[0], table.shaped
-    longer = cut.before is not None and cut.before[1:] == table.shape[1:]
-    constant = not table.learned or rows.role is Role.WEIGHT
-    return cut.op == "getitem" and longer and constant and rows.source is not None
+def _counts_positions(table: Record, rows: Axis) -> bool:
+    """Whether `rows` are those of an embedding or a parameter, or the first of a constant's."""
+    is_prefix = not table.learned and rows.source is not None and rows.born.op == "getitem"
+    return rows.size > 1 and (rows.role in (Role.RULER, Role.WEIGHT) or is_prefix)
+
+
+def _is_time_first_table(table: Record) -> bool:
+    """Whether this is `(positions, 1, features)`, rather than one vector for each sample."""
+    rows = table.axes[0]
+    if rows.role is Role.RULER:
+        return True
+    return (
+        rows.source is not None
+        and _counts_positions(table, rows)
+        and (rows.born.before or ())[1:] == table.shape[1:]
+    )

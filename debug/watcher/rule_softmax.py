@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from . import rule_layout, rule_reshape
-from .axes import Axes, Axis, Use, leaves
+from .axes import Axes, Axis, Role, Use, leaves
 from .records import Fate, Kind, Record, Suspicion
 from .rule_alignment import label
 from .stack import module_name
@@ -24,15 +24,26 @@ class Across(Suspicion):
     classes: Axis | None  # the features that it might have been meant for
     scores: bool  # whether it was of attention scores, whose keys are the last axis
     leading: bool  # whether `axis` came first
+    table: bool  # whether it is of similarities, either of whose axes may be normalized
+    logged: bool = False
     pooled_by: set[str] = field(default_factory=set)
+
+    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        is_direct = step.op == "log" and operands[0].source is self.event
+        return replace(self, logged=True) if is_direct else self
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if self.axis.among(axes):
             if step.event.after:
                 self.pooled_by.add(step.op)
             return None
-        is_likelihood = self.event.op == "log_softmax" or "distributions" in module_name(step.frame)
-        if is_likelihood and fate is Fate.SUMMED and self.classes in axes and self.classes.size > 1:
+        if self.table and len(record.axes) > 2:
+            return replace(self, table=False)  # it has weighted some values
+        logged = self.logged or self.event.op == "log_softmax"
+        is_likelihood = logged or "distributions" in module_name(step.frame)
+        count = self.classes.size if self.classes else 1
+        over_classes = count > 1 and any(axis.is_feature and axis.size == count for axis in axes)
+        if is_likelihood and fate is Fate.SUMMED and over_classes:
             self.confirm(step, "sums over the classes")
             return None
         return self
@@ -44,7 +55,11 @@ class Across(Suspicion):
         else:
             # Positions, or samples with one weight each, may be reweighted and never summed.
             one_each = len(self.event.after) == 2 and 1 in self.event.after
-            wrong = self.leading and self.axis.among(leaves(samples)[:1]) and not one_each
+            wrong = (
+                self.leading
+                and self.axis.among(leaves(samples)[:1])
+                and not (one_each or self.table)
+            )
         if wrong:
             self.confirm(step, "takes that axis for the batch")
 
@@ -60,7 +75,7 @@ class Across(Suspicion):
 
 @dataclass(frozen=True)
 class Chosen(Suspicion):
-    """An argmax picked a sample for each class, out of as many classes as samples."""
+    """An argmax picked a sample or a position for each class, of which there are as many."""
 
     fact: str
 
@@ -86,25 +101,28 @@ def check_softmax(step: Step, scores: Record, axis: Axis, result: Record) -> Non
     if not others or (axis.is_feature and not is_scores):
         return
     classes = next((each for each in others if each.is_feature and not each.is_heads), None)
-    # In a table of similarities, either axis may be normalized.
-    if len(others) == 1 and not classes and (is_scores or others[0].size == axis.size):
-        return
+    is_table = len(others) == 1 and not classes and (is_scores or others[0].size == axis.size)
     fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
-    across = Across(step.event, fact, axis, classes, is_scores, leading=axis is scores.axes[0])
+    across = Across(step.event, fact, axis, classes, is_scores, axis is scores.axes[0], is_table)
     if axis is not scores.axes[-1] or classes:
         result.suspect(across)
-    if axis.root.batch and not axis.among(others) and any(each.size > 1 for each in others):
+    mixes = not (is_table or axis.among(others)) and any(each.size > 1 for each in others)
+    if axis.root.batch and mixes:
         fact += ", so samples are mixed"
         step.flag("softmax-axis", fact, _HINT, unless=lambda: bool(across.pooled_by))
 
 
-def check_weights(step: Step, weights: Record, summed: Axis) -> None:
+def check_weights(step: Step, weights: Record, summed: Axis, batch: Sequence[Axis]) -> None:
     """Report attention weights that are summed along another axis than they were normalized."""
-    transposed = weights.arranged and weights.shaped.time > weights.source.time
-    if weights.kind is not Kind.PROBABILITIES or summed is weights.over or transposed:
+    if weights.kind is not Kind.PROBABILITIES or summed is weights.over:
         return
+    as_they_were = weights.shaped.time < weights.source.time
     for across in weights.suspicions:
-        if isinstance(across, Across) and across.scores and across.event is weights.source:
+        if not isinstance(across, Across) or across.event is not weights.source:
+            continue
+        over_batch = across.leading and across.axis in batch and not summed.is_feature
+        is_attention = across.scores and (not across.table or summed.same(across.axis))
+        if over_batch or (is_attention and as_they_were):
             step.flag(
                 "softmax-axis",
                 f"{across.fact}, but {step} sums over the keys, which are {label(weights, summed)}",
@@ -115,9 +133,13 @@ def check_weights(step: Step, weights: Record, summed: Axis) -> None:
 
 def check_argmax(step: Step, record: Record, axis: Axis, result: Record) -> None:
     check_classes(step, record, axis)
-    square = record.shape == (axis.size, axis.size)
-    if square and axis.varies and not axis.is_feature and record.axes[1].is_feature:
-        result.suspect(Chosen(step.event, f"{step.op} runs along the batch of {record}"))
+    if axis.role is not Role.DATA or axis.size == 1:
+        return
+    for units in rule_layout.layer_features(record.axes):
+        if units.size == axis.size:
+            fact = f"{step.op} runs along {label(record, axis)} of {record}"
+            fact += f", not along the classes on axis {record.axes.index(units)}"
+            result.suspect(Chosen(step.event, fact))
 
 
 def check_classes(step: Step, record: Record, classes: Axis) -> None:

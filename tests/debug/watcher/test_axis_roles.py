@@ -429,6 +429,82 @@ def test_padding_passed_as_the_attention_mask(wrong):
     nn.MultiheadAttention(4, 2, batch_first=True)(x, x, x, **masks)  # here
 
 
+@mistake("batch-first")
+def test_last_step_picked_by_each_length(wrong):
+    states, _ = nn.GRU(4, 5, batch_first=not wrong)(torch.randn(6, 3, 4))  # here
+    classify(states[torch.arange(6), torch.randint(3, (6,))])
+
+
+@mistake("batch-first")
+def test_both_ends_of_a_bidirectional_layer(wrong):
+    layer = nn.GRU(4, 5, batch_first=not wrong, bidirectional=True)
+    states, _ = layer(torch.randn(6, 3, 4))  # here
+    classify(torch.cat([states[:, -1:, :5], states[:, :1, 5:]], 2))
+
+
+@mistake("batch-first")
+def test_sequence_convolved_and_then_pooled(wrong):
+    states, _ = nn.GRU(4, 5, batch_first=not wrong)(torch.randn(6, 5, 4))  # here
+    classify(nn.Conv1d(5, 2, 3)(states.mT).amax(2))
+
+
+@mistake("batch-first", "positions")
+def test_tagger_with_a_constant_position_table(wrong):
+    x = embedded(3, 6, 4) + torch.randn(1, 20, 4)[:, :6]
+    classify(nn.TransformerEncoderLayer(4, 2, 4, batch_first=not wrong)(x))  # here
+
+
+@mistake("softmax-axis", "keys")
+def test_plain_attention_normalized_over_the_queries(wrong):
+    q, k, v = torch.randn(3, 2, 5, 4)
+    (q @ k.mT).softmax(1 if wrong else 2) @ v  # here
+
+
+@mistake("softmax-axis")
+def test_pooling_by_a_product_across_the_batch(wrong):
+    x = embedded(4, 4, 3)
+    torch.bmm(dense(x, 1).squeeze(2).softmax(0 if wrong else 1)[:, None], x)  # here
+
+
+@mistake("softmax-axis")
+def test_pooling_across_a_batch_as_long_as_the_sequence(wrong):
+    x = embedded(4, 4, 3)
+    weights = dense(x, 1).squeeze(2).softmax(0 if wrong else 1)  # here
+    classify((weights[..., None] * x).sum(1))
+
+
+@mistake("one-unit")
+def test_hand_written_loss_on_one_unit(wrong):
+    logit = dense(torch.randn(5, 3), 1)
+    p = logit.softmax(1) if wrong else logit.sigmoid()  # here
+    (torch.rand(5, 1) * p.log()).mean()
+
+
+@mistake("mask-axis", "repeat_interleave")
+def test_separate_mask_tiled_over_folded_heads(wrong):
+    x, hidden = heads(embedded(3, 5, 4)).flatten(0, 1), torch.rand(3, 1, 5) > 0.5
+    hidden = hidden.repeat(2, 1, 1) if wrong else hidden.repeat_interleave(2, 0)
+    (x @ x.mT).masked_fill(hidden, -1e9)  # here
+
+
+@mistake("mask-axis", "heads")
+def test_additive_mask_without_a_head_axis(wrong):
+    x, bias = heads(embedded(2, 5, 4)), torch.where(torch.rand(2, 1, 5) > 2, -1e9, 0)[:, 0]
+    x @ x.mT + (bias[:, None] if wrong else bias[:, None, None])  # here
+
+
+@mistake("mask-axis", "features")
+def test_mask_from_lengths_zeroes_features(wrong):
+    keep = torch.arange(5) < torch.tensor([[3], [5]])
+    embedded(2, 5, 5) * keep.unsqueeze(1 if wrong else 2)  # here
+
+
+@mistake("class-axis", "one-hot")
+def test_dice_against_labels_with_classes_last(wrong):
+    labels = F.one_hot(torch.randint(4, (2, 4, 4)), 4)
+    maps(2, 4, 4).softmax(1) * (labels if wrong else labels.movedim(-1, 1))  # here
+
+
 @valid
 def test_time_first_programs(b, t, d):
     tokens = torch.randint(9, (t + 1, b))

@@ -212,6 +212,18 @@ def test_pooled_sequence_kept_its_axis(wrong):
     dense(pooled + dense(torch.randn(3, 4))).square().mean()  # here
 
 
+@mistake("broadcast")
+def test_hinge_against_a_column_of_signs(wrong):
+    score, sign = dense(torch.randn(5, 3), 1).squeeze(1), torch.randn(5).sign()
+    F.relu(1 - score * (sign[:, None] if wrong else sign)).mean()  # here
+
+
+@mistake("keepdim")
+def test_sum_expanded_along_the_wrong_axis(wrong):
+    x = torch.rand(4, 4)
+    x / x.sum(1, keepdim=not wrong).expand_as(x)  # here
+
+
 @valid
 def test_pairwise_distances(b, t, d):
     x, y = dense(torch.randn(t, d)), torch.randn(t, d)

@@ -241,6 +241,20 @@ def test_table_of_columns_viewed_as_rows(wrong):
     dense(columns.view(8, 2) if wrong else columns.T)  # here
 
 
+@mistake("reshape")
+def test_steps_concatenated_and_viewed_batch_first(wrong):
+    steps = [dense(step) for step in torch.randn(5, 2, 3)]
+    x = torch.cat(steps).view(2, 5, 3) if wrong else torch.stack(steps, 1)  # here
+    nn.GRU(3, 2, batch_first=True)(x)
+
+
+@mistake("reshape")
+def test_boxes_cut_from_channels_first(wrong):
+    x = maps(2, 8, 3)
+    boxes = (x if wrong else x.permute(0, 2, 3, 1)).reshape(2, -1, 4)  # here
+    F.smooth_l1_loss(boxes, torch.randn(2, 18, 4))
+
+
 @valid
 def test_attention_in_its_usual_spellings(b, t, d):
     x = embedded(b, t, d)
@@ -370,3 +384,9 @@ def test_skewed_relative_attention(b, t, d):
     relative = F.pad(q @ dense(torch.randn(2 * t - 1, d), d // 2).T, (1, 0))
     shifted = relative.view(b, 2, 2 * t, t)[:, :, 1:].view(b, 2, t, 2 * t - 1)[..., :t]
     classify((q @ q.mT + shifted).softmax(-1) @ q)
+
+
+@valid
+def test_both_sides_of_a_loss_reshaped_alike(b, t, d):
+    F.mse_loss(maps(b, d, t).view(b, -1, 4), torch.randn(b, d, t, t).view(b, -1, 4))
+    F.l1_loss(embedded(b, t, d).view(b, d, t), torch.randn(b, t, d).view(b, d, t))
