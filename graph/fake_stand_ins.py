@@ -30,7 +30,10 @@ def _pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
 
 
 STAND_INS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), _recurrent),
+    "lstm": _recurrent,
+    "gru": _recurrent,
+    "rnn_tanh": _recurrent,
+    "rnn_relu": _recurrent,
     "max_pool1d": _max_pool1d,
     "pixel_unshuffle": _pixel_unshuffle,
 }

@@ -250,7 +250,7 @@ class Model(Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self.__dict__.get("_modules", {}).get(name, value) is not value:
-            self.output_shape = None  # the shapes that were composed may no longer be the true ones
+            vars(self)["output_shape"] = None  # the composed shapes may no longer be the true ones
         super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
