@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import rule_alignment, rule_broadcast, rule_layout, rule_reshape, rule_sequence, rule_softmax
+from . import (
+    rule_alignment,
+    rule_broadcast,
+    rule_layout,
+    rule_pairing,
+    rule_reshape,
+    rule_sequence,
+    rule_softmax,
+)
 from .axes import Axes, Axis, Role, broadcast, distinct, fresh, merge, strongest, unify
 from .records import Fate, Kind, Record, pooled
 from .stack import module_name
@@ -20,8 +28,9 @@ def permutation(step: Step) -> None:
     axes = step.first.axes
     order = list(range(len(axes)))
     if len(axes) < 2:
-        pass
-    elif step.op == "permute":
+        step.viewed(axes)
+        return
+    if step.op == "permute":
         order = step.dims(step.args[1:] if len(step.args) > 2 else step.arg(1, "dims"))
     elif step.op in ("t", "T", "H"):
         order.reverse()
@@ -238,7 +247,7 @@ def joining(step: Step) -> None:
     columns = list(zip(*(record.axes for record in records), strict=True))
     axes = [strongest(column) for column in columns]
     pairs = list(zip(records[0].axes, records[-1].axes, strict=True))[:dim]
-    if pairs and not rule_alignment.check_order(step, records[0], records[-1], pairs):
+    if pairs and not rule_pairing.check_order(step, records[0], records[-1], pairs):
         for axis in columns[0]:
             unify(axis, axes[0])
     if step.op == "stack":
@@ -256,13 +265,7 @@ def joining(step: Step) -> None:
 def _are_passes(records: list[Record]) -> bool:
     """Whether these hold one batch several times over, as its steps or its views."""
     batch = records[0].axes[0]
-    alike = all(
-        r.shape == records[0].shape and (r.learned or r.axes[0].same(batch)) for r in records
-    )
-    return (
-        alike
-        and len(records) > 1
-        and batch.size > 1
-        and batch.role is Role.DATA
-        and not batch.parts
-    )
+    if batch.size == 1 or batch.role is not Role.DATA or batch.parts:
+        return False
+    shapes = {record.shape for record in records}
+    return len(shapes) == 1 and all(each.learned or each.axes[0].same(batch) for each in records)

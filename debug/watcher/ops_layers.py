@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from . import rule_alignment, rule_layout, rule_masks, rule_reshape, rule_sequence
+from . import rule_layout, rule_masks, rule_pairing, rule_reshape, rule_sequence
 from .axes import Axis, Role, Use, broadcast, distinct, unify
 from .ops_product import contract
 from .records import Fate, Kind, Record
@@ -134,7 +134,7 @@ def attention_layer(step: Step) -> None:
     batch = query.axes[1] if batched else step.new(1, Role.INSERTED)
     rule_layout.check_features(step, query, len(query.axes) - 1)
     rule_masks.check_layer_masks(step, key, batch)
-    if batched and not rule_alignment.check_crossed(step, query, key, [(batch, key.axes[1])]):
+    if batched and not rule_pairing.check_crossed(step, query, key, [(batch, key.axes[1])]):
         unify(batch, key.axes[1])
     result = _made_by_layer(step.computed([*query.axes[:-1], _features(step)]))
     rule_sequence.check_sequence(step, key.axes[0], batch, batch_first, [result])
@@ -150,7 +150,7 @@ def attention(step: Step) -> None:
         rule_reshape.check_used(step, record.axes[-1:], Use.FEATURES)
     for other in (key, value):
         pairs = list(zip(query.axes[-3::-1], other.axes[-3::-1], strict=False))
-        if not rule_alignment.check_crossed(step, query, other, pairs):
+        if not rule_pairing.check_crossed(step, query, other, pairs):
             for pair in pairs:
                 unify(*pair)
     rule_layout.check_keys(step, key, key.axes[-2])

@@ -8,6 +8,7 @@ from . import (
     rule_layout,
     rule_logits,
     rule_one_unit,
+    rule_pairing,
     rule_reshape,
     rule_softmax,
 )
@@ -33,7 +34,7 @@ def classification(step: Step) -> None:
         or rule_layout.check_class_axis(step, prediction, target, dim)
         or rule_softmax.check_likelihood(step, prediction, classes)
         or rule_one_unit.check_one_class(step, prediction, classes)
-        or rule_alignment.check_targets(step, prediction, target, pairs)
+        or rule_pairing.check_targets(step, prediction, target, pairs)
     ):
         for pair in pairs:
             unify(*pair)
@@ -51,7 +52,7 @@ def elementwise_loss(step: Step) -> None:
     rule_logits.check_loss(step, prediction)
     if not rule_broadcast.check_loss(step, prediction, target):
         pairs = list(zip(prediction.axes[::-1], target.axes[::-1], strict=False))
-        if not rule_alignment.check_targets(step, prediction, target, pairs):
+        if not rule_pairing.check_targets(step, prediction, target, pairs):
             rule_alignment.line_up(step, prediction, target)
         _judge(step, prediction, target, prediction.axes[:1])
     axes = broadcast([prediction.axes, target.axes])

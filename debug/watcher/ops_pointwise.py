@@ -17,7 +17,7 @@ from . import (
     rule_sequence,
     rule_softmax,
 )
-from .axes import Role, broadcast, fresh
+from .axes import Axis, Role, broadcast, fresh
 from .records import Fate, Kind, Record, pooled
 from .step import Step, family
 
@@ -47,7 +47,7 @@ def cast(step: Step) -> None:
 @family("setitem copy fill zero fill_diagonal normal uniform random exponential bernoulli")
 def overwritten(step: Step) -> None:
     if step.tensors and step.event.before == step.event.after:
-        step.computed(step.first.axes, ())
+        step.computed(_unmerged(step), ())
 
 
 @family(
@@ -58,7 +58,15 @@ def overwritten(step: Step) -> None:
 def mixed_in_place(step: Step) -> None:
     """Values move or mix along some axis, so nothing that was suspected of them still holds."""
     for i in range(len(step.results)):
-        step.computed(step.first.axes, (), i)
+        step.computed(_unmerged(step), (), i)
+
+
+def _unmerged(step: Step) -> list[Axis]:
+    """The first operand's axes, less what is known of the order within a flattened one."""
+    axes = step.first.axes
+    return [
+        step.new(axis.size, axis.role) if axis.parts or axis.scramble else axis for axis in axes
+    ]
 
 
 @family(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Sequence
 
-from . import rule_alignment, rule_reshape, rule_softmax
+from . import rule_pairing, rule_reshape, rule_softmax
 from .axes import Axis, Role, Use, broadcast, distinct, strongest, unify
 from .records import Fate, Kind, Record, Suspicion
-from .rule_alignment import Pairs
+from .rule_pairing import Pairs
 from .step import Step, family
 
 Labels = Sequence[Hashable]
@@ -72,7 +72,7 @@ def contract(step: Step, terms: Sequence[tuple[Record, Labels]], kept: Labels) -
     if len(terms) == 2:
         left, right = (record for record, _ in terms)
         outer = [(a, b) for label, (a, b) in shared.items() if label in kept]
-        if not rule_alignment.check_product(step, left, right, outer, inner):
+        if not rule_pairing.check_product(step, left, right, outer, inner):
             for pair in (*outer, *inner):
                 unify(*pair)
         for ours, _ in inner:

@@ -10,7 +10,7 @@ from . import rule_reshape
 from .axes import Axis, Role, Use, leaves
 from .history import oldest
 from .records import Record
-from .rule_alignment import label
+from .rule_pairing import label
 from .step import Step, is_readable
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from . import rule_layout, rule_reshape
 from .axes import Axes, Axis, Role, Use, leaves
 from .records import Fate, Kind, Record, Suspicion
-from .rule_alignment import label
+from .rule_pairing import label
 from .stack import module_name
 from .step import Step
 

@@ -28,7 +28,7 @@ from .failures import Failures
 from .findings import Report
 from .nans import NanFinder
 from .records import Table
-from .rule_alignment import check_names
+from .rule_pairing import check_names
 from .stack import swaps_tensors, updates_weights
 from .step import FAMILIES, Family, Step, tensors_in
 
@@ -137,10 +137,11 @@ class Tracker(TorchFunctionMode):
             self.nans.after(step)
         if follow and all(tensor.numel() for tensor in results):
             follow(step)
-            return
+        # Whatever no family accounts for gets new axes, or if changed in place keeps its own.
         for i, tensor in enumerate(results):
             known = self.table.find(tensor)
-            step.computed(known.axes if known else fresh(tensor.shape, step.event), (), i)
+            if not (known and follow):
+                step.computed(known.axes if known else fresh(tensor.shape, step.event), (), i)
 
     def lend_names(self, tensor: Any, given: Sequence[str | None]) -> None:
         if not torch.compiler.is_compiling() and threading.get_ident() == self.thread:

@@ -1,8 +1,11 @@
 from collections import OrderedDict
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+import ranvier as rv
 
 from .programs import dense, embedded, failure, heads, maps
 
@@ -18,10 +21,6 @@ class Tower(nn.Module):
 
 
 def test_note_tells_the_path_the_operands_the_history_and_the_fix():
-    import pytest
-
-    import ranvier as rv
-
     with pytest.raises(RuntimeError) as raised, rv.watch() as watcher:
         Tower(80)(torch.randn(2, 3, 8, 8))
     line = Tower.forward.__code__.co_firstlineno + 1
