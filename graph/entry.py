@@ -125,7 +125,7 @@ class Entry:
         for index, port in enumerate(self.ports):
             _check_type(port, values[index], self)
         shapes, patterns = [x.shape for _, x in given], [port.pattern for port, _ in given]
-        sizes: Sizes = {}
+        sizes: Sizes = {} if len(given) == len(values) else self._empty_axes(values)
         mismatch = match(shapes, patterns, sizes)
         if mismatch is not None:
             error = explain(mismatch, [port.label for port, _ in given], shapes, patterns, sizes)
@@ -151,6 +151,17 @@ class Entry:
             if not (_restate(requirement, sizes) if is_nested else requirement.holds(sizes)):
                 raise unmet(requirement, requirements, sizes, given)
         return sizes
+
+    def _empty_axes(self, values: Sequence[Any]) -> Sizes:
+        """The axes of omitted inputs that no given one has. A formula must not stretch them."""
+        given, omitted = set(), []
+        for index, port in enumerate(self.ports):
+            names = [axis.name for axis in port.pattern.axes if axis.size is None]
+            if values[index] is not None:
+                given.update(names)
+            elif port.default is not None:
+                omitted += names
+        return {str(name): 0 for name in omitted if name not in given}
 
     def _listed(self) -> str:
         ports = ", ".join(f"{port.label} {port.pattern}" for port in self.ports)

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
 import torch
@@ -22,6 +23,15 @@ Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
 
 # What a class says about its own forward, which a subclass with another forward does not inherit.
 PROMISES = ("output_shape", "memory_layout", "_in_sequence", "_after", "_within_plan")
+
+# What makes calling a module more than calling its forward.
+attachments = attrgetter(
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+    "_compiled_call_impl",
+)
 
 
 class _Tracing(threading.local):
@@ -71,6 +81,8 @@ class Layer(nn.Module):
     if TYPE_CHECKING:
         declare: Any
         output_shape: Any
+        weight: Any
+        bias: Any
     else:
         declare = output_shape = None
         weight, bias = _QuickParameter(), _QuickParameter()
@@ -118,8 +130,10 @@ class Layer(nn.Module):
         self._unallocated.add(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if trust.shapes:
-            return nn.Module.__call__(self, *args, **kwargs)
+        if trust.shapes:  # inside a model's plan, which has seen that there is no global hook
+            if any(attachments(self)):
+                return nn.Module.__call__(self, *args, **kwargs)
+            return self.forward(*args, **kwargs)
         if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
             return Symbolic.record(self, args, kwargs)
         if tracing.delegate is not None:

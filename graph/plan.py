@@ -24,18 +24,11 @@ from torch.nn.modules import module as torch_module
 
 from ..functional.containers import deep_new
 from .graph import Graph
-from .layer import Layer
+from .layer import Layer, attachments
 from .rules import ignores_layout
 from .steps import FIRST_VALUE, Step, with_releases
 
 _forward = attrgetter("forward")
-_attachments = attrgetter(
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_compiled_call_impl",
-)
 
 
 class Plan:
@@ -76,7 +69,7 @@ class Plan:
     def is_unobserved(self) -> bool:
         """Whether no hook or tracer would miss a call or see the layout."""
         return not (
-            any(chain.from_iterable(map(_attachments, self._watched)))
+            any(chain.from_iterable(map(attachments, self._watched)))
             or torch_module._has_any_global_hook()
             or torch._C._are_functorch_transforms_active()
             or torch._C._get_tracing_state()

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_flatten, deep_new
+from ..functional.containers import deep_new
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim, evaluate
+from .symbol import leaves_of
 
 
 class Slot:
@@ -120,7 +121,7 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
 
 
 def _store(step: Step, result: Any, values: list[Any]) -> None:
-    leaves = list(deep_flatten(result)[0].values())
+    leaves = leaves_of(result)
     if len(leaves) != len(step.writes):
         raise RuntimeError(
             f"{step.name} returned {len(leaves)} values, but {len(step.writes)} when composed"

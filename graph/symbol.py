@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..functional.containers import deep_flatten
+from ..functional.nodes import split
 from ..shapes.broadcasting import axis_index
 from ..shapes.callsite import Site, is_library, position_of
 from ..shapes.dims import Size, product
@@ -24,6 +24,7 @@ from ..shapes.spec import Spec, Symbolic
 # What `symbol.device` gives. As an argument, this very object stands for the input's device.
 INPUT_DEVICE = torch.device("cpu")
 
+_LEAVES = (torch.Tensor, Spec, int, float, str)
 _serials = itertools.count()
 
 
@@ -181,10 +182,16 @@ def _call_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def leaves_of(tree: Any) -> list[Any]:
     """The leaves of a container, and the parts of any slice among them."""
-    found: list[Any] = []
-    for leaf in deep_flatten(tree)[0].values():
-        found += (leaf.start, leaf.stop, leaf.step) if isinstance(leaf, slice) else (leaf,)
-    return found
+    kind = type(tree)
+    if kind is slice:
+        return [tree.start, tree.stop, tree.step]
+    children = tree if kind is tuple or kind is list else tree.values() if kind is dict else None
+    if children is None:
+        parts = None if isinstance(tree, _LEAVES) else split(tree)
+        if parts is None:
+            return [tree]
+        children = parts[1]
+    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def symbols_in(tree: Any) -> list[Symbol]:

@@ -113,7 +113,9 @@ def test_an_input_may_be_a_formula_and_have_a_default():
     one = torch.ones(1, 2)
     assert model(one).tolist() == [[11, 11]]
     assert model(one, 2 * one, None, one[:, :1]).tolist() == [[3, 3, 2, 2]]
-    assert model(one, mask=torch.tensor([[1.0, 1, 0]])).tolist() == [[10, 11, 10]]
+    assert model(one, mask=torch.tensor([[1.0, 0]])).tolist() == [[11, 10]]
+    with pytest.raises(rv.ShapeError, match=r"past\+seq is 2 \(past is 0"):
+        model(one, mask=torch.ones(1, 3))
     with pytest.raises(rv.ShapeError, match=r"past\+seq is 4"):
         model(one, one, one)
 
