@@ -100,8 +100,8 @@ def attention(
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
 
     blind = None
-    if mask is not None and not query.is_cpu:  # the CPU's kernels give such rows zeros themselves
-        mask, blind = open_blind_rows(mask)
+    if mask is not None and (not query.is_cpu or torch.compiler.is_exporting()):
+        mask, blind = _open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
     grouped = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210 (not a SymBool)
     y = scaled_dot_product_attention(
         query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
@@ -109,11 +109,13 @@ def attention(
     return y if blind is None else y.masked_fill(blind, 0)
 
 
-def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+def _open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
     """Let the queries that see no key see all, so that no kernel divides by zero; and say which."""
-    is_boolean = mask.dtype == torch.bool
-    blind = (~mask if is_boolean else mask.isneginf()).all(-1, keepdim=True)
-    return mask.masked_fill(blind, True if is_boolean else 0), blind
+    if mask.dtype == torch.bool:
+        blind = ~mask.any(-1, keepdim=True)
+        return mask | blind, blind
+    blind = (mask == -torch.inf).all(-1, keepdim=True)
+    return mask.masked_fill(blind, 0), blind
 
 
 def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ from torch.testing import assert_close
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
-from ranvier.functional.attention import open_blind_rows
 
 
 def built(heads=2, **options):
@@ -43,11 +42,17 @@ def test_a_query_that_sees_no_key_gives_zeros_and_finite_gradients(how, dropout,
     assert all(t.isfinite().all() for t in (y, *torch.autograd.grad(y.sum(), inputs)))
 
 
-def test_other_devices_get_a_mask_with_no_empty_row():
-    mask, opened = torch.tensor([[False, False], [True, False]]), torch.tensor([[1, 1], [1, 0]])
-    blind = torch.tensor([[True], [False]])
-    assert_close(open_blind_rows(mask), (opened.bool(), blind))
-    assert_close(open_blind_rows(mask.float().log()), (opened.log(), blind))
+@pytest.mark.parametrize("how", ["mask", "bias"])
+def test_an_exported_graph_needs_no_kernel_to_handle_such_a_query(how, monkeypatch):
+    def naive(q, k, v, mask, *_, **__):
+        return (q @ k.mT / 2 + (mask.log() if how == "mask" else mask)).softmax(-1) @ v
+
+    x, seen = torch.randn(1, 1, 2, 4), torch.tensor([[[False, False], [True, True]]])
+    option = {how: seen if how == "mask" else seen.log()}
+    expected = F.attention(x, x, x, **option)
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    monkeypatch.setitem(F.attention.__wrapped__.__globals__, "scaled_dot_product_attention", naive)
+    assert_close(F.attention(x, x, x, **option), expected)
 
 
 @pytest.mark.parametrize("rotary", [None, True, L.Rotary(features=2, interleaved=True)], ids=repr)
