@@ -16,6 +16,7 @@ import torch
 from ..shapes.errors import format_shape
 from .nodes import (
     COMMON_LEAVES,
+    LONG_PATH,
     Node,
     Path,
     format_path as format_path,
@@ -23,11 +24,9 @@ from .nodes import (
     refuse_cycle,
     split,
 )
+from .paths import leaves_by_path
 
 Acc = TypeVar("Acc")
-
-# A cycle makes paths grow for ever, so only long ones need to be searched for one.
-_LONG_PATH = 12
 
 # Fewer rows than this are mapped faster one by one.
 _MANY_ROWS = 16
@@ -100,7 +99,7 @@ def deep_reduce(tree: Any, acc: Acc, fn: Callable[[Any, Acc], Acc]) -> Acc:
         >>> F.deep_reduce({"w": 1, "b": (2, 3)}, 0, lambda leaf, total: total + leaf)
         6
     """
-    for leaf in deep_flatten(tree)[0].values():
+    for leaf in leaves_by_path(tree).values():
         acc = fn(leaf, acc)
     return acc
 
@@ -166,7 +165,7 @@ def _map(fn: Callable[..., Any], tree: Any, others: Sequence[Any], path: Path, r
         for other in others:
             matching_children(tree, None, other, path)
         return fn(tree, *others)
-    if len(path) > _LONG_PATH:
+    if len(path) > LONG_PATH:
         refuse_cycle(root, path)
 
     node, children = parts
@@ -185,7 +184,7 @@ def _map(fn: Callable[..., Any], tree: Any, others: Sequence[Any], path: Path, r
 def _map_two(fn: Callable[..., Any], left: Any, right: Any, path: Path, root: Any) -> Any:
     """`_map` for two plain dicts, lists or tuples that agree, which need no `Node`."""
     cls = type(left)
-    if cls is type(right) and len(path) <= _LONG_PATH:
+    if cls is type(right) and len(path) <= LONG_PATH:
         if cls is dict and left.keys() == right.keys():
             merged = {}
             for key, a in left.items():
@@ -231,16 +230,12 @@ def _flatten(
         leaves[path] = tree
         nodes.append(None)
         return
-    if len(path) > _LONG_PATH:
+    if len(path) > LONG_PATH:
         refuse_cycle(root, path)
     node, children = parts
     nodes.append(node)
     for key, child in zip(node.keys, children, strict=True):
-        if type(child) in COMMON_LEAVES:
-            leaves[(*path, key)] = child
-            nodes.append(None)
-        else:
-            _flatten(child, leaves, nodes, (*path, key), root)
+        _flatten(child, leaves, nodes, (*path, key), root)
 
 
 def _in_order(leaves: Mapping[Path, Any], paths: Sequence[Path]) -> list[Any]:

@@ -15,6 +15,7 @@ from .containers import Structure, deep_flatten, deep_merge, deep_unflatten
 from .conversion import NUMERIC, as_tensor, floating, plain
 from .isolation import call_isolated
 from .nodes import Path, format_path
+from .paths import leaves_by_path
 
 Argnums = int | Sequence[int]
 Tensors = tuple[Tensor, ...]
@@ -143,7 +144,7 @@ class FlatCall:
 
     def directions(self, kind: str, given: Any, tree: Any, likes: Tensors) -> Tensors:
         """Flatten tangents or cotangents in the order of `tree`, whose leaves became `likes`."""
-        leaves = deep_flatten(deep_merge(tree, given, lambda _, direction: direction))[0]
+        leaves = leaves_by_path(deep_merge(tree, given, lambda _, direction: direction))
         directions = []
         for (path, leaf), like in zip(leaves.items(), likes, strict=True):
             direction = as_tensor(leaf, dtype=like.dtype, device=like.device)

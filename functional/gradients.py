@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape
-from .containers import deep_flatten, deep_new, deep_unflatten
+from .containers import deep_new, deep_unflatten
 from .conversion import NUMERIC
 from .flat_call import Argnums, FlatCall, at, transformed
+from .paths import leaves_by_path
 
 
 def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) -> Callable[..., Any]:
@@ -117,7 +118,7 @@ def validate_scalar_output(output: Any) -> None:
     Example:
         >>> F.validate_scalar_output({"loss": torch.ones(1), "penalty": 0.5})
     """
-    leaves = deep_flatten(output)[0]
+    leaves = leaves_by_path(output)
     if not leaves:
         raise ShapeError(f"a gradient needs a scalar output, got {output!r}")
     for path, leaf in leaves.items():

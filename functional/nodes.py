@@ -15,6 +15,9 @@ Path = tuple[Hashable, ...]
 # One look-up here settles nearly every leaf. torch's pytree would open a `torch.Size`.
 COMMON_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, torch.Size, bool, int, float, str})
 
+# A cycle makes paths grow for ever, so only long ones need to be searched for one.
+LONG_PATH = 12
+
 
 class Node(NamedTuple):
     """One level of a container, without its children."""

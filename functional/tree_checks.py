@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ..shapes.errors import ShapeError, format_shape
-from .containers import deep_flatten, deep_merge
+from .containers import deep_merge
 from .conversion import NUMERIC, as_tensor, floating
 from .nodes import Path, format_path
+from .paths import leaves_by_path
 
 _MOST_LISTED = 5
 
@@ -79,8 +80,8 @@ def assert_trees_close(
 
 def _pairs(actual: Any, expected: Any) -> Iterator[tuple[Path, Any, Any]]:
     deep_merge(actual, expected, lambda a, _: a)  # Raises where the containers differ.
-    others = deep_flatten(expected)[0]
-    for path, leaf in deep_flatten(actual)[0].items():
+    others = leaves_by_path(expected)
+    for path, leaf in leaves_by_path(actual).items():
         yield path, leaf, others[path]
 
 

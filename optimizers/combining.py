@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..functional.containers import deep_flatten, deep_unflatten
+from ..functional.paths import leaves_by_path, with_leaves
 from .base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -15,7 +15,7 @@ from .base import (
     compiled_apart,
     run,
 )
-from .leaves import HALF, as_tensor
+from .leaves import HALF, cast_like
 from .masking import freeze
 from .recipes import maker, steps
 
@@ -45,11 +45,10 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
                 f"chain: expected the {len(args)} states from its init; "
                 "the call is update(updates, state, params)"
             )
-        leaves, structure = deep_flatten(updates)
+        leaves = leaves_by_path(updates)
         half = {at: x for at, x in leaves.items() if isinstance(x, Tensor) and x.dtype in HALF}
         if half:
-            wide = {path: leaf.float() for path, leaf in half.items()}
-            updates = deep_unflatten(structure, {**leaves, **wide})
+            updates = with_leaves(updates, {path: leaf.float() for path, leaf in half.items()})
 
         states = list(state)
         for index, tx in enumerate(args):
@@ -57,11 +56,7 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
         for step in freezes:
             updates, _ = run(step, updates, None, params, {})
 
-        if half:
-            leaves, structure = deep_flatten(updates)
-            narrow = {at: as_tensor(leaves[at]).to(half[at].dtype) for at in half if at in leaves}
-            updates = deep_unflatten(structure, {**leaves, **narrow})
-        return updates, tuple(states)
+        return cast_like(updates, half) if half else updates, tuple(states)
 
     chained = GradientTransformationExtraArgs(init, compiled_apart(update))
     chained._recipe = Recipe(chain, None, args)

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_flatten, deep_map, deep_new, deep_unflatten
+from ..functional.containers import deep_map, deep_new
 from ..functional.conversion import as_dtype, plain
+from ..functional.paths import leaves_by_path, map_with_paths
 from .base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
@@ -19,7 +20,15 @@ from .base import (
     compiled_apart,
     run,
 )
-from .leaves import as_tensor, map_updates, map_with_params, tensors_in, widen, zero_count
+from .leaves import (
+    as_tensor,
+    cast_like,
+    map_updates,
+    map_with_params,
+    tensors_in,
+    widen,
+    zero_count,
+)
 from .recipes import recorded
 from .schedules import Schedule
 
@@ -127,14 +136,15 @@ class MultiSteps(GradientTransformationExtraArgs):
 
             def step() -> tuple[Any, ...]:
                 divisor = calls.clamp(min=1) if use_grad_mean else 1
-                gradients = deep_new(sums, lambda total: widen(total) / divisor)
+                gradients = map_with_paths(lambda _, total: widen(total) / divisor, sums)
                 results, inner_state = run(opt, gradients, state.inner_opt_state, params, extra)
-                return _like(updates, results), inner_state, deep_new(sums, torch.zeros_like)
+                return results, inner_state, map_updates(torch.zeros_like, sums)
 
             def wait() -> tuple[Any, ...]:
-                return _like(updates, deep_new(sums, torch.zeros_like)), state.inner_opt_state, sums
+                return map_updates(torch.zeros_like, sums), state.inner_opt_state, sums
 
             results, inner_state, left = _choose(due, step, wait)
+            results = cast_like(results, leaves_by_path(updates))
             taken = state.gradient_step + due
             return results, MultiStepsState(calls * ~due, taken, inner_state, left, skip_state)
 
@@ -161,19 +171,9 @@ class MultiSteps(GradientTransformationExtraArgs):
 
 def _sum(sums: Any, updates: Any) -> Any:
     """Add the updates to the sums. One that is `None` adds nothing."""
-    leaves, structure = deep_flatten(sums)
-    wide = deep_new(updates, lambda update: widen(as_tensor(update)))
-    added = deep_flatten(map_with_params("MultiSteps", torch.add, wide, sums))[0]
-    totals = [added.get(path, total).to(total.dtype) for path, total in leaves.items()]
-    return deep_unflatten(structure, totals)
-
-
-def _like(updates: Any, results: Any) -> Any:
-    """Give each result the dtype of its update, where it has one."""
-    given = deep_flatten(updates)[0]
-    leaves, structure = deep_flatten(results)
-    cast = [x.to(as_tensor(given[at]).dtype) if at in given else x for at, x in leaves.items()]
-    return deep_unflatten(structure, cast)
+    wide = map_with_paths(lambda _, update: widen(as_tensor(update)), updates)
+    added = leaves_by_path(map_with_params("MultiSteps", torch.add, wide, sums))
+    return map_with_paths(lambda path, total: added.get(path, total).to(total.dtype), sums)
 
 
 def _choose(flag: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

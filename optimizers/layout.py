@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..functional.containers import deep_flatten, deep_unflatten
 from ..functional.nodes import split
+from ..functional.paths import leaves_by_path
 from .leafwise import COUNTED
 
 
@@ -72,7 +73,7 @@ def take_apart(state: Any) -> tuple[Layout, dict[Key | None, dict[str, Any]]]:
 def with_own_counts(state: Any, params: Mapping[Key, Tensor]) -> Any:
     """Give each parameter its own step count in every built-in state that corrects for bias."""
     if isinstance(state, COUNTED):
-        paths = deep_flatten(state[1:])[0]
+        paths = leaves_by_path(state[1:])
         owners = {path[1] for path in paths if len(path) == 2}
         if all(len(path) == 2 for path in paths) and all(owner in params for owner in owners):
             counts = {key: _count(param) for key, param in params.items() if key in owners}

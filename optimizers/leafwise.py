@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_flatten, deep_new, deep_unflatten
+from ..functional.containers import deep_new
 from ..functional.conversion import as_dtype
 from ..functional.nodes import Path, format_path
+from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, check_shape, widen, zero_count
 
@@ -62,25 +63,23 @@ def leafwise(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if not isinstance(state, state_type):
             raise TypeError(f"{who}: expected the state from its init, got {type(state).__name__}")
-        leaves, structure = deep_flatten(updates)
-        counts, count_structure = deep_flatten(state[0] if counted else None)
+        counts = leaves_by_path(state[0] if counted else None)
         counts = {path: count + 1 for path, count in counts.items()}
-        columns = [deep_flatten(moment) for moment in state[int(counted) :]]
+        columns = [leaves_by_path(moment) for moment in state[int(counted) :]]
 
-        results = []
-        for path, leaf in leaves.items():
+        def advance(path: Path, leaf: Any) -> Any:
             gradient = as_tensor(leaf)
-            moments = _moments_at(who, path, gradient, [column for column, _ in columns], factored)
+            moments = _moments_at(who, path, gradient, columns, factored)
             t = [counts[path if path in counts else ()].double()] if counted else []
             result, *moved = rule(widen(gradient), *t, *moments)
-            results.append(result.to(gradient.dtype))
-            for (column, _), moment in zip(columns, moved, strict=True):
+            for column, moment in zip(columns, moved, strict=True):
                 if moment is not None:
                     column[path] = moment.to(column[path].dtype)
+            return result.to(gradient.dtype)
 
-        fields = [(counts, count_structure), *columns] if counted else columns
-        state = state_type(*[deep_unflatten(shape, list(flat.values())) for flat, shape in fields])
-        return deep_unflatten(structure, results), state
+        results = map_with_paths(advance, updates)
+        fields = zip(state, [counts, *columns] if counted else columns, strict=True)
+        return results, state_type(*[with_leaves(old, new) for old, new in fields])
 
     return GradientTransformation(init, update)
 

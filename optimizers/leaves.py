@@ -5,15 +5,15 @@ Half-precision leaves are widened to float32 on the way in, and updates are narr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_flatten, deep_unflatten
 from ..functional.nodes import Path, format_path
+from ..functional.paths import leaves_by_path, map_with_paths
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 
 Scalar = float | Tensor
@@ -48,28 +48,42 @@ def widen(tensor: Tensor) -> Tensor:
 
 def tensors_in(tree: Any) -> list[Tensor]:
     """List a container's leaves as tensors."""
-    return [as_tensor(leaf) for leaf in deep_flatten(tree)[0].values()]
+    return [as_tensor(leaf) for leaf in leaves_by_path(tree).values()]
 
 
 def map_updates(fn: Callable[[Tensor], Tensor], updates: Any) -> Any:
     """Apply `fn` to each update."""
-    return map_with_params("", lambda update, _: fn(update), updates, None)
+
+    def apply(path: Path, leaf: Any) -> Tensor:
+        update = as_tensor(leaf)
+        return fn(widen(update)).to(update.dtype)
+
+    return map_with_paths(apply, updates)
 
 
 def map_with_params(who: str, fn: Callable[[Tensor, Any], Any], updates: Any, params: Any) -> Any:
     """Apply `fn(update, param)` to each update. Without `params`, `param` is `None`."""
-    leaves, structure = deep_flatten(updates)
-    by_path = deep_flatten(params)[0]
-    results = []
-    for path, leaf in leaves.items():
+    by_path = leaves_by_path(params)
+
+    def apply(path: Path, leaf: Any) -> Tensor:
         update, param = as_tensor(leaf), None
         if params is not None:
             if path not in by_path:
                 raise ValueError(f"{who}: the update at {format_path(path)} has no parameter")
             param = widen(as_tensor(by_path[path]))
             check_shape(who, path, update, param, "parameter")
-        results.append(as_tensor(fn(widen(update), param)).to(update.dtype))
-    return deep_unflatten(structure, results)
+        return as_tensor(fn(widen(update), param)).to(update.dtype)
+
+    return map_with_paths(apply, updates)
+
+
+def cast_like(updates: Any, models: Mapping[Path, Any]) -> Any:
+    """Give each update the dtype of the model at its path, where there is one."""
+
+    def cast(path: Path, leaf: Any) -> Any:
+        return as_tensor(leaf).to(as_tensor(models[path]).dtype) if path in models else leaf
+
+    return map_with_paths(cast, updates)
 
 
 def check_shape(who: str, path: Path, update: Tensor, other: Tensor, kind: str) -> None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..functional.containers import deep_flatten, deep_unflatten
+from ..functional.containers import deep_flatten
 from ..functional.nodes import Path, format_path
+from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
 from ..shapes.errors import unknown_name
 from .base import (
     GradientTransformation,
@@ -155,9 +156,9 @@ def selected(who: str, mask: Mask, tree: Any) -> list[Path]:
 
 def _labels(who: str, labels: Any, tree: Any) -> dict[Path, Any]:
     """Find each leaf's label, which is at its own path or at that of a branch that holds it."""
-    given = deep_flatten(labels(tree) if callable(labels) else labels)[0]
+    given = leaves_by_path(labels(tree) if callable(labels) else labels)
     found = {}
-    for path in deep_flatten(tree)[0]:
+    for path in leaves_by_path(tree):
         branches = [path[:depth] for depth in range(len(path) + 1) if path[:depth] in given]
         if not branches:
             known = ", ".join([format_path(path) for path in given][:5]) or "nothing"
@@ -170,11 +171,10 @@ def _labels(who: str, labels: Any, tree: Any) -> dict[Path, Any]:
 
 
 def _only(tree: Any, paths: Iterable[Path]) -> Any:
-    leaves, structure = deep_flatten(tree)
     kept = dict.fromkeys(paths)
-    if () in leaves and not kept:
-        return ()  # A bare `None` would read as "no params were given".
-    return deep_unflatten(structure, [x if path in kept else None for path, x in leaves.items()])
+    chosen = map_with_paths(lambda path, leaf: leaf if path in kept else None, tree)
+    # A bare `None` would read as "no params were given".
+    return () if chosen is None and tree is not None else chosen
 
 
 def _run_on(
@@ -187,11 +187,17 @@ def _run_on(
     mask_extra_args: bool,
 ) -> tuple[Any, Any]:
     """Run `tx` on the leaves at `paths`, and put its results among the other updates."""
-    leaves, structure = deep_flatten(updates)
     if mask_extra_args:
+        structure = deep_flatten(updates)[1]
         extra_args = {
             name: _only(value, paths) if deep_flatten(value)[1] == structure else value
             for name, value in extra_args.items()
         }
     results, state = run(tx, _only(updates, paths), state, _only(params, paths), extra_args)
-    return deep_unflatten(structure, {**leaves, **deep_flatten(results)[0]}), state
+    changed, places = leaves_by_path(results), leaves_by_path(updates)
+    for path in changed:
+        if path not in places:
+            raise ValueError(
+                f"an inner step returned an update at {format_path(path)}, but was given none there"
+            )
+    return with_leaves(updates, changed), state

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_new
+from ..functional.paths import map_with_paths
 from .adams import adamw
 from .base import GradientTransformationExtraArgs
 from .combining import chain
@@ -240,4 +240,4 @@ def muon(
 
 
 def _matrix_or_not(params: Any) -> Any:
-    return deep_new(params, lambda param: "muon" if as_tensor(param).ndim == 2 else "adam")
+    return map_with_paths(lambda _, x: "muon" if as_tensor(x).ndim == 2 else "adam", params)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_flatten, deep_unflatten
 from ..functional.conversion import plain
+from ..functional.nodes import Path
+from ..functional.paths import map_with_paths
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, widen, zero_count
 from .recipes import recorded
@@ -50,15 +51,16 @@ def add_noise(
         count = state.count + 1
         deviation = (eta / count.double() ** gamma).sqrt()
         stream = _mix(_mix(_mix(state.rng_key) ^ (state.rng_key >> 32)) + count)
-        leaves, structure = deep_flatten(updates)
-        results = []
-        for path, leaf in leaves.items():
+
+        def disturb(path: Path, leaf: Any) -> Tensor:
             gradient, place = as_tensor(leaf), 0
             for character in "/".join([f"{part}" for part in path]):
                 place = _mix(place + ord(character))
             noise = placed_like(_normal(_mix(stream ^ place), widen(gradient)), gradient)
-            results.append((gradient + deviation * noise).to(gradient.dtype))
-        return deep_unflatten(structure, results), AddNoiseState(count, state.rng_key)
+            noisy: Tensor = gradient + deviation * noise
+            return noisy.to(gradient.dtype)
+
+        return map_with_paths(disturb, updates), AddNoiseState(count, state.rng_key)
 
     return GradientTransformation(init, update)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_flatten
+from ..functional.paths import leaves_by_path
 from ..shapes.errors import ShapeError, format_shape
 from .base import run
 from .fused import Kernel, can_fuse, recognise
@@ -170,7 +170,7 @@ def _match(updates: Any, params: Mapping[Key, Tensor]) -> list[tuple[Tensor, Ten
     """Pair each update with its parameter. All are checked before any is applied."""
     by_path: dict[Any, Tensor] = {(key,): param for key, param in params.items()}
     moves = []
-    for path, leaf in deep_flatten(updates)[0].items():
+    for path, leaf in leaves_by_path(updates).items():
         if path not in by_path:
             raise ValueError("as_optimizer: update must return a dict with the keys it was given")
         update = as_tensor(leaf)

@@ -15,6 +15,7 @@ from hypothesis import given, strategies as st
 from torch.utils import _pytree as pytree
 
 from ranvier import ShapeError, functional as F
+from ranvier.functional.paths import leaves_by_path, with_leaves
 from ranvier.shapes.spec import Symbolic
 
 
@@ -102,6 +103,13 @@ def test_agrees_with_torchs_pytree(tree):
     assert F.deep_merge(tree, other, operator.sub) == pytree.tree_map(operator.sub, tree, other)
 
 
+@each_container
+def test_leaves_are_read_and_replaced_by_path(make):
+    leaves = leaves_by_path(make(1, 2))
+    assert list(leaves.items()) == list(F.deep_flatten(make(1, 2))[0].items())
+    assert repr(with_leaves(make(1, 2), {list(leaves)[1]: 5})) == repr(make(1, 5))
+
+
 def test_paths_hold_keys_indices_and_field_names():
     leaves, structure = F.deep_flatten({"a": [Point(1, Frozen(2))], 7: (3,)})
     assert leaves == {("a", 0, "x"): 1, ("a", 0, "y", "weight"): 2, (7, 0): 3}
@@ -167,7 +175,14 @@ def test_a_mismatch_gives_its_path(left, right, fact, count):
 
 
 @pytest.mark.parametrize(
-    "walk", [F.deep_flatten, F.zeros_like, lambda tree: F.deep_merge(tree, tree, max)]
+    "walk",
+    [
+        F.deep_flatten,
+        F.zeros_like,
+        lambda tree: F.deep_merge(tree, tree, max),
+        leaves_by_path,
+        lambda tree: with_leaves(tree, {}),
+    ],
 )
 def test_a_cycle_is_refused_but_sharing_and_depth_are_not(walk):
     shared = deep = [1]

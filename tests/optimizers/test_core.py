@@ -192,3 +192,9 @@ def test_numpys_numbers_and_dtypes_serve_as_arguments():
 def test_joining_numbers_names_constant_schedule():
     with pytest.raises(TypeError, match="got 0.1; use constant_schedule"):
         O.join_schedules([0.1, O.constant_schedule(1.0)], [2])
+
+
+def test_a_masked_step_may_not_invent_updates():
+    tx = O.masked(O.stateless(lambda updates, params: {"other": 1.0}), True)
+    with pytest.raises(ValueError, match=r"returned an update at \['other'\]"):
+        tx.update({"w": 1.0}, tx.init({"w": 1.0}))

@@ -1,5 +1,6 @@
 """Two processes under FSDP2 or DDP agree with one, and resume from a distributed checkpoint."""
 
+import importlib
 from datetime import timedelta
 
 import pytest
@@ -75,5 +76,12 @@ def work(rank, folder):
     dist.destroy_process_group()
 
 
+def launch(_, folder):
+    """Importing takes longer than the work, so a fresh process does it once and then forks."""
+    for name in ("_dynamo", "distributed.fsdp", "distributed.checkpoint.state_dict"):
+        importlib.import_module(f"torch.{name}")
+    torch.multiprocessing.start_processes(work, (folder,), nprocs=2, start_method="fork")
+
+
 def test_sharded_training_matches_one_process(tmp_path):
-    torch.multiprocessing.spawn(work, (str(tmp_path),), nprocs=2)
+    torch.multiprocessing.spawn(launch, (str(tmp_path),))
