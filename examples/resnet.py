@@ -12,12 +12,12 @@ from ranvier import layers as L
 
 from .published import load, renamed
 
+Conv = partial(L.Conv, bias=False, weight_init="he_normal")
 
-def unit(filters: int, size: int, stride: int = 1, activation: str | None = "relu") -> L.Chain:
-    conv = L.Conv(
-        filters, size, stride=stride, padding=size // 2, bias=False, weight_init="he_normal"
-    )
-    return L.Chain(conv, L.BatchNorm(), L.Activation(activation))
+
+def unit(filters: int, size: int, stride: int = 1, *, relu: bool = True) -> L.Chain:
+    conv = Conv(filters, size, stride=stride, padding=size // 2)
+    return L.Chain(conv, L.BatchNorm(), *([L.Activation("relu")] if relu else []))
 
 
 def resnet(
@@ -31,17 +31,15 @@ def resnet(
     x = L.Chain(unit(64, 7, 2), L.MaxPool(3, stride=2, padding=1), name="stem")(image)
     for stage, depth in enumerate(depths):
         width = 64 * 2**stage
+        out = 4 * width if bottleneck else width
         for block in range(depth):
-            stride = 2 if stage > 0 and block == 0 else 1
+            name, stride = f"block_{stage}_{block}", 2 if stage > 0 and block == 0 else 1
             if bottleneck:
-                out, body = 4 * width, [unit(width, 1), unit(width, 3, stride)]
+                body = [unit(width, 1), unit(width, 3, stride), unit(out, 1, relu=False)]
             else:
-                out, body = width, [unit(width, 3, stride)]
-            body.append(unit(out, 1 if bottleneck else 3, activation=None))
-            shortcut = None if x.shape[1] == out else unit(out, 1, stride, None)
-            x = L.Residual(
-                *body, shortcut=shortcut, activation="relu", name=f"block_{stage}_{block}"
-            )(x)
+                body = [unit(width, 3, stride), unit(out, 3, relu=False)]
+            shortcut = None if x.shape[1] == out else unit(out, 1, stride, relu=False)
+            x = L.Residual(*body, shortcut=shortcut, activation="relu", name=name)(x)
     return rv.Model(image, L.Dense(classes, name="head")(L.GlobalAvgPool()(x)), **options)
 
 

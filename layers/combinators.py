@@ -96,6 +96,9 @@ class Chain(_Group):
     def memory_layout(self) -> Layout:
         return shared_layout(self.children())
 
+    def _in_sequence(self) -> list[Layer]:
+        return [self[position] for position in range(len(self._order))]
+
 
 class Residual(_Group):
     """Adds its input to what a chain of `layers` makes of it. The two must have one shape.

@@ -93,6 +93,20 @@ def test_a_users_function_gets_a_contiguous_tensor(holding):
     assert seen == [True]
 
 
+def test_a_model_follows_hooks_and_replacements_inside_a_chain():
+    chain = L.Chain(
+        L.Parallel(L.Conv(2, 1), L.Conv(2, 1)), L.Add(), L.Activation("relu", name="last")
+    )
+    model, x, seen = rv.Sequential("b 3 h w", chain), torch.randn(2, 3, 4, 4), []
+    total = chain[0][0](x) + chain[0][1](x)
+    assert_close(model(x), total.relu())
+    chain.last = L.Activation("tanh")
+    assert_close(model(x), total.tanh())
+    chain[1].register_forward_hook(lambda _, __, y: seen.append(y.is_contiguous()))
+    model(x)
+    assert seen == [True]
+
+
 def branching(if_true, if_false):
     flag, x = rv.Input(": bool"), rv.Input("b 4")
     return rv.Model([flag, x], L.Cond(if_true, if_false, name="choice")(flag, x))
