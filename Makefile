@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := shapes functional initializers optimizers graph layers models debug training
 
-.PHONY: demo test test-interop lint types wheel bench
+.PHONY: demo test test-interop lint types docs wheel bench linked
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/with-demo
@@ -19,11 +19,16 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy cannot follow setuptools' folder mapping, so it reads the package through links.
-types: $(VENV)/with-lint
-	mkdir -p build/types/ranvier
-	ln -sfn $(abspath $(FOLDERS) $(wildcard api/*.py)) build/types/ranvier
-	cd build/types && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p ranvier
+types: $(VENV)/with-lint $(VENV)/with-test linked
+	cd build/linked && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p ranvier
+
+docs: $(VENV)/with-docs linked
+	$(BIN)/mkdocs build
+
+# Static tools cannot follow setuptools' folder mapping, so they read the package through links.
+linked:
+	rm -rf build/linked/ranvier && mkdir -p build/linked/ranvier
+	ln -s $(abspath $(FOLDERS) $(wildcard api/*.py)) build/linked/ranvier
 
 wheel: $(VENV)/with-lint
 	$(BIN)/python -m build --quiet

@@ -3,7 +3,19 @@
 from . import functional, initializers, layers, optimizers, shapes, training
 from .debug import assert_causal, assert_independent, diagram, summary, watch
 from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
-from .models import load_weights
+from .models import (
+    cut,
+    freeze,
+    load,
+    load_weights,
+    lora,
+    merge_lora,
+    optimize,
+    quantize,
+    rewrite,
+    save,
+    unfreeze,
+)
 from .shapes import (
     Shape,
     ShapeError,
@@ -48,18 +60,28 @@ __all__ = [
     "build",
     "checked",
     "checks",
+    "cut",
     "diagram",
     "evaluate",
     "fit",
+    "freeze",
     "functional",
     "initialize",
     "initializers",
     "layers",
+    "load",
     "load_weights",
+    "lora",
+    "merge_lora",
+    "optimize",
     "optimizers",
     "predict",
+    "quantize",
+    "rewrite",
+    "save",
     "shapes",
     "summary",
     "training",
+    "unfreeze",
     "watch",
 ]
