@@ -14,7 +14,9 @@ Frequencies: TypeAlias = float | Sequence[float]
 
 
 def check_frequencies(base: Frequencies) -> None:
-    if not isinstance(base, (tuple, list)) and (isinstance(base, bool) or not base > 0):
+    if isinstance(base, (tuple, list)):
+        return
+    if isinstance(base, (bool, Sequence)) or not base > 0:
         raise ValueError(f"base must be a positive number, such as 10000; got {base!r}")
 
 
@@ -72,7 +74,7 @@ def _is_eager_on_cpu(x: Tensor) -> bool:
         not torch.compiler.is_compiling()
         and type(x) is Tensor
         and x.is_cpu
-        and not torch.jit.is_tracing()
+        and not torch._C._is_tracing()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
     )
@@ -81,7 +83,7 @@ def _is_eager_on_cpu(x: Tensor) -> bool:
 def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dtype) -> Tensor:
     # A half-precision float cannot count past a few hundred.
     like: Any = {"dtype": torch.promote_types(dtype, torch.float32), "device": positions.device}
-    if isinstance(base, (tuple, list)):
+    if isinstance(base, Sequence):
         frequencies = torch.tensor(base, **like)
     else:
         frequencies = 1 / base ** (torch.arange(0, features, 2, **like) / features)

@@ -72,7 +72,8 @@ def recur(kind: str, inputs: list[Tensor], for_backward: bool) -> list[Tensor]:
 def _recur_backward(
     kind: str, inputs: list[Tensor], ticket: Tensor, gradients: list[Tensor]
 ) -> list[Tensor]:
-    outputs, leaves = _passes.pop(ticket.untyped_storage(), None) or _record(kind, inputs)
+    key = ticket.untyped_storage()
+    outputs, leaves = _passes.pop(key) if key in _passes else _record(kind, inputs)
     with _with_autograd():
         return _fresh(torch.autograd.grad(outputs, leaves, gradients))
 

@@ -1,8 +1,4 @@
-"""Layers that tell attention where each token is.
-
-Each takes `positions`, `(batch, seq)` or `(seq,)`. Without them it counts from `start`, which is
-the length of the cache when decoding.
-"""
+"""Layers that tell attention where each token is."""
 
 from __future__ import annotations
 
@@ -22,6 +18,8 @@ _SMALL_NORMAL = initializers.normal(0.02)
 
 class SinusoidalPositions(Layer):
     """Adds fixed sines and cosines of each position to `(batch, seq, features)`.
+
+    A call takes `positions`, `(batch, seq)` or `(seq,)`, or else counts from `start`.
 
     Args:
         base: Pair `i` has the frequency `base ** (-2 * i / features)`.
@@ -48,7 +46,8 @@ class SinusoidalPositions(Layer):
 class LearnedPositions(Layer):
     """Adds a learned vector for each position to `(batch, seq, features)`.
 
-    A model refuses at its entry a sequence that would count past `max_length`.
+    A call takes integer `positions`, `(batch, seq)` or `(seq,)`, or else counts from `start`. A
+    model refuses at its entry a sequence that would count past `max_length`.
 
     Example:
         >>> L.LearnedPositions(512)(rv.Input("batch seq 64")).shape
@@ -68,7 +67,7 @@ class LearnedPositions(Layer):
 
     def declare(self, x: Any, positions: Any = None, *, start: Any = 0) -> None:
         require_sequence(x)
-        self.weight: Any = Weight((self.max_length, x.shape[2]), self.weight_init)
+        self.weight = Weight((self.max_length, x.shape[2]), self.weight_init)
 
     def forward(self, x: Tensor, positions: Tensor | None = None, *, start: int = 0) -> Tensor:
         return F.learned_positions(x, self.weight, positions, start=start)

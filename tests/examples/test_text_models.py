@@ -38,6 +38,11 @@ def test_padding_does_not_change_what_is_generated(decoder):
     assert_close(generate(decoder, tokens, 5, mask=mask), torch.cat(alone))
 
 
+def test_a_mask_that_is_too_long_does_not_invent_a_cache(decoder):
+    with pytest.raises(rv.ShapeError, match="mask"):
+        decoder(torch.zeros(1, 3, dtype=torch.int64), mask=torch.ones(1, 5, dtype=torch.bool))
+
+
 def test_generation_ends_once_every_sample_has_stopped():
     def count(tokens, *_):
         return torch.nn.functional.one_hot(tokens + 1, 10), None
