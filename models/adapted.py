@@ -86,11 +86,19 @@ class Int8(Layer):
                 self._parameters[f"{name}_int8"], self._parameters[f"{name}_scale"] = done[weight]
 
     def __getattr__(self, name: str) -> Any:
-        parameters = self._parameters
+        parameters: Any = self._parameters
         if f"{name}_int8" not in parameters:
             return super().__getattr__(name)
         integers, scale = parameters[f"{name}_int8"], parameters[f"{name}_scale"]
         return integers.to(scale.dtype) * scale
+
+
+class QuantizedEmbedding(Int8, L.Embedding):
+    """An `Embedding` that scales only the rows that it looks up."""
+
+    def forward(self, indices: Tensor) -> Tensor:
+        scales = F.embedding(indices, self.weight_scale)
+        return F.embedding(indices, self.weight_int8).to(scales.dtype) * scales
 
 
 def _rounded(weight: Tensor) -> tuple[nn.Parameter, nn.Parameter]:
@@ -109,7 +117,7 @@ def _rounded(weight: Tensor) -> tuple[nn.Parameter, nn.Parameter]:
 
 
 _QUANTIZABLE = (
-    *(L.Dense, L.Bilinear, L.Embedding, L.Conv, L.ConvTranspose, L.DepthwiseConv),
+    *(L.Dense, L.Bilinear, L.Conv, L.ConvTranspose, L.DepthwiseConv),
     *(L.RNN, L.GRU, L.LSTM, L.ConvLSTM, L.Bidirectional),
     *(L.RNNCell, L.GRUCell, L.LSTMCell, L.ConvLSTMCell),
 )
@@ -119,6 +127,7 @@ QUANTIZED: dict[type, type[Int8]] = {
     for base in (*_QUANTIZABLE, LoRADense, LoRAConv, DenseStack)
 }
 globals().update({cls.__name__: cls for cls in QUANTIZED.values()})  # where pickle looks
+QUANTIZED[L.Embedding] = QuantizedEmbedding
 
 ADAPTED: dict[type, type[LowRank]] = {L.Dense: LoRADense, L.Conv: LoRAConv}
 ADAPTED |= {QUANTIZED[base]: QUANTIZED[cls] for base, cls in ADAPTED.items()}  # type: ignore[misc]

@@ -117,6 +117,6 @@ def quantize(model: Model, *patterns: str) -> Model:
 def _as_dense(head: L.TiedHead) -> L.Dense:
     """A tied head is a `Dense` whose weight is shared. As one, it needs no `Embedding` to exist."""
     dense = L.Dense(len(head.weight), bias=head.bias is not None, name=head.name)
-    dense.weight, dense.bias, dense._declared = head.weight, head.bias, True  # type: ignore[assignment]
+    dense.weight, dense.bias, dense._declared = head.weight, head.bias, True
     dense._weights, dense._site = dict(head._weights), head._site
     return dense

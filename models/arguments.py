@@ -17,14 +17,15 @@ Parameter = inspect.Parameter
 
 def named_arguments(layer: Layer) -> dict[str, Any]:
     """What `layer` was given, `**options` included, and then the defaults of the rest."""
-    bound, given = arguments_of(layer), {}
+    bound = arguments_of(layer)
+    given: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         is_options = bound.signature.parameters[name].kind is Parameter.VAR_KEYWORD
         given.update(value if is_options else {name: value})
     return given | {name: v for name, v in defaults(type(layer)).items() if name not in given}
 
 
-def construct(cls: type[Layer], arguments: Mapping[str, Any]) -> Layer:
+def construct(cls: type, arguments: Mapping[str, Any]) -> Any:
     """Call `cls` as a person would, with its required arguments by position."""
     args, rest = [], dict(arguments)
     parameters = _parameters(cls)

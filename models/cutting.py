@@ -51,7 +51,8 @@ class _Cutting(Opening):
         if not isinstance(call.target, Layer):
             return super().call(call)
         inside = [path for path in self._seen if path.startswith(f"{call.path}.")]
-        if inside and (not self.can_open(call) or getattr(call.target, "dropout", 0)):
+        # Taken apart, a layer's own dropout would stay in the mode that it is in now.
+        if inside and (not self.can_open(call) or vars(call.target).get("dropout")):
             raise ValueError(
                 f"{inside[0]} runs inside {describe(call.target, call.path)}, which cannot be "
                 f"taken apart; cut at {call.path}, or read the value with a forward hook"

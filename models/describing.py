@@ -92,7 +92,7 @@ class Description:
         constants = ((name, graph.specs[slot]) for slot, name in graph.constants.items())
         return {
             "seed": None if model.seed is None else int(model.seed),
-            "dtype": format_dtype(model._dtype),
+            "dtype": format_dtype(model._current_dtype()),
             "inputs": [self._input(port, prefix) for port in entry.ports],
             "signature": self._encode(entry.inputs),
             "constants": [[prefix + name, self._encode(s.dtype)] for name, s in constants if s],

@@ -19,7 +19,8 @@ def first_difference(model: nn.Module, twin: nn.Module) -> str | None:
         a, b = ours[path], theirs[path]
         if type(a) is not type(b) and not (isinstance(a, Model) and isinstance(b, Model)):
             return f"{path} was made a {type(b).__name__}, and is now a {type(a).__name__}"
-        if "forward" in vars(a):
+        # A wrapper, such as Accelerate's for mixed precision, is left behind as a hook is.
+        if "forward" in vars(a) and not hasattr(a.forward, "__wrapped__"):
             return f"{path or 'the model'} has been given another forward"
         if isinstance(a, Layer) and not isinstance(a, Model):
             for option in named_arguments(a):

@@ -19,7 +19,7 @@ CALLS = 100_000  # steps and layers, counting a nested one at each use
 NESTING = 32  # layers within layers
 RANK = 32
 TERMS = 256  # in the product of a tensor's sizes, multiplied out
-PARTS = 4096  # from one split
+PARTS = 10_000  # from one split
 
 
 class LimitError(ValueError):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import layers as L
+from torch import Tensor
+
+from .. import functional as F, layers as L
 from ..functional.activations import ACTIVATIONS
 from ..graph import Input, Layer, Model
 from ..graph.layer import describe
@@ -24,6 +26,15 @@ _COMPOSITES = (
     L.MultiHeadAttention,
     L.FeedForward,
 )
+# They hand these arguments on unread, so each may be an input whose default is None.
+_PASSED_ON = ("mask", "context_mask", "bias", "positions")
+
+
+class Attend(Layer):
+    """`F.attention` as a layer, since only a layer may take an input whose default is None."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        return F.attention(query, key, value, **options)
 
 
 class Opening(Replay):
@@ -31,12 +42,11 @@ class Opening(Replay):
 
     def can_open(self, call: Call) -> bool:
         layer, given = call.target, symbols_in((call.args, call.kwargs))
-        if any(isinstance(x, Input) and x.default is None for x in given):
-            return False  # the layer sees at each call whether that input is there
         if isinstance(layer, Model):
-            is_whole = len(given) == len(layer._entry.ports)
+            is_whole = len(given) == len(layer._entry.ports) and not _may_be_absent(given)
             return is_whole and layer._declared_class.forward is Model.forward
-        if type(layer) not in _COMPOSITES:
+        looked_at = [value for key, value in call.kwargs.items() if key not in _PASSED_ON]
+        if type(layer) not in _COMPOSITES or _may_be_absent((call.args, looked_at)):
             return False
         activation = vars(layer).get("activation")
         is_known = getattr(activation, "func", activation) in ACTIVATIONS.values()
@@ -63,8 +73,19 @@ class Opening(Replay):
         for key, child in call.target._modules.items():
             shell._modules[key] = None if child is None else self._stand_in(call, key)
         # The graph refuses a function named `forward`, lest a module's mode be fixed unawares.
-        return with_own_code(type(shell).forward, "opened")(shell, *call.args, **call.kwargs)
+        result = with_own_code(type(shell).forward, "opened")(shell, *call.args, **call.kwargs)
+        if isinstance(shell, L.MultiHeadAttention) and _may_be_absent(call.kwargs):
+            node = symbols_in(result)[0].node
+            while node.target is not F.attention:
+                node = node.inputs[0].node
+            node.target = Attend()
+            self.names.give(node.target, call.path)
+        return result
 
     def _stand_in(self, outer: Call, key: str) -> Callable[..., Any]:
         path, child = f"{outer.path}.{key}", outer.target._modules[key]
         return lambda *args, **kwargs: self.call(Call(path, child, args, kwargs, outer.site))
+
+
+def _may_be_absent(tree: Any) -> bool:
+    return any(isinstance(x, Input) and x.default is None for x in symbols_in(tree))

@@ -54,18 +54,17 @@ def optimize(model: Model) -> Model:
         >>> [name for name, _ in rv.optimize(model).named_children()]
         ['conv_0']
     """
-    copy = copy_of(model, "optimize").eval()
-    _optimize(copy)
-    return freeze(copy).eval()
+    return freeze(_optimize(copy_of(model, "optimize").eval())).eval()
 
 
-def _optimize(model: Model) -> None:
+def _optimize(model: Model) -> Model:
     _Flattening(model).apply()
     # Values are about to vanish into their neighbours, but what was asserted of them must not.
     claims = tuple(claim for claims in model._graph.asserted.values() for claim in claims)
     model._graph = replace(model._graph, asserted={FIRST_VALUE: claims})
     for stage in (_Folding, _Joining, _Fusing, _Stacking):
         stage(model).apply()
+    return model
 
 
 def _is_plain(target: Any, kinds: Sequence[type] | None = None) -> bool:
@@ -119,8 +118,8 @@ class _Flattening(Opening, _Stage):
             return super().call(call)
         if self.can_open(call):
             return self.open(call)
-        if isinstance(target, Model) and target not in self._made:
-            self._made[target] = _optimize(target)  # type: ignore[func-returns-value]
+        if isinstance(target, Model) and target._declared_class.forward is Model.forward:
+            self.once(_optimize, target)
         if first is None:
             return super().call(call)
 
@@ -144,7 +143,7 @@ class _Folding(_Stage):
             x = call.args[0]
             maker = self.maker_of(x)
             if maker and type(maker.target) in _LINEAR and maker.target.activation is None:
-                channels = getattr(maker.target, "channels", "last")
+                channels: Any = getattr(maker.target, "channels", "last")
                 if channel_index(x, channels) == channel_index(x, call.target.channels):
                     call = maker._replace(target=self.once(folded, maker.target, call.target))
         return super().call(call)

@@ -53,6 +53,7 @@ def _check_size(records: list[Record]) -> None:
         if not all(type(index) is int and 0 <= index < len(calls) for index in used):
             raise ValueError("a layer refers to one that does not come before it")
         own = sum(max(step["results"], 1) for step in steps)
+        own += len(str(entry.get("arguments"))) // 1000  # every call may go through a long list
         calls.append(1 + own + sum(calls[index] for index in used))
         depths.append(1 + max((depths[index] for index in used), default=0))
         limits.at_most(calls[-1], limits.CALLS, "steps and layers")
@@ -93,7 +94,7 @@ class _Rebuilder:
         if not issubclass(cls, Layer):
             raise ValueError(f"{cls.__name__} is not an rv.Layer")
         arguments = {k: self._decode(v, layer=self.layer) for k, v in entry["arguments"].items()}
-        layer = construct(cls, _as_written(arguments, cls))
+        layer: Layer = construct(cls, _as_written(arguments, cls))
         limits.layer(layer)
         for path, child in entry["replaced"].items():
             _install(layer, path.split("."), self._decode(child, layer=self.layer))

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..functional.containers import deep_flatten
 from ..graph import Input, Layer, Model, Symbol, Wrap
+from ..graph.capturing import MODEL_DTYPE
 from ..graph.entry import Port
 from ..graph.recording import record
 from ..graph.steps import Step, fill
@@ -102,15 +103,18 @@ class Replay:
         model._modules.update(fresh._modules)
         model._buffers.update(fresh._buffers)
         model._graph, model._reference, model._dtype = fresh._graph, fresh._reference, self._dtype
+        keep_dtype(model)
         ports = zip(model._entry.ports, fresh._entry.ports, strict=True)
         model._entry.ports = tuple(replace(port, spec=new.spec) for port, new in ports)
         model._entry.requirements = fresh._entry.requirements
         model._plan, model._passed = None, {}
+        vars(model).pop("output_shape", None)  # set aside if a layer was assigned by hand
+        model._specialize()
 
     def through(self, model: Model, given: Sequence[Any], sizes: Any, prefix: str = "") -> Any:
         """`model`'s outputs for the symbols `given`, which bind its axis names to `sizes`."""
         graph = model._graph
-        values = [sizes, INPUT_DEVICE, torch.get_default_dtype(), *given]
+        values: list[Any] = [sizes, INPUT_DEVICE, MODEL_DTYPE, *given]
         values += [None] * (len(graph.specs) - len(values))
         for slot, name in graph.constants.items():
             values[slot] = model._buffers[name]
@@ -145,6 +149,13 @@ def require_model(model: Any, who: str) -> None:
     elif who == "save" and isinstance(model, nn.Module):
         fix = "save its state_dict(), and read that with rv.load_weights"
     raise TypeError(f"{who} takes an rv.Model, not {type(model).__name__}; {fix}")
+
+
+def keep_dtype(model: Model) -> None:
+    """Have a model of mixed dtypes go on reading its own from a weight that has it."""
+    if model._current_dtype() != model._dtype:
+        paths = (path for path, p in model.named_parameters() if p.dtype == model._dtype)
+        model._reference = next((tuple(path.split(".")) for path in paths), None)
 
 
 def layer_names(model: Model) -> list[str]:

@@ -108,7 +108,7 @@ class _Rewriter:
         result = self._fn(path, layer)
         if result is None:
             return [layer]
-        parts = list(result) if isinstance(result, list | tuple) else [result]
+        parts: list[Any] = list(result) if isinstance(result, list | tuple) else [result]
         for index, part in enumerate(parts):
             if isinstance(part, type) or not callable(part):
                 raise TypeError(
@@ -167,7 +167,7 @@ class _Substitution(Replay):
             try:
                 return super().call(call)
             except ShapeError as error:
-                if isinstance(call.target, Layer):
+                if error.hint is None and getattr(call.target, "_weights", None):
                     error.hint = f"a built layer keeps its sizes, so replace {call.path} too"
                 raise
         parts, args, kwargs = self.parts[call.path], call.args, call.kwargs

@@ -20,9 +20,9 @@ from .files import PathLike, is_torch_file, opened, write_tensors
 from .freezing import keep_statistics, keeps_statistics
 from .likeness import first_difference
 from .rebuilding import rebuild
-from .replay import require_model
-from .values import MissingClassError, decode
-from .weights import require_built, tied_names
+from .replay import keep_dtype, require_model
+from .values import MissingClassError
+from .weights import dtype_kind, require_built, tied_names
 
 VERSION = 1
 _KEY = "ranvier"
@@ -54,7 +54,6 @@ def save(model: Model, path: PathLike) -> None:
     modules = dict(model.named_modules(remove_duplicate=False))
     document = {
         "version": VERSION,
-        "default_dtype": format_dtype(torch.get_default_dtype()),
         "layers": description.layers,
         "tied": {alias: names[0] for names in groups for alias in names[1:]},
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
@@ -120,6 +119,8 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
                 is_constant = device.type == "meta" and not old.is_meta
                 _replace(old, tensors[name].to(old.device if is_constant else device, copy=True))
     for module in model.modules():
+        if isinstance(module, Model):
+            keep_dtype(module)
         for name, buffer in module._buffers.items():
             if buffer is not None and device.type != "meta":  # one that its constructor computes
                 module._buffers[name] = buffer.to(device)
@@ -144,7 +145,7 @@ def _on_meta(
     document: Mapping[str, Any], read: Callable[[str], Tensor], classes: Mapping[str, type]
 ) -> Model:
     """The whole model but for the values of its weights."""
-    with _default_dtype(decode({"dtype": document["default_dtype"]}, None, {})):  # type: ignore[arg-type]
+    with torch.random.fork_rng(devices=[]):  # a constructor of the user's may draw weights
         model = rebuild(document["layers"], read, classes)
     modules = dict(model.named_modules(remove_duplicate=False))
     state = model.state_dict(keep_vars=True)
@@ -174,7 +175,7 @@ def _first_misfit(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None
         if ours.shape != theirs.shape:
             shapes = f"{format_shape(ours.shape)}, but the tensor is {format_shape(theirs.shape)}"
             return f"the architecture makes {name} {shapes}"
-        if ours.is_floating_point() != theirs.is_floating_point():
+        if dtype_kind(ours) != dtype_kind(theirs):
             return f"{name} cannot be {format_dtype(theirs.dtype)}"
     return None
 
@@ -212,14 +213,3 @@ def _refusing(path: Path) -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise ValueError(f"cannot load {path}: its description is damaged ({cause})") from error
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """A graph reads the default dtype as "the model's", so it must be as it was when saving."""
-    current = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(current)

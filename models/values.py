@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import initializers
 from ..functional.nodes import Node
+from ..graph.capturing import MODEL_DTYPE
 from ..graph.steps import DEVICE, DTYPE, Slot
 from ..graph.symbol import INPUT_DEVICE
 from ..initializers.base import Initializer, Request
@@ -101,8 +102,8 @@ class Encoder:
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
             return "container", [name, self([[*item] for item in items])]
         if fields := _fields(kind):
-            items = [[field, getattr(value, field)] for field in fields]
-            return "container", [self.class_name(kind), self(items)]
+            pairs = [[field, getattr(value, field)] for field in fields]
+            return "container", [self.class_name(kind), self(pairs)]
         if callable(value):
             name = getattr(value, "__name__", kind.__name__)
             raise UnsavableError(f"it holds the function {name}, and a file holds no code")
@@ -131,7 +132,7 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
             case (("value" | "layer"), int(index)) if index >= 0:
                 return refer(tag, index)
             case "model", ("device" | "dtype"):
-                return INPUT_DEVICE if body == "device" else torch.get_default_dtype()
+                return INPUT_DEVICE if body == "device" else MODEL_DTYPE
             case "float", ("inf" | "-inf" | "nan"):
                 return float(body)
             case (("tuple" | "dict"), list()):

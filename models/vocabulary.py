@@ -14,6 +14,7 @@ from ..functional.attention import extend_cache, split_heads
 from ..graph import Layer
 from .adapted import ADAPTED, QUANTIZED
 from .fused import DenseStack, Fused
+from .opening import Attend
 
 _OPERATORS = """
     add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem neg pos abs
@@ -94,7 +95,7 @@ def name_of(function: Any, table: dict[str, Any]) -> str | None:
 def layers() -> dict[str, type[Layer]]:
     """The catalogue but for the two layers that hold code, and what rewriting makes."""
     exported = [getattr(L, name) for name in L.__all__ if name not in ("Lambda", "Wrap")]
-    classes = (*exported, *ADAPTED.values(), *QUANTIZED.values(), Fused, DenseStack)
+    classes = (*exported, *ADAPTED.values(), *QUANTIZED.values(), Attend, DenseStack, Fused)
     return {
         cls.__name__: cls for cls in classes if isinstance(cls, type) and issubclass(cls, Layer)
     }

@@ -76,14 +76,15 @@ def load_weights(
         raise ValueError("\n  ".join([f"cannot load {source}; nothing was changed", *lines]))
 
     found = {name: given[name] for names in groups for name in _first_given(names, given)}
-    assign(model, found, torch.get_default_device())
+    _assign(model, found, torch.get_default_device())
     return unmatched
 
 
-def assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -> None:
+def _assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -> None:
     """Copy in `values`, which are known to fit, and make every meta tensor real on `device`."""
     wanted = model.state_dict(keep_vars=True)
-    tensors = {name: value for name, value in values.items() if isinstance(wanted[name], Tensor)}
+    held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    tensors = {name: value for name, value in values.items() if id(wanted[name]) in held}
     pairs = [(wanted[name], value.detach()) for name, value in tensors.items()]
     pairs += _draw_the_rest(model, {id(old) for old, _ in pairs}, device)
 
@@ -95,8 +96,8 @@ def assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) ->
         _replace(old, new.to(place, old.dtype, **fresh))
     for _, layer, name in _declared_weights(model):
         layer._unallocated.discard(name)
-    if extra_state := {name: value for name, value in values.items() if name not in tensors}:
-        model.load_state_dict(extra_state, strict=False)
+    if computed := {name: value for name, value in values.items() if name not in tensors}:
+        model.load_state_dict(computed, strict=False)  # extra state, and what hooks make
 
 
 def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
@@ -146,7 +147,7 @@ def _misfits(
                 f"wrong shape: {name} is {format_shape(new.shape)}, but the model's is "
                 f"{format_shape(old.shape)}{'; it would fit transposed' if flipped else ''}"
             )
-        elif _kind(new.dtype) != _kind(old.dtype):
+        elif dtype_kind(new) != dtype_kind(old):
             yield (
                 f"wrong dtype: {name} is {format_dtype(new.dtype)}, "
                 f"but the model's is {format_dtype(old.dtype)}"
@@ -157,8 +158,9 @@ def _misfits(
             yield f"tied, but given different values: {first} and {name}"
 
 
-def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
-    return dtype.is_floating_point, dtype.is_complex
+def dtype_kind(tensor: Tensor) -> tuple[bool, bool]:
+    """Values convert within a kind: floating, complex, or neither."""
+    return tensor.is_floating_point(), tensor.is_complex()
 
 
 def _listed(name: str, state: Mapping[str, Any]) -> str:

@@ -102,7 +102,9 @@ def test_a_quantized_file_and_pickle_are_near_a_quarter_of_the_size(tmp_path):
 
 
 def test_a_quantized_tie_survives_saving_casting_and_compiling(tmp_path):
-    model, x = reloaded(rv.quantize(language_model()), tmp_path).double(), tokens()
+    table = L.Embedding(11, 8, name="table")
+    model = rv.Sequential("batch seq: int64", table, L.TiedHead(table, name="head"))
+    model, x = reloaded(rv.quantize(model), tmp_path).double(), tokens()
     assert model.head.weight_int8 is model.table.weight_int8
     assert model(x).dtype == torch.float64
     assert_same(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
@@ -120,10 +122,11 @@ def test_every_layer_with_a_matrix_is_quantized_closely_and_saves(tmp_path):
             continue
         x = leaves(subject.sample())
         small = rv.quantize(subject.model)
+        assert any(p.dtype == torch.int8 for p in small.parameters()), kind
         ours, theirs = (
             torch.cat([y.flatten() for y in leaves(m(*x))]) for m in (small, subject.model)
         )
-        assert 0 < (ours - theirs).norm() < 0.05 * theirs.norm(), kind
+        assert (ours - theirs).norm() < 0.05 * theirs.norm(), kind
         if not any(isinstance(m, L.Wrap | L.Lambda) for m in small.modules()):
             assert_same(reloaded(small, tmp_path)(*x), small(*x))
     assert {"Dense", "ConvTranspose", "Bidirectional", "MultiHeadAttention"} <= done

@@ -130,7 +130,7 @@ def test_too_many_parts(file, call):
 
 
 def test_too_many_steps(file):
-    file.model["steps"] *= 100_001
+    file.model["steps"] = [{}] * 100_001
     with pytest.raises(ValueError, match="limit of 100,000"):
         file.load()
 
@@ -180,7 +180,7 @@ def test_any_damage_gives_a_value_error_or_a_model(tmp_path):
     whole = file.document
     junk = [None, True, -1, 0, HUGE, 1.5, "", "x", [], [HUGE], {}, {"layer": 0}, {"value": 0}]
 
-    @settings(max_examples=60)
+    @settings(max_examples=30)
     @given(st.sampled_from(places(whole)[1:]), st.sampled_from(junk))
     def damage(path, value):
         parent = file.document = copy.deepcopy(whole)

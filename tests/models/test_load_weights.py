@@ -122,6 +122,21 @@ def test_a_models_own_tensors_can_be_swapped():
     assert_same(list(model.state_dict().values()), [second, first])
 
 
+def test_a_modules_extra_state_is_handed_to_it():
+    class Counter(nn.Module):
+        count = 0
+
+        def get_extra_state(self):
+            return torch.tensor(self.count)
+
+        def set_extra_state(self, state):
+            self.count = int(state)
+
+    counter = Counter()
+    rv.load_weights(counter, {"_extra_state": torch.tensor(7)})
+    assert counter.count == 7
+
+
 class Touch:
     def __init__(self, path):
         self.path = path

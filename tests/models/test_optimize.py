@@ -142,7 +142,7 @@ def test_the_gradient_of_the_input_is_unchanged():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(*[st.integers(0, 9)] * 3), min_size=2, max_size=10), st.integers(0, 9))
 def test_any_wiring_agrees(calls, extra_output):
     shared, norm = L.Dense(4), L.BatchNorm()

@@ -13,8 +13,10 @@ from torch.nn import functional as T
 
 import ranvier as rv
 from ranvier import functional as F, initializers, layers as L
+from ranvier.graph.naming import operation_name
 from ranvier.graph.rules.table import _RULES
 from ranvier.models import vocabulary
+from ranvier.models.arguments import _parameters
 from tests.layers.cases import every_case
 from tests.layers.test_contract import Subject, leaves
 
@@ -84,7 +86,7 @@ def test_operations_come_back(function, tmp_path):
 
 
 def test_every_operation_with_a_shape_rule_can_be_saved():
-    savable = {rv.graph.naming.operation_name(f) for f in vocabulary.operations().values()}
+    savable = {operation_name(f) for f in vocabulary.operations().values()}
     assert set(_RULES) <= savable
 
 
@@ -169,11 +171,11 @@ def test_arguments_are_stored_by_name_with_their_defaults(tmp_path):
 def test_a_later_change_of_default_does_not_alter_a_stored_model(tmp_path, monkeypatch):
     rv.save(rv.Sequential("batch 4", L.LayerNorm()), tmp_path / "file")
     monkeypatch.setitem(L.LayerNorm.__init__.__kwdefaults__, "eps", 0.5)
-    rv.models.arguments._parameters.cache_clear()
+    _parameters.cache_clear()
     try:
         assert (L.LayerNorm().eps, rv.load(tmp_path / "file").layer_norm_0.eps) == (0.5, 1e-5)
     finally:
-        rv.models.arguments._parameters.cache_clear()
+        _parameters.cache_clear()
 
 
 def test_a_custom_initializer_is_left_out_and_says_so_when_it_is_needed(tmp_path):
@@ -193,6 +195,31 @@ def test_a_model_saved_under_one_default_dtype_loads_under_another(tmp_path):
         assert rv.load(tmp_path / "file")(data).dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("again", [reloaded, lambda model, _: rv.optimize(model)])
+def test_a_literal_dtype_stays_and_the_models_own_follows_it(again, tmp_path):
+    x = rv.Input("batch 4")
+    y = L.Dense(2)(x)
+    model = again(rv.Model(x, [y.to(torch.float32), (y > 0).to(y.dtype)]), tmp_path).double()
+    assert [y.dtype for y in model(vectors().double())] == [torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("again", [reloaded, lambda model, _: rv.optimize(model)])
+def test_layers_of_different_dtypes_come_back(again, tmp_path):
+    ids, x = rv.Input("batch: int64"), rv.Input("batch 4")
+    wide = L.Dense(4)(x.double()).float()
+    model = rv.Model([ids, x], L.Dense(2)(wide + L.Embedding(3, 4)(ids)))
+    inputs = torch.tensor([0, 2]), vectors(2)
+    loaded = again(model, tmp_path)
+    assert loaded.dense_0.weight.dtype == torch.float64
+    assert_same(loaded(*inputs), model(*inputs))
+
+
+def test_a_layer_assigned_by_hand_is_saved(tmp_path):
+    model, x = nested().eval(), vectors()
+    model.head = rv.build(L.Dense(5), "batch 6")
+    assert_same(reloaded(model, tmp_path)(x), model(x))
 
 
 def test_a_loaded_model_does_not_depend_on_its_file(tmp_path):
@@ -239,7 +266,9 @@ def test_the_users_classes_come_from_the_caller(tmp_path):
     x, data = rv.Input("batch 4"), vectors()
     y = Dense(Options(2), L.Dense(3))(x)
     model = roughened(rv.Model(x, Pair(y, 2 * y)))
+    state = torch.get_rng_state()
     loaded = reloaded(model, tmp_path, classes=[Dense, Options, Pair])
+    assert torch.equal(torch.get_rng_state(), state)
     assert_same(loaded(data).high, model(data).high)
     with pytest.raises(ValueError, match=r"pass it as rv.load\(path, classes=\[Dense\]\)"):
         rv.load(tmp_path / "model.safetensors", classes=[Options, Pair])
@@ -259,6 +288,7 @@ def changed(change):
         (lambda: rv.Sequential("b 4", L.Chain(nn.ReLU())), "chain_0.0.module, ReLU.*plain torch"),
         (lambda: rv.Sequential("b 4", L.Dense(2, activation=lambda x: x)), "dense_0.*<lambda>"),
         (lambda: rv.Sequential("b 4", F.operation()(lambda x: x)), "not among the functions"),
+        (lambda: changed(lambda m: setattr(m.head, "forward", abs)), "given another forward"),
         (lambda: nested(device="meta"), "on the meta device"),
         (lambda: changed(lambda m: setattr(m.encoder.batch_norm_0, "eps", 1.0)), "eps was changed"),
         (lambda: changed(lambda m: setattr(m, "extra", L.Flatten())), "extra was added by hand"),
