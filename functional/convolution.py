@@ -10,7 +10,7 @@ from torch import Tensor
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
-from .operation import operation
+from .operation import operation, trust
 from .options import (
     Channels,
     channel_axis,
@@ -90,7 +90,9 @@ def conv(
         x = pad_spatial(x, left)
     if _breaks_onednn(weight, window):
         x, steps = x[tuple([slice(None, None, step) for step in (1, 1, *steps)])], (1,)
-    y = _KERNELS[x.ndim - 3](x, weight, bias, steps, even, window.dilation, groups)
+    y = _KERNELS[x.ndim - 3](
+        x, _with_plain_gradient(weight, x), bias, steps, even, window.dilation, groups
+    )
     return from_first(y, channels)
 
 
@@ -197,7 +199,7 @@ def conv_transpose(
         left.append((even[-1] - before, even[-1] - spared[-1] - after))
     if _breaks_onednn(weight, window):
         x = x.clone(memory_format=torch.contiguous_format)
-    kernel = _TRANSPOSED[x.ndim - 3]
+    kernel, weight = _TRANSPOSED[x.ndim - 3], _with_plain_gradient(weight, x)
     y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
     if any(pair != (0, 0) for pair in left):
         y = pad_spatial(y, tuple(left))
@@ -267,3 +269,18 @@ def _breaks_onednn(weight: Tensor, window: Window) -> bool:
         and weight.shape[1] < 16
         and weight.is_cpu
     )
+
+
+def _with_plain_gradient(weight: Tensor, x: Tensor) -> Tensor:
+    """In a model's channels-last run, keep that layout out of the weight's gradient.
+
+    `torch.autograd.grad` would return it as it is, and fused optimizers silently misread it.
+    """
+    if trust.shapes and weight.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1:
+        weight = weight.view_as(weight)
+        weight.register_hook(_contiguous)
+    return weight
+
+
+def _contiguous(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.contiguous()

@@ -84,7 +84,11 @@ class _Convolution(Layer):
         self.bias = self.bias_init and Weight([self.filters], self.bias_init, fans=fans)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._convolve(
+        y = self._before_activation(x)
+        return y if self.activation is None else self.activation(y)
+
+    def _before_activation(self, x: Tensor) -> Tensor:
+        return self._convolve(
             x,
             stride=self.stride,
             padding=self.padding,
@@ -92,7 +96,6 @@ class _Convolution(Layer):
             groups=self.groups,
             channels=self.channels,
         )
-        return y if self.activation is None else self.activation(y)
 
     def _convolve(self, x: Tensor, **options: Any) -> Tensor:
         raise NotImplementedError

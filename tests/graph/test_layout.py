@@ -130,3 +130,49 @@ def test_per_sample_gradients_work():
     grads = torch.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), x)
     (expected,) = torch.autograd.grad(model(x[1]).sum(), model.conv_0.weight)
     torch.testing.assert_close(grads["conv_0.weight"][1], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_gradients_that_are_asked_for_directly_are_contiguous():
+    model = rv.Sequential("b 3 8 8", L.Conv(4, 3), L.ConvTranspose(4, 3), L.DepthwiseConv(3))
+    x = torch.randn(2, 3, 8, 8, requires_grad=True)
+    gradients = torch.autograd.grad(model(x).square().sum(), [x, *model.parameters()])
+    assert all(gradient.is_contiguous() for gradient in gradients)
+
+
+def conv_then(*layers):
+    return lambda: rv.Sequential("b 3 8 8", *(make() for make in layers), L.MaxPool(3, padding=1))
+
+
+def shared_relu():
+    x = rv.Input("b 3 8 8")
+    y = L.Conv(4, 3, activation="relu")(x)
+    return rv.Model(x, L.MaxPool(1)(y) + y)
+
+
+@pytest.mark.parametrize(
+    ("make", "rectified"),
+    [
+        (conv_then(lambda: L.Conv(4, 3, activation="relu")), (2, 4, 2, 2)),
+        (conv_then(lambda: L.Chain(L.Conv(4, 3), L.Activation("relu"))), (2, 4, 2, 2)),
+        (conv_then(lambda: L.Conv(4, 3), lambda: torch.relu), (2, 4, 2, 2)),
+        (conv_then(lambda: L.Conv(4, 3, activation="gelu"), lambda: L.Conv(4, 1)), None),
+        (shared_relu, (2, 4, 6, 6)),
+    ],
+)
+def test_a_relu_moves_after_a_max_pool_only_where_that_changes_nothing(make, rectified):
+    model, x, shapes = make().double(), torch.randn(2, 3, 8, 8).double(), []
+
+    class Relus(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            shapes.extend([args[0].shape] if func is torch.relu else [])
+            return func(*args, **(kwargs or {}))
+
+    def results():
+        y = model(x)
+        return y, torch.autograd.grad(y.sin().sum(), [*model.parameters()])
+
+    with Relus():
+        fast = results()
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        torch.testing.assert_close(fast, results(), atol=0, rtol=0)
+    assert shapes == ([rectified] if rectified else [])
