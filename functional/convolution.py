@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,9 @@ from .windows import (
 
 _KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+
+# With this many weights to an input value, rearranging the input is cheaper than the weights.
+_HEAVY = 4
 
 
 def conv_shape(
@@ -90,9 +94,7 @@ def conv(
         x = pad_spatial(x, left)
     if _breaks_onednn(weight, window):
         x, steps = x[tuple([slice(None, None, step) for step in (1, 1, *steps)])], (1,)
-    y = _KERNELS[x.ndim - 3](
-        x, _with_plain_gradient(weight, x), bias, steps, even, window.dilation, groups
-    )
+    y = _run(_KERNELS[x.ndim - 3], x, weight, bias, steps, even, window.dilation, groups)
     return from_first(y, channels)
 
 
@@ -199,8 +201,8 @@ def conv_transpose(
         left.append((even[-1] - before, even[-1] - spared[-1] - after))
     if _breaks_onednn(weight, window):
         x = x.clone(memory_format=torch.contiguous_format)
-    kernel, weight = _TRANSPOSED[x.ndim - 3], _with_plain_gradient(weight, x)
-    y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
+    kernel = _TRANSPOSED[x.ndim - 3]
+    y = _run(kernel, x, weight, bias, window.stride, even, spared, groups, window.dilation)
     if any(pair != (0, 0) for pair in left):
         y = pad_spatial(y, tuple(left))
     return from_first(y, channels)
@@ -271,15 +273,17 @@ def _breaks_onednn(weight: Tensor, window: Window) -> bool:
     )
 
 
-def _with_plain_gradient(weight: Tensor, x: Tensor) -> Tensor:
-    """In a model's channels-last run, keep that layout out of the weight's gradient.
-
-    `torch.autograd.grad` would return it as it is, and fused optimizers silently misread it.
-    """
-    if trust.shapes and weight.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1:
-        weight = weight.view_as(weight)
-        weight.register_hook(_contiguous)
-    return weight
+def _run(kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, *options: Any) -> Tensor:
+    """Call a kernel, minding the weight's gradient if a model has made `x` channels-last."""
+    if not (trust.shapes and weight.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1):
+        return kernel(x, weight, *options)
+    # `torch.autograd.grad` would return it channels-last, which fused optimizers silently misread.
+    weight = weight.view_as(weight)
+    weight.register_hook(_contiguous)
+    if x.ndim == 4 and x.is_cpu and weight.numel() > _HEAVY * x.numel():
+        y = kernel(x.contiguous(), weight, *options)
+        return y.contiguous(memory_format=torch.channels_last)
+    return kernel(x, weight, *options)
 
 
 def _contiguous(gradient: Tensor | None) -> Tensor | None:

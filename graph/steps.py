@@ -86,7 +86,7 @@ def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
             if not step.is_simple:
                 result = function(*fill(step.args, values), **fill(step.kwargs, values))
             elif len(step.reads) == 1:
-                result = function(values[step.reads[0]])
+                result = function(_hand_over(step, values))
             else:
                 result = function(*[values[slot] for slot in step.reads])
         except Exception as error:
@@ -118,6 +118,15 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     if template is None or kind in (int, float, bool, str):
         return template
     return deep_new(template, lambda v: fill(v, values) if type(v) in (Slot, Dim, slice) else v)
+
+
+def _hand_over(step: Step, values: list[Any]) -> Any:
+    """A step's one argument. If this is its last use, the callee can free it before returning."""
+    slot = step.reads[0]
+    value = values[slot]
+    if slot in step.releases or slot in step.writes:
+        values[slot] = None
+    return value
 
 
 def _store(step: Step, result: Any, values: list[Any]) -> None:
