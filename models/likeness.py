@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -25,7 +26,7 @@ def first_difference(model: nn.Module, twin: nn.Module) -> str | None:
         if isinstance(a, Layer) and not isinstance(a, Model):
             for option in named_arguments(a):
                 now, then = (_setting(vars(layer).get(option)) for layer in (a, b))
-                if option != "name" and now != then:
+                if now != then and option != "name" and not option.endswith("init"):
                     return f"{path}.{option} was changed from {then!r} to {now!r}"
     return None
 
@@ -36,7 +37,7 @@ def _setting(value: Any) -> Any:
         return [_setting(item) for item in value]
     if hasattr(value, "func"):  # an activation with options
         return _setting(value.func), value.keywords
-    if hasattr(value, "shape_rule"):
+    if inspect.isroutine(value):
         return value.__name__
     if isinstance(value, bool | int | float | str) or getattr(value, "ndim", None) == 0:
         return value if value == value else "nan"

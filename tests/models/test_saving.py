@@ -294,7 +294,7 @@ def changed(change):
         (lambda: changed(lambda m: setattr(m, "extra", L.Flatten())), "extra was added by hand"),
         (lambda: changed(lambda m: m.register_buffer("step", torch.ones(1))), "no place for step"),
         (
-            lambda: changed(lambda m: setattr(m.head, "activation", F.relu)),
+            lambda: changed(lambda m: setattr(m.head, "activation", abs)),
             "activation was changed",
         ),
         (
