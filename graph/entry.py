@@ -22,7 +22,7 @@ from ..shapes.patterns import Pattern
 from ..shapes.requirements import Requirement, collecting, note
 from ..shapes.spec import Spec
 from .inputs import Input
-from .symbol import Symbol
+from .symbol import Symbol, leaves_of
 from .unmet import unmet, wrong_size_hint
 
 
@@ -87,14 +87,15 @@ class Entry:
         if self.is_flat and not kwargs and len(args) == len(self.ports):
             return args
         if len(args) > len(self.arguments):
-            raise TypeError(
-                f"the model takes {self._listed()}, but was given {len(args)} arguments"
-            )
+            fix = "; pass them as a dict or by keyword" * isinstance(self.inputs, dict)
+            raise TypeError(f"the model takes {self._listed()}, but was given {len(args)}{fix}")
         found: dict[int, Any] = {}
         for index, value in enumerate(args):
             self._place(self.arguments[index], value, found)
         for key, value in kwargs.items():
             if key not in self.keywords:
+                if key == "training":
+                    raise TypeError("no input is named 'training'; call .train() or .eval() first")
                 if not self.keywords:
                     raise TypeError(f"no input is named {key!r}; name one with rv.Input(name=...)")
                 raise TypeError(str(unknown_name("input", key, self.keywords)))
@@ -233,7 +234,7 @@ def _check_type(port: Port, value: Any, entry: Entry) -> None:
             raise TypeError(f"{port.label} is missing; the model takes {entry._listed()}")
     elif not isinstance(value, (torch.Tensor, Spec)):
         fix = "convert it with torch.as_tensor"
-        if isinstance(value, (tuple, list, dict)) and len(entry.ports) > 1:
+        if len(entry.ports) > 1 and any(map(torch.is_tensor, leaves_of(value))):
             fix = f"unpack the inputs with {'**' if isinstance(value, dict) else '*'}"
         raise TypeError(f"{port.label} must be a tensor, not {type(value).__name__}; {fix}")
 

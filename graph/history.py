@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import nn
 
 from ..shapes.errors import ShapeError, format_shape
-from .layer import Layer, arguments_of, describe
+from .layer import Layer, describe
 from .naming import name_layers, operation_name
 from .symbol import Node, Symbol, ancestry
 
@@ -38,6 +38,8 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
         given = node.inputs[:1] if option is None else []
         source = "".join(f", given {format_shape(symbol.shape)}" for symbol in given)
         history.append(f"{size} comes from {_label(node, names)} at {node.site}{source}")
+    if any(str(size).startswith("_") for size, _, _ in origins):
+        error.hint = 'an unnamed axis agrees with no other; name it in rv.Input, as in "batch 4"'
     if len(origins) == 2 and error.hint is None:
         (wanted, *_), (_, node, option) = sorted(origins, key=lambda o: (bool(o[2]), o[1].serial))
         if option is not None and isinstance(wanted, int):
@@ -75,15 +77,12 @@ def _origin(symbol: Symbol, axis: int) -> tuple[Node, str | None]:
     axis %= symbol.ndim
     while True:
         node = symbol.node
-        if isinstance(node.target, Layer):
-            options = arguments_of(node.target).arguments
-            for option in _WIDTHS:
-                width_axis = 1 if option == "filters" else symbol.ndim - 1
-                if options.get(option) == size and (
-                    axis == width_axis or not _source(symbol, axis)
-                ):
-                    return node, option
         source = _source(symbol, axis)
+        for option in _WIDTHS if isinstance(node.target, Layer) else ():
+            chosen = vars(node.target).get(option)
+            is_width = axis == (1 if option == "filters" else symbol.ndim - 1)
+            if isinstance(chosen, int) and chosen == size and (is_width or source is None):
+                return node, option
         if source is None:
             return node, None
         symbol, axis = source

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
 from .layer import Layer, restoring
+from .misuse import explain_call
 from .rules import rule_for
 from .symbol import Node, Symbol, composing, leaves_of
 from .wrap import Wrap
@@ -26,7 +26,7 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             return _infer_layer(target, args, kwargs)
         except (TypeError, AttributeError) as error:
-            _explain_call(target, args, kwargs, error)
+            explain_call(target, args, kwargs, error)
             raise
 
     if hasattr(target, "shape_rule"):
@@ -47,23 +47,6 @@ def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if isinstance(layer, Wrap):  # foreign code expects true tensors
         return _fake(layer.forward, args, kwargs, layer)
     return _trace(layer.forward, args, kwargs, layer)
-
-
-def _explain_call(layer: Layer, args: Any, kwargs: Any, error: Exception) -> None:
-    """Raise something clearer than `error` if the layer was not called as it must be."""
-    name = type(layer).__name__
-    if "_modules" not in vars(layer):
-        raise TypeError(f"{name}.__init__ must call super().__init__() first") from None
-    signature = inspect.signature(layer.forward)
-    usage = f"{name} is called with ({', '.join(signature.parameters)})"
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as problem:
-        takes_list = "Sequence" in str(next(iter(signature.parameters.values()), ""))
-        raise TypeError(f"{usage}: {problem}{'; pass them as one list' * takes_list}") from None
-    culprit = getattr(error, "obj", layer)
-    if isinstance(culprit, list | tuple | dict) and getattr(error, "name", "") in ("shape", "ndim"):
-        raise TypeError(f"{usage}, and got a {type(culprit).__name__} for one tensor") from None
 
 
 def _declare(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from ..shapes.callsite import Site, user_site
 from ..shapes.compiling import with_own_code
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Symbolic
+from .misuse import explaining_misuse
 from .weight import Weight
 
 Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
@@ -97,9 +98,12 @@ class Layer(nn.Module):
         if "forward" in vars(cls):
             for name in set(PROMISES) - set(vars(cls)):
                 setattr(cls, name, getattr(Layer, name, None))
+        if "__init__" in vars(cls):
+            type.__setattr__(cls, "__init__", explaining_misuse(vars(cls)["__init__"]))
         if "__call__" not in vars(cls):
             type.__setattr__(cls, "__call__", with_own_code(cls.__call__, cls.__name__))
 
+    @explaining_misuse
     def __init__(self, *, name: str | None = None) -> None:
         super().__init__()
         if name is not None and (not isinstance(name, str) or not name or "." in name):
@@ -129,7 +133,7 @@ class Layer(nn.Module):
         self._weights[name] = value
         self._unallocated.add(name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trust.shapes:  # inside a model's plan, which has seen that there is no global hook
             if any(attachments(self)):
                 return nn.Module.__call__(self, *args, **kwargs)
@@ -163,10 +167,8 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         args, kwargs = self._arguments
-        shown = [("", arg) for arg in args] + [
-            (f"{k}=", v) for k, v in kwargs.items() if k != "name"
-        ]
-        return ", ".join(key + _brief(value) for key, value in shown)
+        options = (f"{key}={_brief(value)}" for key, value in kwargs.items() if key != "name")
+        return ", ".join([*map(_brief, args), *options])
 
 
 def arguments_of(layer: Layer) -> inspect.BoundArguments:
@@ -214,6 +216,5 @@ def _name_in(error: Exception, layer: Layer) -> None:
     elif error.located:
         error.within(None, f"inside {describe(layer)}")
     else:
-        error.within(
-            describe(layer), f"{type(layer).__name__} was made at {layer._site}"
-        ).located = True
+        error.within(describe(layer), f"{type(layer).__name__} was made at {layer._site}")
+        error.located = True

@@ -141,7 +141,11 @@ class Symbol(Spec, Symbolic):
         return operator.index(self.size(0))
 
     def __iter__(self) -> Iterator[Symbol]:
-        yield from self.unbind(0)
+        if not self.shape or not isinstance(self.shape[0], int):
+            has_state = getattr(self.node.target, "return_state", None) is False
+            fix = "; for the state too, pass return_state=True" * has_state
+            raise TypeError(f"{self} is one tensor, with no fixed number of rows to unpack{fix}")
+        return iter(list(self.unbind(0)))
 
     def __setitem__(self, index: object, value: object) -> NoReturn:
         raise TypeError("a symbol cannot be changed in place; use torch.where or torch.cat")
@@ -220,6 +224,11 @@ def refuse_unrecorded_caller() -> None:
         if code.co_qualname == "Function.apply":
             name = frame.f_locals["cls"].__name__
             problem = f"{name} would lose its backward here. Write L.Lambda({name}.apply)(x)."
+        elif frame.f_globals.get("__name__", "").startswith("torch.distributions"):
+            problem = (
+                "torch.distributions does not take symbols. Put it in an L.Lambda, or write a "
+                "normal sample as mean + std * torch.randn_like(std)."
+            )
         elif code.co_name in ("forward", "_call_impl"):
             local = dict(frame.f_locals)
             given = [local.get(name) for name in code.co_varnames[1 : code.co_argcount + 2]]

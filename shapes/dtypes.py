@@ -15,13 +15,16 @@ KINDS = {
     "complex": (torch.complex64, *(dtype for dtype in _ALL if dtype.is_complex)),
 }
 DTYPES = {format_dtype(dtype): (dtype,) for dtype in _ALL} | KINDS
+_COMMON = (*KINDS, "bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
 def dtype_name(dtype: Any) -> str:
     """The name of a torch or NumPy dtype, a kind, or `float`, `int`, `bool` or `complex`."""
     name = dtype.__name__ if isinstance(dtype, type) else format_dtype(dtype)
+    if name not in DTYPES and isinstance(alias := vars(torch).get(name), torch.dtype):
+        return format_dtype(alias)  # `long`, `half` and the like
     if name not in DTYPES:
-        raise unknown_name("dtype", name, DTYPES)
+        raise unknown_name("dtype", name, _COMMON)
     return name
 
 

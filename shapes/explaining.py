@@ -97,6 +97,8 @@ def _rearrangement(item: int, shapes: Sequence[Shape], patterns: Sequence[Patter
     for axis in reversed(range(rank)):
         if shape[axis] == 1 and fits(shape[:axis] + shape[axis + 1 :]):
             return f"remove the extra axis with .squeeze({axis})"
+    if rank > 1 and patterns[item].run is None and fits(shape[1:]):
+        return "if axis 0 is the batch, the pattern must name it too"
     places = [axis for axis in range(rank + 1) if fits([*shape[:axis], 1, *shape[axis:]])]
     if places:
         return "add the missing axis with " + " or ".join(f".unsqueeze({a})" for a in places[:2])

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...shapes.dims import Dim
-from ...shapes.errors import ShapeError
+from ...shapes.errors import ShapeError, format_dtype
 from ...shapes.requirements import at_least
 from ...shapes.spec import Spec
 from .table import counts_in, rule
@@ -34,6 +34,15 @@ def new_full(x: Any, size: Any, fill_value: Any, *, dtype: Any = None, device: A
 @rule("zeros_like ones_like empty_like rand_like randn_like full_like")
 def like(x: Any, fill_value: Any = None, *, dtype: Any = None, device: Any = None) -> Spec:
     return Spec(x.shape, dtype or x.dtype)
+
+
+@rule("one_hot")
+def one_hot(x: Any, num_classes: Any = -1) -> Spec:
+    if num_classes == -1:
+        raise ShapeError("the number of classes would depend on the data", hint="pass num_classes")
+    if x.dtype != torch.int64:
+        raise ShapeError(f"expected int64 indices, got {format_dtype(x.dtype)}")
+    return Spec((*x.shape, num_classes), torch.int64)
 
 
 @rule("eye")

@@ -296,10 +296,21 @@ def test_nothing_is_required_of_an_input_that_is_left_as_none():
 
 def test_a_model_with_dict_inputs_exports_by_keyword():
     inputs = {"a": rv.Input("n 2"), "b": rv.Input("n 2")}
-    model, given = (
-        rv.Model(inputs, inputs["a"] - inputs["b"]),
-        dict(a=torch.ones(3, 2), b=torch.ones(3, 2)),
-    )
-    dynamic = dict.fromkeys(given, {0: torch.export.Dim("n")})
+    model = rv.Model(inputs, inputs["a"] - inputs["b"])
+    given = {key: torch.ones(3, 2) for key in inputs}
+    dynamic = {key: {0: torch.export.Dim("n")} for key in inputs}
     exported = torch.export.export(model, (), given, dynamic_shapes=dynamic).module()
     assert exported(a=torch.ones(5, 2), b=torch.zeros(5, 2)).sum() == 10
+
+
+def test_a_mistake_after_a_nested_model_names_that_model():
+    x = rv.Input("batch 6")
+    with pytest.raises(rv.ShapeError, match=r"4 comes from model_0, Model .* given \(batch, 6\)"):
+        rv.Sequential("n 6", L.Dense(4))(x) + x
+
+
+def test_shapes_written_as_in_keras_get_the_fix():
+    with pytest.raises(rv.ShapeError, match="if axis 0 is the batch"):
+        rv.Sequential((784,), L.Dense(2))(torch.ones(5, 784))
+    with pytest.raises(rv.ShapeError, match="an unnamed axis"):
+        rv.Input((None, 4)) - rv.Input((None, 4))
