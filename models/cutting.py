@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..functional.containers import deep_flatten, deep_new
 from ..graph import Layer, Model
 from ..graph.layer import describe
+from ..graph.steps import FIRST_VALUE
+from ..graph.symbol import leaves_of
+from ..shapes.dims import Dim, names_in
 from ..shapes.errors import unknown_name
 from .opening import Opening
 from .replay import Call, copy_of, require_model
@@ -15,7 +19,8 @@ from .replay import Call, copy_of, require_model
 def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
     """A copy of `model` that returns what a layer gives or gets, without the layers beyond it.
 
-    It takes the same inputs. A layer that is called several times gives a tuple, one for each call.
+    It takes the same inputs, but those that it no longer needs may be left out. A layer that is
+    called several times gives a tuple, one for each call.
 
     Args:
         after: A layer's path, or a container of paths, whose outputs to return.
@@ -38,7 +43,28 @@ def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
             raise unknown_name("layer", path, known)
     copy = copy_of(model, "cut")
     _Cutting(copy, places, after=after is not None).apply()
+    _excuse_unused_inputs(copy)
     return copy
+
+
+def _excuse_unused_inputs(model: Model) -> None:
+    """Make optional each input whose values and axis names the model can do without."""
+    graph, ports = model._graph, list(model._entry.ports)
+    read = {*graph.output_slots, *(slot for step in graph.steps for slot in step.reads)}
+    used = [port for slot, port in enumerate(ports, FIRST_VALUE) if slot in read]
+    needed = names_in(leaves_of([(step.args, step.kwargs) for step in graph.steps]))
+    needed |= names_in(size for port in used for size in port.spec.shape)
+    needed |= names_in(size for r in graph.requirements for size in (r.left, r.right))
+    bound = {size for port in used if not port.is_optional for size in port.spec.shape}
+    unbound = {name for name in needed if Dim.named(name) not in bound}
+    for index, port in enumerate(ports):
+        is_unused = FIRST_VALUE + index not in read and unbound.isdisjoint(
+            names_in(port.spec.shape)
+        )
+        if is_unused and any(not other.is_optional for other in used):
+            ports[index] = replace(port, is_optional=True)
+    model._entry.ports = tuple(ports)
+    model._specialize()
 
 
 class _Cutting(Opening):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -146,6 +147,10 @@ def require_model(model: Any, who: str) -> None:
     fix = "make one with rv.Sequential(pattern, module)"
     if isinstance(inner, Model):
         fix = "pass the model inside it"
+    elif isinstance(model, str | os.PathLike):
+        fix = "the model comes first"
+    elif isinstance(model, Mapping):
+        fix = "pass the model itself, or write a state dict with safetensors or torch.save"
     elif who == "save" and isinstance(model, nn.Module):
         fix = "save its state_dict(), and read that with rv.load_weights"
     raise TypeError(f"{who} takes an rv.Model, not {type(model).__name__}; {fix}")

@@ -57,6 +57,15 @@ _TORCH = """
     avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d dropout cross_entropy nll_loss mse_loss l1_loss kl_div
     binary_cross_entropy binary_cross_entropy_with_logits
+    huber_loss smooth_l1_loss triplet_margin_loss cosine_embedding_loss margin_ranking_loss
+    hinge_embedding_loss soft_margin_loss poisson_nll_loss gaussian_nll_loss gumbel_softmax softmin
+    threshold prelu instance_norm local_response_norm channel_shuffle lp_pool1d lp_pool2d
+    bucketize searchsorted isin index_fill index_copy take kthvalue aminmax quantile cov corrcoef
+    kron mv addmv vecdot pinv slogdet logdet matrix_exp dist renorm heaviside copysign fmax fmin
+    frac sgn signbit sinc deg2rad rad2deg logaddexp2 float_power greater less greater_equal
+    less_equal not_equal ravel fliplr flipud dstack column_stack atleast_1d atleast_2d atleast_3d
+    logspace randint_like normal multinomial complex polar fftn ifftn rfftn irfftn fftshift
+    ifftshift
     fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
 """
 _NAMESPACES = {
@@ -103,6 +112,6 @@ def layers() -> dict[str, type[Layer]]:
 
 @cache
 def containers() -> dict[str, type]:
-    results = ("max", "min", "sort", "topk", "median", "cummax", "cummin")
+    results = ("max", "min", "sort", "topk", "median", "cummax", "cummin", "kthvalue", "aminmax")
     named = {f"torch.return_types.{name}": getattr(torch.return_types, name) for name in results}
     return {"collections.OrderedDict": OrderedDict, **named}

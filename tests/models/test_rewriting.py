@@ -222,6 +222,18 @@ def test_a_cut_drops_what_is_beyond_it_and_takes_a_new_head():
     assert_same(model.state_dict(), before)
 
 
+def test_a_cut_needs_only_the_inputs_whose_values_or_sizes_it_uses(tmp_path):
+    source, target = rv.Input("batch s 4"), rv.Input("batch t 4", name="target")
+    memory = L.Dense(4, name="encoder")(source).mean(1, keepdim=True)
+    spread = L.Bias(name="spread")(memory.expand(-1, target.shape[1], -1))
+    model, x = rv.Model([source, target], spread + target), torch.randn(2, 3, 4)
+    encoder = reloaded(rv.cut(model, after="encoder"), tmp_path)
+    assert_same(encoder(x), model.encoder(x))
+    assert_same(encoder(x, torch.ones(2, 5, 4)), model.encoder(x))
+    with pytest.raises(TypeError, match="input target is missing"):
+        rv.cut(model, after="spread")(x)
+
+
 def test_a_cut_that_cannot_be_made_is_explained():
     with pytest.raises(ValueError, match="did you mean 'head'"):
         rv.cut(cnn(), after="haed")

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 import os
 from collections import OrderedDict
@@ -170,7 +171,7 @@ def test_arguments_are_stored_by_name_with_their_defaults(tmp_path):
 
 def test_a_later_change_of_default_does_not_alter_a_stored_model(tmp_path, monkeypatch):
     rv.save(rv.Sequential("batch 4", L.LayerNorm()), tmp_path / "file")
-    monkeypatch.setitem(L.LayerNorm.__init__.__kwdefaults__, "eps", 0.5)
+    monkeypatch.setitem(inspect.unwrap(L.LayerNorm.__init__).__kwdefaults__, "eps", 0.5)
     _parameters.cache_clear()
     try:
         assert (L.LayerNorm().eps, rv.load(tmp_path / "file").layer_norm_0.eps) == (0.5, 1e-5)
@@ -308,6 +309,21 @@ def test_what_would_not_come_back_is_refused_before_writing(make, message, tmp_p
     with pytest.raises(ValueError, match=message):
         rv.save(make(), tmp_path / "file")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize(
+    ("first", "fix"),
+    [("file", "the model comes first"), ({}, "the model itself"), (nn.ReLU(), "its state_dict")],
+)
+def test_save_says_what_to_do_with_what_is_not_a_model(first, fix):
+    with pytest.raises(TypeError, match=fix):
+        rv.save(first, "file")
+
+
+def test_a_function_with_no_rule_of_its_own_comes_back(tmp_path):
+    x, edges, data = rv.Input("batch 4"), torch.tensor([-1.0, 0, 1]), vectors()
+    model = rv.Model(x, (torch.bucketize(x, edges), T.triplet_margin_loss(x, -x, 2 * x)))
+    assert_same(reloaded(model, tmp_path)(data), model(data))
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
