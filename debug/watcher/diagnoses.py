@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ...shapes.errors import format_shape
-from . import ops_pointwise
+from . import ops_pointwise, remedies
 from .axes import Axis, Event
-from .history import is_joined, lineage, rounded
+from .history import is_joined
 from .records import Record
 from .step import FAMILIES, Step, is_readable
 
@@ -82,28 +82,33 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
                 where = f"{each.born}"
                 hint = f"{where} joined along axis {x.axes.index(each)}; use cat with dim={dim}"
                 return Diagnosis(fact, hint, [each])
+    if lost := remedies.for_lost_width(x, axis, wanted):
+        return Diagnosis(fact, lost[0], [axis], [lost[1]])
     if wanted == 1 and dim != -1 and 1 not in x.shape[1:]:
         hint = f"if {x} lacks a channel axis, use unsqueeze(1); else set {option}={axis.size}"
         return Diagnosis(fact, hint, [axis], [x.shaped])
+    if dim == -1 and axis.size == 1 and math.prod(x.shape[1:]) == wanted:
+        return Diagnosis(fact, "use flatten(1) first", [axis], [x.shaped])
     for at in reversed(range(len(x.axes))):
         if x.axes[at].size == wanted and (at > 0 or not axis.is_feature) and not axis.parts:
             order = [i for i in range(len(x.axes)) if i != at]
             order.insert(dim % len(x.axes), at)
             last = "the input looks channels-last: " * (at == len(x.axes) - 1)
             hint = f"{last}axis {at} has {wanted}, so use permute{format_shape(order)}, a transpose"
+            if dim == -1 and x.axes[at].born.op.startswith("conv"):
+                hint += ", or pool over the positions and flatten"
             return Diagnosis(fact, hint, [axis], [x.shaped])
     if dim == -1:
         for start in range(len(x.axes) - 1):
             if math.prod(x.shape[start:]) == wanted:
-                return Diagnosis(fact, f"use flatten({start}) first", [axis], [x.shaped])
+                hint = f"use flatten({start}) first"
+                if start == 0 and x.axes[0].is_feature:
+                    hint = "the input has no batch axis: add one with unsqueeze(0)"
+                return Diagnosis(fact, hint, [axis, x.axes[start]], [x.shaped])
         if wanted == 1:
             hint = f"for one feature per sample use unsqueeze(-1); else set {option}={axis.size}"
             return Diagnosis(fact, hint, [axis], [x.shaped])
-    hint = f"set {option}={axis.size}"
-    if axis.born.op in ("lstm", "gru", "rnn_tanh", "rnn_relu") and axis.size == 2 * wanted:
-        hint += ": a bidirectional layer doubles its features"
-    elif len(x.axes) == 1 and len(axis.parts) > 1 and axis.size == axis.parts[0].size * wanted:
-        hint = "the batch was flattened too: use flatten(1)"
+    hint = remedies.for_other_width(x, axis, wanted, option)
     return Diagnosis(fact, hint, [axis, *(part for part in axis.parts if part.source)], [x.shaped])
 
 
@@ -122,25 +127,9 @@ def mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> Diagnos
         f"axis {first.axes.index(ours)} of {first} is {ours.size}, "
         f"but axis {second.axes.index(theirs)} of {second} is {theirs.size}"
     )
-    events = [first.shaped, second.shaped]
-    lossy = rounded(ours) or rounded(theirs)
-    if lossy and lossy.source and abs(ours.size - theirs.size) < min(ours.size, theirs.size) / 2:
-        hint = (
-            f"{lossy.born.op} rounded {lossy.source.size} to {lossy.size}: pad or crop the input "
-            "to a size that its strides divide, or interpolate to the other side's size"
-        )
-    elif sorted(first.shape) == sorted(second.shape) or (
-        (ours.is_heads and theirs.size in first.shape)
-        or (theirs.is_heads and ours.size in second.shape)
-    ):
-        hint = "one side needs a transpose or permute"
-    elif any(a.source and a.born.op.startswith("conv") for a in (*lineage(ours), *lineage(theirs))):
-        hint = "a convolution's padding or stride changed this size on one side only"
-    elif ours.is_feature and theirs.is_feature:
-        hint = "give both layers the same number of features, or project one side"
-    else:
-        hint = "make the two sizes agree"
-    return Diagnosis(fact, hint, [ours, theirs], events)
+    hint = remedies.for_mismatch(first, second, ours, theirs)
+    resized = [part for axis in (ours, theirs) for part in axis.parts if part.source]
+    return Diagnosis(fact, hint, [ours, theirs, *resized], [first.shaped, second.shaped])
 
 
 def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] | None:
@@ -148,34 +137,40 @@ def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] 
     return next(((a, b) for a, b in pairs if a.size != b.size and 1 not in (a.size, b.size)), None)
 
 
-@diagnoses("cosine_similarity pairwise_distance broadcast_tensors expand_as copy")
+@diagnoses("cosine_similarity pairwise_distance broadcast_tensors expand_as copy max min")
 def _broadcasting(step: Step) -> Diagnosis | None:
     for i, first in enumerate(step.records):
         for second in step.records[i + 1 :]:
             if clash := clash_of(first, second):
                 diagnosis = mismatch(first, second, *clash)
-                hint = broadcast_hint(first, second)
+                hint = _argmax_hint(step) or remedies.for_broadcast(first, second)
                 return diagnosis._replace(hint=hint) if hint else diagnosis
     return None
 
 
-def broadcast_hint(first: Record, second: Record) -> str | None:
-    """How to line up a tensor whose sizes all occur, in order, in the other."""
-    small, large = sorted((first, second), key=lambda record: len(record.axes))
-    wanted, index = [size for size in small.shape if size > 1], []
-    for size in large.shape:
-        index.append(":" if wanted[:1] == [size] else "None")
-        wanted = wanted[index[-1] == ":" :]
-    if wanted or len(small.axes) == len(large.axes):
+def _argmax_hint(step: Step) -> str | None:
+    """Advise on class scores that are compared with labels."""
+    labels, scores = sorted(step.tensors[:2], key=lambda tensor: tensor.ndim)
+    is_lower = labels.ndim == scores.ndim - 1 and labels.shape[:1] == scores.shape[:1]
+    if step.op in ("eq", "ne") and is_lower and scores.is_floating_point():
+        return "take the argmax over the classes before comparing with the labels"
+    return None
+
+
+@diagnoses("setitem")
+def _assigning(step: Step) -> Diagnosis | None:
+    target, index, value = step.args
+    items = index if isinstance(index, tuple) else (index,)
+    if not isinstance(value, Tensor) or not all(isinstance(i, int | slice) for i in items):
         return None
-    source = small.source
-    if small.is_reduction and source.before == large.shape:
-        return f"pass keepdim=True to {source}"
-    squeezed = format_shape(size for size in small.shape if size > 1)
-    return (
-        "broadcasting starts from the last axis: unsqueeze, "
-        f"by indexing {squeezed} with [{', '.join(index)}]"
-    )
+    try:
+        place = target[index]
+    except IndexError:
+        return None
+    fact = f"the index selects {format_shape(place.shape)}, but the value is {step.of(value)}"
+    fits = place.numel() == value.numel()
+    hint = "squeeze, unsqueeze or transpose the value" if fits else "make the two shapes agree"
+    return Diagnosis(fact, hint, (), [step.of(value).shaped])
 
 
 @diagnoses("cat concat concatenate stack")
@@ -242,6 +237,8 @@ def _product(step: Step) -> Diagnosis | None:
     if ours.scramble:
         return wrong_width(left, -1, theirs.size, "features", "")
     diagnosis = mismatch(left, right, ours, theirs)
+    if right.shaped.op == "T" and len(right.axes) > 2:
+        return diagnosis._replace(hint="T reverses every axis: use mT, or transpose(-2, -1)")
     if ours.size == right.shape[-1]:
         return diagnosis._replace(hint="use transpose(-2, -1) on the second operand")
     if left.shape[-2:-1] == (theirs.size,):

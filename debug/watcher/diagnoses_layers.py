@@ -7,7 +7,6 @@ from torch import nn
 from ...shapes.errors import format_shape
 from .diagnoses import (
     Diagnosis,
-    broadcast_hint,
     clash_of,
     diagnoses,
     mismatch,
@@ -16,6 +15,7 @@ from .diagnoses import (
 )
 from .history import lineage
 from .records import Record
+from .remedies import for_broadcast
 from .stack import outward, running_modules
 from .step import Step
 
@@ -129,7 +129,7 @@ def _attention(step: Step) -> Diagnosis | None:
     if (mask := step.operand(3, "attn_mask")) and (clash := clash_of(mask, scores)):
         fact = f"the mask {mask} does not broadcast to the scores, {scores}"
         padding = len(mask.axes) == 2 and mask.shape == (scores.shape[0], scores.shape[-1])
-        fix = "use mask[:, None, None, :]" if padding else broadcast_hint(mask, scores)
+        fix = "use mask[:, None, None, :]" if padding else for_broadcast(mask, scores)
         return Diagnosis(fact, fix or "size the mask as (batch, 1, queries, keys)", clash[:1])
     return None
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from ...shapes.errors import format_shape
-from .diagnoses import Diagnosis, changed_batch, clash_of, diagnoses, out_of_range
+from .diagnoses import Diagnosis, changed_batch, clash_of, diagnoses, mismatch, out_of_range
+from .history import RECURRENT
 from .records import Record
 from .rule_sequence import Along
 from .step import Step
@@ -13,6 +16,8 @@ from .step import Step
 def _classification(step: Step) -> Diagnosis | None:
     prediction, target = step.records[:2]
     events = [target.shaped, prediction.shaped]
+    if target.learned and not prediction.learned:
+        return Diagnosis("", "swap the arguments: the order is prediction, then target")
     if len(prediction.axes) < 2:
         hint = "the prediction needs a batch axis and a class axis; for one logit use a binary loss"
         return Diagnosis("", hint, (), events)
@@ -30,6 +35,10 @@ def _classification(step: Step) -> Diagnosis | None:
     if target.shape == prediction.shape[:-1]:
         hint = "the class axis must come second: use transpose(1, -1), or flatten both"
         return Diagnosis(fact, hint, prediction.axes[-1:], events)
+    if len(target.axes) == len(wanted) > 1 and target.shape[0] == wanted[0]:
+        pairs = zip(prediction.axes[2:], target.axes[1:], strict=True)
+        clash = next((ours, theirs) for ours, theirs in pairs if ours.size != theirs.size)
+        return mismatch(prediction, target, *clash)._replace(fact=fact)
     return _samples(prediction, target)._replace(fact=fact)
 
 
@@ -48,11 +57,19 @@ def _samples(prediction: Record, target: Record) -> Diagnosis:
             return Diagnosis("", f"{along.fact} at {along.event.place}: {along.hint}", (), events)
     if ours.size == theirs.size:
         clash = clash_of(prediction, target)
+        if clash and len(prediction.axes) == len(target.axes):
+            return mismatch(prediction, target, *clash)
         hint = "give the prediction and the target one shape"
+        if len(prediction.axes) > 2 and math.prod(target.shape) == ours.size:
+            hint = "there is a prediction for each position: take the last, or pool, or flatten"
         return Diagnosis("", hint, clash or (), events)
+    if ours.parts and theirs.parts and ours.parts[0].size == theirs.parts[0].size:
+        return mismatch(prediction, target, ours, theirs)
     born = ours.born
     if (ours.parts or ours.whole) and (born.before or ())[:1] == (theirs.size,):
         hint = f"{changed_batch(born)}, or flatten the target as well"
+    elif ours.is_heads and born.op in RECURRENT:
+        hint = "the state has an axis for layers and directions: take [-1], or cat the directions"
     elif theirs.size in prediction.shape[1:-1]:
         hint = "the batch is not the prediction's first axis: transpose, squeeze or index it"
     else:

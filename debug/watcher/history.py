@@ -9,6 +9,7 @@ from .axes import Axis, Event, Role
 
 Line = tuple[str, Event]
 
+RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _JOINS = frozenset({"cat", "concat", "concatenate", "stack"})
 _LONGEST = 6
 
@@ -65,6 +66,8 @@ def _describe(axis: Axis) -> str:
         return f"{size} is a piece of {axis.whole.size}: {change(event)}"
     if axis.source:
         return f"{size} was {axis.source.size} until {change(event)}"
+    if axis.is_heads and event.op in RECURRENT:
+        return f"{size} is the number of layers and directions in the state of {where}"
     if axis.is_feature:
         return (
             f"{size} is the number of features from {where}, which made {format_shape(event.after)}"

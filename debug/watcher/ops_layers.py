@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from . import rule_layout, rule_masks, rule_pairing, rule_reshape, rule_sequence
+from . import rule_features, rule_layout, rule_masks, rule_pairing, rule_reshape, rule_sequence
 from .axes import Axis, Role, Use, broadcast, distinct, unify
 from .ops_product import contract
 from .records import Fate, Kind, Record
@@ -85,8 +85,10 @@ def resampling(step: Step) -> None:
     fate = Fate.REDUCED if step.event.after[-1] == 1 else Fate.SELECTED
     for i in range(len(step.results)):
         result = step.computed(axes, step.surviving(x, changed, fate), i)
-        if step.op == "interpolate":
+        if step.op == "interpolate" or ("avg" in step.op and x.kind is Kind.PROBABILITIES):
             result.stay_probabilities([x], x.over)
+        if fate is Fate.REDUCED:
+            rule_features.suspect_pooled(step, changed, result)
 
 
 @family("batch_norm instance_norm group_norm layer_norm rms_norm")

@@ -28,7 +28,7 @@ def classification(step: Step) -> None:
     soft = len(target.axes) == len(prediction.axes)
     pairs = list(zip(prediction.axes if soft else samples, target.axes, strict=False))
 
-    rule_logits.check_loss(step, prediction)
+    unlogged = rule_logits.check_loss(step, prediction)
     if not (
         rule_reshape.check_used(step, (classes,), Use.FEATURES)
         or rule_layout.check_class_axis(step, prediction, target, dim)
@@ -39,7 +39,7 @@ def classification(step: Step) -> None:
         for pair in pairs:
             unify(*pair)
     _judge(step, prediction, target, samples)
-    step.computed(samples if step.event.after else (), ())
+    step.computed(samples if step.event.after else (), [unlogged])
 
 
 @family(

@@ -9,6 +9,7 @@ import torch
 from . import (
     rule_alignment,
     rule_broadcast,
+    rule_features,
     rule_layout,
     rule_logits,
     rule_masks,
@@ -51,7 +52,7 @@ def overwritten(step: Step) -> None:
 
 
 @family(
-    """cumsum cumprod cummax cummin logcumsumexp flip fliplr flipud roll tril triu normalize sort
+    """cumsum cumprod cummax cummin logcumsumexp flip fliplr flipud roll tril triu sort
     argsort scatter scatter_add scatter_reduce index_add index_copy index_fill index_put
     masked_scatter renorm local_response_norm prelu"""
 )
@@ -59,6 +60,13 @@ def mixed_in_place(step: Step) -> None:
     """Values move or mix along some axis, so nothing that was suspected of them still holds."""
     for i in range(len(step.results)):
         step.computed(_unmerged(step), (), i)
+
+
+@family("normalize")
+def unit_length(step: Step) -> None:
+    result = step.computed(_unmerged(step), ())
+    if result.axes and isinstance(dim := step.arg(2, "dim", default=1), int):
+        rule_features.suspect_normalized(step, step.first.axes[dim], result)
 
 
 def _unmerged(step: Step) -> list[Axis]:
@@ -104,6 +112,8 @@ def elementwise(step: Step) -> None:
     if result.kind is Kind.SIGMOID and step.op in ("sigmoid", "expit"):
         result.source = step.event
         rule_logits.suspect_sigmoid(step, operands[0], result)
+    elif step.op == "log_sigmoid":
+        rule_logits.check_logits(step, operands[0])
 
 
 def _compare(step: Step, first: Record, second: Record, result: Record) -> None:

@@ -108,4 +108,5 @@ def outer(step: Step) -> None:
 @family("cdist")
 def distances(step: Step) -> None:
     left, right = (record.axes for record in step.records)
+    rule_reshape.check_used(step, (left[-1], right[-1]), Use.FEATURES)
     step.computed(distinct([*broadcast([left[:-2], right[:-2]]), left[-2], right[-2]]), ())

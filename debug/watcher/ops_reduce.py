@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from . import rule_logits, rule_one_unit, rule_reshape, rule_softmax
+from . import rule_features, rule_logits, rule_one_unit, rule_reshape, rule_softmax
 from .axes import Role, Use, broadcast, unify
 from .ops_pointwise import elementwise
 from .records import Fate, Kind
@@ -48,6 +48,8 @@ def reduction(step: Step) -> None:
     for i in range(len(step.results)):
         result = step.computed(axes, suspicions, i)
         result.shaped, result.over = step.event, gone[-1] if gone else None
+        if step.op in ("mean", "max", "amax"):
+            rule_features.suspect_pooled(step, gone, result)
     if step.op == "mean" and record.kind is Kind.PROBABILITIES:
         result.stay_probabilities([record], record.over)
     if len(gone) == 1 and step.op == "logsumexp":
@@ -68,11 +70,20 @@ def top(step: Step) -> None:
             step.computed(axes, step.surviving(record, (record.axes[dim],), Fate.REDUCED), i)
 
 
+@family("multinomial")
+def sampling(step: Step) -> None:
+    record = step.first
+    rule_softmax.check_classes(step, record, record.axes[-1])
+    step.computed([*record.axes[:-1], step.new(step.event.after[-1], Role.KEPT)], ())
+
+
 @family("cosine_similarity pairwise_distance")
 def compared_along(step: Step) -> None:
     axes = list(broadcast([record.axes for record in step.records]))
     if len(axes) == len(step.event.after) + 1:
-        del axes[step.arg(2, "dim", default=1) if step.op == "cosine_similarity" else -1]
+        dim = step.arg(2, "dim", default=1) if step.op == "cosine_similarity" else -1
+        rule_features.check_compared(step, dim)
+        del axes[dim]
         step.computed(axes, ())
 
 

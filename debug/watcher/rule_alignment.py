@@ -41,7 +41,9 @@ def _check_broadcast(step: Step, small: Record, large: Record, pairs: Pairs) -> 
             _report_broadcast(step, small, large, axis, met, home, reduced)
             return True
     _note_vector(step, small, large, pairs)
-    return lower and _check_channel_vector(step, small, large)
+    return lower and (
+        _check_channel_vector(step, small, large) or _check_sample_vector(step, small, large)
+    )
 
 
 def _note_vector(step: Step, small: Record, large: Record, pairs: Pairs) -> None:
@@ -113,23 +115,45 @@ def _report_broadcast(
 
 
 def _check_channel_vector(step: Step, small: Record, large: Record) -> bool:
-    """Report a parameter with one value per channel that lands on a map's width."""
-    if len(small.axes) != 1 or len(large.axes) < 3 or large.arranged:
+    """Report a parameter, or a layer's output, with one value per channel on a map's width."""
+    if len(large.axes) < 3 or large.arranged:
         return False
-    vector, channels, last = small.axes[0], large.axes[1], large.axes[-1]
+    vector, channels, last = small.axes[-1], large.axes[1], large.axes[-1]
+    is_parameter = len(small.axes) == 1 and vector.role is Role.WEIGHT
     if not (
-        vector.role is Role.WEIGHT
+        (is_parameter or (len(small.axes) <= 2 and vector.is_feature))
         and channels.is_feature
         and channels.born.op.startswith("conv")
         and not last.is_feature
         and vector.size == channels.size == last.size > 1
     ):
         return False
-    ones = ", 1" * (len(large.axes) - 2)
+    ones = ["1"] * (len(large.axes) - 2)
     step.flag(
         "feature-axis",
-        f"{step.op} broadcasts the parameter {small} along the last axis of {large}, "
-        "whose channels are axis 1",
-        f"use view(-1{ones}) on the parameter",
+        f"{step.op} broadcasts {'the parameter ' * is_parameter}{small} along the last axis of "
+        f"{large}, whose channels are axis 1",
+        f"unsqueeze it, with view({', '.join([*map(str, small.shape[:-1]), '-1', *ones])})",
+        causes=[small.source],
+    )
+    return True
+
+
+def _check_sample_vector(step: Step, small: Record, large: Record) -> bool:
+    """Report values looked up for each sample, as from a noise schedule, on an image's width."""
+    if len(small.axes) != 1 or len(large.axes) < 4 or small.shaped.op not in ("getitem", "gather"):
+        return False
+    (vector,), batch, last = small.axes, large.axes[0], large.axes[-1]
+    looked_up = vector.born.time < small.shaped.time and len(vector.born.after) == 1
+    if not looked_up or alike(vector, last) or large.arranged:
+        return False
+    if not all(a.role is Role.DATA and a.size == batch.size > 1 for a in (vector, batch, last)):
+        return False
+    step.flag(
+        "axis-mismatch",
+        f"{step.op} broadcasts {small}, one value for each sample, along the last axis of {large} "
+        "and not along its batch",
+        f"unsqueeze it, with view(-1{', 1' * (len(large.axes) - 1)})",
+        causes=[small.shaped],
     )
     return True

@@ -17,6 +17,8 @@ from .step import Step
 
 _PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "abs", "pow", "square", "eq", "ne"})
 _MARGINS = frozenset({"relu", "clamp", "clamp_min", "softplus", "log_sigmoid"})
+_TOTALS = frozenset({"norm", "vector_norm", "count_nonzero"})
+_PICKS = frozenset({"gather", "topk", "multinomial"})
 _SQUARING = frozenset({"pow", "square"})
 
 
@@ -27,6 +29,7 @@ class Outer(Suspicion):
     fact: str
     hint: str
     column: Event
+    samples: Axes
     doubtful: bool  # the axis of size one was put there on purpose, or no model is involved
     likely: bool  # and yet this looks like a prediction against its target
 
@@ -46,7 +49,7 @@ class Outer(Suspicion):
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if step.op == "linear" and len(record.axes) > 2 and not self.doubtful:
             return self
-        if fate is not Fate.SUMMED:
+        if fate is not Fate.SUMMED and (step.op not in _TOTALS or step.event.after):
             return None
         if math.prod(step.event.after) > 1:
             return None if self.doubtful and len(self.event.after) > 2 else self
@@ -56,7 +59,12 @@ class Outer(Suspicion):
 
     def confirm(self, step: Step) -> None:
         fact = f"{self.fact}, and {step} takes in every pair"
-        step.flag("broadcast", fact, self.hint, at=self.event, causes=[self.column])
+        unless = self._is_tabled if self.doubtful else None
+        step.flag("broadcast", fact, self.hint, at=self.event, causes=[self.column], unless=unless)
+
+    def _is_tabled(self) -> bool:
+        """Whether one side is also paired with itself, as in an energy distance."""
+        return any(axis.root.tabled for axis in self.samples)
 
     def remark(self) -> str:
         return f"{self.fact} at {self.event.place}; {self.hint}"
@@ -73,7 +81,7 @@ def _column_and_flat(first: Record, second: Record) -> tuple[Record, Record] | N
 def _hint(column: Record, flat: Record) -> str:
     dim = max(i for i, size in enumerate(column.shape) if size == 1) if 1 in column.shape else 0
     fix = f"squeeze({dim}) on {column}, or unsqueeze({dim}) on {flat}"
-    kept = column.axes[dim].role is Role.KEPT and column.axes[dim].born.op not in ("gather", "topk")
+    kept = column.axes[dim].role is Role.KEPT and column.axes[dim].born.op not in _PICKS
     return f"give both one shape: {'drop keepdim=True, or use ' * kept}{fix}"
 
 
@@ -83,7 +91,11 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
     if found is None:
         return False
     column, flat = found
-    if column.source is flat.source or Kind.RULER in (column.kind, flat.kind):
+    if column.source is flat.source:
+        for axis in flat.axes:
+            axis.root.tabled = True
+        return True
+    if Kind.RULER in (column.kind, flat.kind):
         return True
     if math.prod(result.shape) == math.prod(column.shape):
         return True
@@ -99,7 +111,7 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
     hint = _hint(column, flat)
     doubtful = inserted or not result.learned
     likely = one_sided or not inserted
-    result.suspect(Outer(step.event, fact, hint, column.shaped, doubtful, likely))
+    result.suspect(Outer(step.event, fact, hint, column.shaped, result.axes, doubtful, likely))
     return True
 
 
@@ -109,7 +121,9 @@ def suspect_indices(step: Step, rows: Record, columns: Record, result: Record) -
     if counted and len(rows.axes) == 1 and columns.shape == (*rows.shape, 1) != (1, 1):
         fact = f"indexing broadcasts {rows} against {columns} into {result}"
         hint = _hint(columns, rows)
-        result.suspect(Outer(step.event, fact, hint, columns.shaped, doubtful=False, likely=True))
+        result.suspect(
+            Outer(step.event, fact, hint, columns.shaped, (), doubtful=False, likely=True)
+        )
 
 
 def check_loss(step: Step, prediction: Record, target: Record) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ...shapes.errors import format_shape
 from .axes import Axes, Axis, Event
-from .records import Kind, Record, Suspicion
+from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
 _PROBABILITIES = (Kind.PROBABILITIES, Kind.SIGMOID)
@@ -22,6 +24,22 @@ class Twice(Suspicion):
             _report(step, self.event, self.first)
 
 
+@dataclass(frozen=True)
+class Unlogged(Suspicion):
+    """An unreduced `nll_loss` of other values than logarithms, which may serve only as a gather."""
+
+    fact: str
+    hint: str
+
+    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        is_weighting = step.op == "mul" and sum(each.learned for each in operands) == 1
+        return self if is_weighting else None
+
+    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> None:
+        if fate is Fate.SUMMED:
+            step.flag("logits", self.fact, self.hint, at=self.event)
+
+
 def suspect_sigmoid(step: Step, given: Record, result: Record) -> None:
     if given.kind in _PROBABILITIES:
         result.suspect(Twice(step.event, given.source))
@@ -33,22 +51,42 @@ def check_normalized(step: Step, record: Record, axis: Axis) -> None:
         _report(step, step.event, record.source)
 
 
-def check_loss(step: Step, prediction: Record) -> None:
+def check_logits(step: Step, given: Record) -> None:
+    if given.kind in _PROBABILITIES:
+        _report(step, step.event, given.source)
+
+
+def check_loss(step: Step, prediction: Record) -> Suspicion | None:
     """Check that a loss gets what it takes: logits or log-probabilities."""
     op, kind, source = step.op, prediction.kind, prediction.source
-    if op in ("cross_entropy", "binary_cross_entropy_with_logits") and kind in _PROBABILITIES:
-        _report(step, step.event, source)
+    if op in ("cross_entropy", "binary_cross_entropy_with_logits"):
+        check_logits(step, prediction)
     elif op in ("nll_loss", "kl_div", "ctc_loss") and kind in (*_PROBABILITIES, Kind.LOGITS):
         what = "raw logits" if kind is Kind.LOGITS else "probabilities"
+        fact = f"{op} takes log-probabilities, but gets {prediction} {what} from {source}"
+        hint = "apply log_softmax to the logits" + ", or use cross_entropy" * (op == "nll_loss")
+        if op == "nll_loss" and step.event.after:
+            return Unlogged(step.event, fact, hint)
+        step.flag("logits", fact, hint, causes=[source])
+    elif op == "kl_div":
+        _check_divergence_target(step, step.of(step.arg(1, "target")))
+    return None
+
+
+def _check_divergence_target(step: Step, target: Record) -> None:
+    logged = bool(step.kwargs.get("log_target"))
+    if target.kind is (Kind.PROBABILITIES if logged else Kind.LOG_PROBABILITIES):
         step.flag(
             "logits",
-            f"{op} takes log-probabilities, but gets {what} from {source}",
-            "apply log_softmax to the logits" + ", or use cross_entropy" * (op == "nll_loss"),
-            causes=[source],
+            f"kl_div with log_target={logged} gets a target of {'log-' * (not logged)}"
+            f"probabilities from {target.source}",
+            f"pass log_target={not logged}",
+            causes=[target.source],
         )
 
 
 def _report(step: Step, taker: Event, source: Event) -> None:
-    fact = f"{taker.op} takes logits, but gets probabilities from {source}"
+    shape = format_shape(taker.before or ())
+    fact = f"{taker.op} takes logits, but gets {shape} probabilities from {source}"
     hint = f"remove that {source.op} and pass the logits"
     step.flag("logits", fact, hint, at=taker, causes=[source])

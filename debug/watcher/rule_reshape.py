@@ -73,6 +73,8 @@ def suspect_recut(
         if whole and sorted(sizes) == sorted(axis.size for axis in old):
             _mark(new, Scramble(step.event, Use.ANY, _REORDER))
         return
+    if len(old) > 2 and _only_splits_features(step.first, old[-1], new):
+        return
     if not (_is_displaced(old, sizes) or _looks_like_patches(step.event)):
         if not clean and old[0].is_feature and old[0].size % sizes[-1] == 0:
             # A detector's boxes, cut from channels that were never moved last. Capsules are too.
@@ -93,6 +95,13 @@ def suspect_recut(
     # Statistics over groups are taken along mixed axes, but those divide evenly.
     proof = Use.ANY if clean else Use.ANY | Use.STATISTICS
     _mark([axis for axis in new if not axis.is_feature], Scramble(step.event, proof, hint))
+
+
+def _only_splits_features(x: Record, last: Axis, new: list[Axis]) -> bool:
+    """Whether each position's features become several rows, as a detector's anchors do."""
+    is_split = last.is_feature and len(new) == 2 and new[1].whole is last
+    # As many rows as features reads like a transpose, unless they were just put last by hand.
+    return is_split and (new[0].size != last.size or x.arranged)
 
 
 def _spells_a_transpose(step: Step) -> bool:

@@ -13,7 +13,7 @@ from ...shapes.errors import format_shape
 from . import rule_reshape
 from .axes import Axes, Axis, Event, Role, Use, leaves
 from .history import lineage
-from .records import Fate, Record, Suspicion
+from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
 _ATTENTION = "multi_head_attention_forward"
@@ -26,15 +26,18 @@ class Along(Suspicion):
     what: str
     time: Axis
     batch: Axis
+    width: int
     batch_first: bool
     dropped: Event | None = None  # what removed `batch`
     fate: Fate | None = None
 
     @property
     def fact(self) -> str:
+        sizes = (self.time.size, self.batch.size)
+        shape = format_shape((*sizes[:: -1 if self.batch_first else 1], self.width))
         return (
-            f"{self.what} takes axis {int(self.batch_first)} (size {self.time.size}) for the "
-            f"sequence and axis {int(not self.batch_first)} (size {self.batch.size}) for the batch"
+            f"{self.what} takes axis {int(self.batch_first)} of {shape} for the sequence "
+            f"and axis {int(not self.batch_first)} for the batch"
         )
 
     @property
@@ -47,6 +50,12 @@ class Along(Suspicion):
         return hint
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
+        if (
+            record.kind is Kind.LOG_PROBABILITIES
+            and step.op in ("gather", "getitem")
+            and fate is Fate.REDUCED
+        ):
+            self.judged(step, record, step.records[-1], record.axes[:1])  # a hand-written loss
         if fate in (Fate.SELECTED, Fate.NORMALIZED) or self.dropped:
             return self
         if self.time.among(axes):
@@ -59,6 +68,8 @@ class Along(Suspicion):
         if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
             return
         batch, one_sample = self.batch, self.fate is Fate.PICKED and self.batch.root.picks != {-1}
+        if batch.size == 1 and batch.root.picks != {-1}:
+            return  # a batch of one, unless it is asked for its last step
         cut = target.shaped
         if one_sample and cut.op == "getitem" and len(cut.before or ()) > len(cut.after):
             return  # the targets of that one sample
@@ -85,7 +96,7 @@ def check_sequence(
     if time.size == 1 or rule_reshape.check_used(step, (time,), Use.POSITIONS):
         return
     what = "attention" if step.op == _ATTENTION else step.op
-    along = Along(step.event, what, time, batch, batch_first)
+    along = Along(step.event, what, time, batch, step.first.shape[-1], batch_first)
     if time.root.batch:
         if batch.size == 1 and batch.role is not Role.DATA:
             step.flag(
@@ -95,7 +106,7 @@ def check_sequence(
             )
         else:
             along.confirm(step, "that sequence is the batch")
-    elif batch.size == 1 or batch.root.batch:
+    elif batch.root.batch or (batch.size == 1 and batch_first):
         return
     elif (order := batch.root.ordered) and not time.root.ordered and _proves_order(order, step):
         how = {"getitem": "shifted by one step", "add": "given positions"}.get(
@@ -118,6 +129,7 @@ def _check_agreement(step: Step, along: Along) -> bool:
         if (
             isinstance(other, Along)
             and other.batch_first != along.batch_first
+            and along.batch.size > 1 < other.batch.size
             and other.time.same(along.batch)
             and other.batch.same(along.time)
         ):
@@ -152,7 +164,7 @@ def note_positions(step: Step, first: Record, second: Record, result: Record) ->
             inner.root.ordered = step.event
         elif table.shape[1:-1] == (1,) and _is_time_first_table(table):
             what = "the position table"
-            along = Along(step.event, what, outer, inner, batch_first=False)
+            along = Along(step.event, what, outer, inner, result.shape[2], batch_first=False)
             if outer.root.batch:
                 along.confirm(step, f"that sequence is the batch of {format_shape(result.shape)}")
             else:

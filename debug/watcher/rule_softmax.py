@@ -12,7 +12,9 @@ from .rule_pairing import label
 from .stack import module_name
 from .step import Step
 
-_HINT = "normalize each sample over its own classes or positions, not across the batch"
+_HINT = (
+    "pass the dim of each sample's own classes or positions, and do not normalize across the batch"
+)
 
 
 @dataclass(frozen=True)
@@ -25,18 +27,40 @@ class Across(Suspicion):
     scores: bool  # whether it was of attention scores, whose keys are the last axis
     leading: bool  # whether `axis` came first
     table: bool  # whether it is of similarities, either of whose axes may be normalized
+    others: Axes = ()  # the axes of data that one-unit scores may have been meant to pool
     logged: bool = False
     pooled_by: set[str] = field(default_factory=set)
 
     def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
-        is_direct = step.op == "log" and operands[0].source is self.event
-        return replace(self, logged=True) if is_direct else self
+        ours = next((each for each in operands if each.source is self.event), None)
+        if ours and step.op == "mul" and len(operands) == 2 and self._meets_labels(step, ours):
+            self.confirm(step, "holds it against labels that sum to one over the classes")
+            return None
+        return replace(self, logged=True) if ours and step.op == "log" else self
+
+    def _meets_labels(self, step: Step, ours: Record) -> bool:
+        """Whether a hand-written likelihood or overlap has labels that sum along another axis."""
+        labels = next((each for each in step.records if not each.learned), None)
+        if (
+            not labels
+            or labels.shape != ours.shape
+            or not {self.axis, self.classes} <= {*ours.axes}
+        ):
+            return False
+        if ours.kind is not Kind.LOG_PROBABILITIES and len(ours.axes) < 4:
+            return False
+        summing = [a for i, a in enumerate(ours.axes) if rule_layout.sums_to_one(step, labels, i)]
+        return self.classes in summing and self.axis not in summing
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if self.axis.among(axes):
             if step.event.after:
                 self.pooled_by.add(step.op)
             return None
+        pools = step.op == "sum" and len(axes) == 1 and axes[0].among(self.others)
+        if pools and rule_layout.layer_features(record.axes):
+            fact = f"{self.fact}, but {step} pools over {label(record, axes[0])}"
+            step.flag("softmax-axis", fact, _HINT, at=self.event, unless=self.is_pooled)
         if self.table and len(record.axes) > 2:
             return replace(self, table=False)  # it has weighted some values
         logged = self.logged or self.event.op == "log_softmax"
@@ -67,7 +91,16 @@ class Across(Suspicion):
         """Whether the targets sum to one along the same axis, which makes the batch one list."""
         if target.shape != prediction.shape or self.axis not in prediction.axes:
             return False
+        if (
+            step.kwargs.get("reduction") == "batchmean"
+            and self.leading
+            and prediction.shape[-1] > 1
+        ):
+            return False
         return rule_layout.sums_to_one(step, target, prediction.axes.index(self.axis))
+
+    def is_pooled(self) -> bool:
+        return bool(self.pooled_by)
 
     def confirm(self, step: Step, why: str) -> None:
         step.flag("softmax-axis", f"{self.fact}, but {step} {why}", _HINT, at=self.event)
@@ -103,13 +136,15 @@ def check_softmax(step: Step, scores: Record, axis: Axis, result: Record) -> Non
     classes = next((each for each in others if each.is_feature and not each.is_heads), None)
     is_table = len(others) == 1 and not classes and (is_scores or others[0].size == axis.size)
     fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
-    across = Across(step.event, fact, axis, classes, is_scores, axis is scores.axes[0], is_table)
-    if axis is not scores.axes[-1] or classes:
+    is_scorer = scores.source.op == "linear" and scores.source.after[-1] == 1
+    leading, poolable = axis is scores.axes[0], tuple(others) * is_scorer
+    across = Across(step.event, fact, axis, classes, is_scores, leading, is_table, poolable)
+    if axis is not scores.axes[-1] or classes or is_scorer:
         result.suspect(across)
     mixes = not (is_table or axis.among(others)) and any(each.size > 1 for each in others)
     if axis.root.batch and mixes:
         fact += ", so samples are mixed"
-        step.flag("softmax-axis", fact, _HINT, unless=lambda: bool(across.pooled_by))
+        step.flag("softmax-axis", fact, _HINT, unless=across.is_pooled)
 
 
 def check_weights(step: Step, weights: Record, summed: Axis, batch: Sequence[Axis]) -> None:
@@ -144,7 +179,9 @@ def check_argmax(step: Step, record: Record, axis: Axis, result: Record) -> None
 
 def check_classes(step: Step, record: Record, classes: Axis) -> None:
     """Report a choice among classes whose probabilities were normalized across the samples."""
-    if record.kind in (Kind.PROBABILITIES, Kind.LOG_PROBABILITIES) and len(record.axes) == 2:
+    # Weights over positions, one set for each head, look like probabilities of a higher rank.
+    is_flat = record.kind is Kind.PROBABILITIES and len(record.axes) == 2
+    if is_flat or record.kind is Kind.LOG_PROBABILITIES:
         for across in record.suspicions:
             if isinstance(across, Across) and across.classes is classes:
                 across.confirm(step, "chooses among the classes")

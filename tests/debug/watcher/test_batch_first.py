@@ -217,3 +217,15 @@ def test_gradients_of_each_sample_in_turn(b, t, d):
     logits = dense(nn.GRU(d, d)(embedded(t, b, d))[0], 3)
     for sample in range(b):
         F.cross_entropy(logits[:, sample], torch.randint(3, (t,))).backward(retain_graph=True)
+
+
+@mistake("batch-first", r"\(6, 1, 4\)")
+def test_last_step_of_a_sequence_of_one(wrong):
+    states, _ = nn.LSTM(4, 5, batch_first=not wrong)(torch.randn(6, 4).unsqueeze(1))  # here
+    classify(states[:, -1])
+
+
+@mistake("batch-first")
+def test_samples_found_by_a_hand_written_loss(wrong):
+    states, _ = nn.GRU(3, 5, batch_first=not wrong)(torch.randn(4, 6, 3))  # here
+    states[:, -1].log_softmax(1)[torch.arange(4), torch.randint(5, (4,))].mean()

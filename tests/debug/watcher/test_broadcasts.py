@@ -222,3 +222,21 @@ def test_hinge_against_a_column_of_signs(wrong):
 def test_sum_expanded_along_the_wrong_axis(wrong):
     x = torch.rand(4, 4)
     x / x.sum(1, keepdim=not wrong).expand_as(x)  # here
+
+
+@mistake("axis-mismatch", r"view\(-1, 1, 1, 1\)")
+def test_noise_level_on_the_width(wrong):
+    level = torch.linspace(0, 1, 10)[torch.randint(10, (4,))]
+    (level if wrong else level.view(-1, 1, 1, 1)).sqrt() * torch.randn(4, 3, 4, 4)  # here
+
+
+@mistake("feature-axis", r"view\(4, -1, 1, 1\)")
+def test_conditioning_on_the_height_and_width(wrong):
+    condition = dense(torch.randn(4, 3), 4)
+    maps(4, 4, 4) + (condition if wrong else condition[..., None, None])  # here
+
+
+@mistake("broadcast", "norm")
+def test_norm_of_every_pair(wrong):
+    prediction = dense(torch.randn(6, 4), 1)
+    ((prediction if wrong else prediction[:, 0]) - torch.randn(6)).norm()  # here

@@ -101,3 +101,36 @@ def test_layers_over_axes_made_for_them(b, t, d):
     table = torch.randn(t, d)
     rv.assert_shape(table, "a b")
     dense(table)
+
+
+@mistake("feature-axis", "pools")
+def test_mean_over_the_features(wrong):
+    classify(embedded(2, 6, 6).mean(2 if wrong else 1))  # here
+
+
+@mistake("feature-axis", "transpose")
+def test_pooling_layer_over_the_features(wrong):
+    x = embedded(2, 6, 6)
+    classify(F.adaptive_max_pool1d(x if wrong else x.mT, 1).squeeze(2))  # here
+
+
+@mistake("feature-axis", "dim=-1")
+def test_unit_length_along_the_positions(wrong):
+    x = F.normalize(embedded(2, 5, 4), dim=1 if wrong else 2)  # here
+    x @ x.mT
+
+
+@mistake("feature-axis", "repeated")
+def test_similarity_along_the_inserted_axis(wrong):
+    x = dense(torch.randn(5, 3))
+    F.cosine_similarity(x[:, None], x[None], dim=1 if wrong else 2)  # here
+
+
+@valid
+def test_gates_and_correlations_along_the_positions(b, t, d):
+    x = embedded(b, t, d)
+    classify(x * dense(x.mean(2)).sigmoid()[..., None])
+    x = embedded(b, t, d)
+    classify(dense(x.mean(2)).softmax(-1)[:, None] @ x)
+    unit = F.normalize(x, dim=1)
+    x @ (unit.mT @ unit).softmax(-1)

@@ -134,3 +134,36 @@ def test_probabilities_where_they_belong(b, t, d):
     x.softmax(1).topk(2).values.softmax(1)
     torch.distributions.Categorical(x.softmax(1)).entropy()
     F.gumbel_softmax(x.log_softmax(1), hard=True)
+
+
+@valid
+def test_unreduced_likelihood_as_a_gather(b, t, d):
+    x, labels = dense(torch.randn(t, d)), torch.randint(d, (t,))
+    (F.nll_loss(x, labels, reduction="none") + x.logsumexp(1)).mean()
+    (1 - (-F.nll_loss(x.softmax(1), labels, reduction="none")) ** 0.7).mean()
+
+
+@mistake("logits", "log_softmax")
+def test_weighted_likelihood_of_logits(wrong):
+    x, labels = dense(torch.randn(5, 3)), torch.randint(3, (5,))
+    losses = F.nll_loss(x if wrong else x.log_softmax(1), labels, reduction="none")  # here
+    (losses * torch.rand(5)).mean()
+
+
+@mistake("logits", "log_target=True")
+def test_logarithms_as_the_target_of_a_divergence(wrong):
+    x, y = dense(torch.randn(5, 3)).log_softmax(1), torch.randn(5, 3).log_softmax(1)
+    F.kl_div(x, y, log_target=not wrong)  # here
+
+
+@mistake("logits", r"\(5, 1\)")
+def test_sigmoid_before_its_logarithmic_form(wrong):
+    x = dense(torch.randn(5, 3), 1)
+    F.logsigmoid(x.sigmoid() if wrong else x)  # here
+
+
+@mistake("logits")
+def test_pooled_probabilities_as_logits(wrong):
+    x = maps(2, 3, 4)
+    pooled = F.adaptive_avg_pool2d(x.softmax(1) if wrong else x, 1)
+    F.cross_entropy(pooled.flatten(1), torch.randint(3, (2,)))  # here

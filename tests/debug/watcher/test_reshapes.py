@@ -253,3 +253,9 @@ def test_boxes_cut_from_channels_first(wrong):
     x = maps(2, 8, 3)
     boxes = (x if wrong else x.permute(0, 2, 3, 1)).reshape(2, -1, 4)  # here
     F.smooth_l1_loss(boxes, torch.randn(2, 18, 4))
+
+
+@mistake("reshape", "cdist")
+def test_codes_cut_from_channels_that_were_not_moved(wrong):
+    x = maps(2, 4, 6, 5)
+    torch.cdist((x if wrong else x.movedim(1, -1)).reshape(-1, 4), torch.randn(7, 4))  # here

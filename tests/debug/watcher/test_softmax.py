@@ -4,7 +4,7 @@ from torch import nn
 
 import ranvier as rv
 
-from .programs import classify, dense, embedded, heads, mistake, valid
+from .programs import classify, dense, embedded, heads, maps, mistake, valid
 
 
 @mistake("softmax-axis", "batch")
@@ -152,3 +152,32 @@ def test_positions_reweighted_and_never_summed(b, t, d):
     x = torch.randn(t, d)
     rv.assert_shape(x, "batch d")
     dense(x, 2).softmax(0).T @ x
+
+
+@mistake("softmax-axis", "pools over axis 1")
+def test_pooling_along_another_axis_than_the_weights(wrong):
+    x = embedded(3, 5, 4)
+    (dense(x, 1).softmax(0 if wrong else 1) * x).sum(1)  # here
+
+
+@mistake("softmax-axis", "labels")
+def test_overlap_of_probabilities_along_the_width(wrong):
+    p = maps(2, 3, 4).softmax(-1 if wrong else 1)  # here
+    (p * F.one_hot(torch.randint(3, (2, 4, 4)), 3).movedim(-1, 1)).sum()
+
+
+@mistake("softmax-axis", "batch")
+def test_distillation_across_the_batch(wrong):
+    student = dense(torch.randn(6, 3)).log_softmax(0 if wrong else 1)  # here
+    F.kl_div(student, torch.randn(6, 3).softmax(0 if wrong else 1), reduction="batchmean")
+
+
+@mistake("softmax-axis", "multinomial")
+def test_actions_drawn_from_a_softmax_across_the_batch(wrong):
+    dense(torch.randn(6, 3)).softmax(0 if wrong else 1).multinomial(1)  # here
+
+
+@mistake("softmax-axis", "gather")
+def test_token_likelihoods_normalized_over_time(wrong):
+    logs = embedded(2, 5, 7).log_softmax(1 if wrong else 2)  # here
+    logs.gather(2, torch.randint(7, (2, 5, 1)))

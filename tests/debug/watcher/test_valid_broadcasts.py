@@ -134,3 +134,16 @@ def test_iterated_products_with_a_square(b, t, d):
     moves, best = torch.rand(t, t), torch.zeros(t)
     for _ in range(3):
         best = (moves + best).max(1).values
+
+
+@valid
+def test_energy_distance(b, t, d):
+    x, y = dense(torch.randn(t, d)).sum(1), torch.randn(t)
+    2 * (x[:, None] - y).abs().mean() - (x[:, None] - x).abs().mean()
+
+
+@valid
+def test_values_looked_up_for_each_channel_or_column(b, t, d):
+    x = maps(b, d, t)
+    x.permute(0, 2, 3, 1) * torch.rand(9)[torch.randint(9, (d,))]
+    x * torch.rand(20)[torch.arange(t)] * torch.rand(20)[:t]

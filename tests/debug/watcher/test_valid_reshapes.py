@@ -148,3 +148,12 @@ def test_rows_moved_by_index_into_another_order(b, t, d):
     rows = (torch.arange(t) * b + torch.arange(b)[:, None]).flatten()
     nn.GRU(d, 2)(torch.empty_like(x).index_copy(0, rows, x).view(t, b, d))
     nn.GRU(d, 2)(x[rows.argsort()].view(t, b, d))
+
+
+@valid
+def test_several_boxes_or_labels_for_each_position(b, t, d):
+    for anchors in (2, t):
+        boxes = maps(b, anchors * 4, 2, 4).permute(0, 2, 3, 1).reshape(b, -1, 4)
+        F.l1_loss(boxes, torch.randn(boxes.shape))
+    logits = dense(embedded(b, t, d), 3 * t).view(-1, t)
+    F.cross_entropy(logits, torch.randint(t, logits.shape[:1]))
