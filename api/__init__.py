@@ -1,6 +1,6 @@
 """Neural-network layers for PyTorch that report a shape mistake at the line that made it."""
 
-from . import functional, initializers, layers, optimizers, shapes, training
+from . import debug, functional, initializers, layers, optimizers, shapes, training
 from .debug import assert_causal, assert_independent, diagram, summary, watch
 from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
 from .models import (
@@ -35,6 +35,8 @@ from .shapes import (
 )
 from .training import evaluate, fit, predict
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Input",
     "Layer",
@@ -61,6 +63,7 @@ __all__ = [
     "checked",
     "checks",
     "cut",
+    "debug",
     "diagram",
     "evaluate",
     "fit",

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from . import summary_command
+from . import __version__, summary_command
 from .debug.watcher import watch
 from .debug.watcher.findings import RULES
 from .debug.watcher.script import run_watched
@@ -19,6 +19,7 @@ from .debug.watcher.script import run_watched
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     parser = argparse.ArgumentParser(prog="ranvier", description="Find shape mistakes in PyTorch.")
+    parser.add_argument("--version", action="version", version=f"ranvier {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="command")
     _declare_debug(commands.add_parser("debug", help="run a program and report its shape mistakes"))
     summary_command.add_to(commands)

@@ -28,7 +28,7 @@ def allocate(
     _check_seed(seed)
     new = [
         (path, layer, name)
-        for path, layer, name in _declared_weights(module)
+        for path, layer, name in declared_weights(module)
         if name in layer._unallocated and getattr(layer, name).is_meta
     ]
     placeholders = {id(getattr(layer, name)) for _, layer, name in new}
@@ -44,7 +44,7 @@ def allocate(
         weight, placeholder = layer._weights[name], getattr(layer, name)
         seen = placeholder.dtype  # that of the layer's input
         chosen = weight.dtype or dtype or (inherited if seen == torch.get_default_dtype() else seen)
-        _replace(placeholder, _draw(weight, path, seed, torch.device(device), chosen))
+        replace_contents(placeholder, draw(weight, path, seed, torch.device(device), chosen))
         layer._unallocated.discard(name)
     return torch.device(device)
 
@@ -65,9 +65,7 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
         device(type='cpu')
     """
     _check_seed(seed)
-    declared = {
-        id(getattr(m, name)): (path, m, name) for path, m, name in _declared_weights(module)
-    }
+    declared = {id(getattr(m, name)): (path, m, name) for path, m, name in declared_weights(module)}
     tensors = [*module.parameters(), *module.buffers()]
     wanted = {id(tensor) for tensor in [t for t in tensors if t.is_meta] or tensors}
     foreign = _foreign_modules(module, wanted - set(declared))
@@ -80,19 +78,19 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
 
     for path, layer, name in declared.values():
         old = getattr(layer, name)
-        _replace(old, _draw(layer._weights[name], path, seed, place(old), old.dtype))
+        replace_contents(old, draw(layer._weights[name], path, seed, place(old), old.dtype))
         layer._unallocated.discard(name)
     for tensor in tensors:
         if id(tensor) not in declared and tensor.device != place(tensor):
             move = torch.empty_like if tensor.is_meta else torch.Tensor.to
-            _replace(tensor, move(tensor.detach(), device=place(tensor)))
+            replace_contents(tensor, move(tensor.detach(), device=place(tensor)))
     for path, reset in foreign:
         with _seeded(seed, path), torch.no_grad(), _whole(reset.__self__):
             reset()
     return module
 
 
-def _declared_weights(module: nn.Module) -> Iterator[tuple[str, Layer, str]]:
+def declared_weights(module: nn.Module) -> Iterator[tuple[str, Layer, str]]:
     """The path, owner and name of each `Weight`. A tied one comes once, under its first path."""
     seen = set()
     for prefix, layer in module.named_modules():
@@ -131,16 +129,16 @@ def _foreign_modules(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]
     return resets[::-1]
 
 
-def _draw(
+def draw(
     weight: Weight, path: str, seed: int | None, device: torch.device, dtype: torch.dtype
 ) -> torch.Tensor:
-    generator = None if seed is None else torch.Generator().manual_seed(_seed_for(seed, path))
+    generator = None if seed is None else torch.Generator().manual_seed(seed_for(seed, path))
     return weight.init(
         weight.shape, dtype=dtype, device=device, generator=generator, fans=weight.fans
     )
 
 
-def _replace(old: torch.Tensor, values: torch.Tensor) -> None:
+def replace_contents(old: torch.Tensor, values: torch.Tensor) -> None:
     """Change a tensor's contents but not its identity, which its ties and optimizers rely on."""
     if hasattr(old, "device_mesh") and not hasattr(values, "device_mesh"):
         from torch.distributed.tensor import distribute_tensor
@@ -154,7 +152,7 @@ def _replace(old: torch.Tensor, values: torch.Tensor) -> None:
     torch.utils.swap_tensors(old, new)
 
 
-def _seed_for(seed: int, path: str) -> int:
+def seed_for(seed: int, path: str) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}/{path}".encode(), digest_size=8).digest())
 
 
@@ -162,7 +160,7 @@ def _seed_for(seed: int, path: str) -> int:
 def _seeded(seed: int | None, path: str) -> Iterator[None]:
     with torch.random.fork_rng(enabled=seed is not None):
         if seed is not None:
-            torch.manual_seed(_seed_for(seed, path))
+            torch.manual_seed(seed_for(seed, path))
         yield
 
 
@@ -176,7 +174,7 @@ def _whole(module: nn.Module) -> Iterator[None]:
     yield
     for table, name, shard in shards:
         whole, table[name] = table[name], shard
-        _replace(shard, whole.detach())
+        replace_contents(shard, whole.detach())
 
 
 def _check_seed(seed: object) -> None:

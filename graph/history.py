@@ -22,10 +22,10 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
     calls = [
         node
         for depth, node in enumerate(stack)
-        if depth == 0 or isinstance(node.target, Layer) or node.site != stack[depth - 1].site
+        if depth == 0 or isinstance(node.target, Layer) or node.made_at != stack[depth - 1].made_at
     ]
     *outer, culprit = calls
-    history = [f"at {culprit.site}"] if outer and culprit.site != outer[-1].site else []
+    history = [f"at {culprit.site}"] if outer and culprit.made_at != outer[-1].made_at else []
     history += [f"inside {_label(node, names)} at {node.site}" for node in reversed(outer)]
 
     origins = [

@@ -26,7 +26,8 @@ def record(
     target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site | None = None
 ) -> Any:
     """Call a layer or a function on symbols, and return symbols for its result."""
-    node = Node(target, args, kwargs, site or user_site())
+    here = user_site()
+    node = Node(target, args, kwargs, site or here, made_at=here)
     if composing.stack:
         composing.stack[-1].inner.append(node)
     else:

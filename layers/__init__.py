@@ -1,5 +1,7 @@
 """The layer catalogue."""
 
+from typing import TYPE_CHECKING
+
 from ..graph import Wrap
 from .activation import Activation, PReLU
 from .attention import MultiHeadAttention
@@ -26,6 +28,7 @@ from .positions import LearnedPositions, Rotary, SinusoidalPositions
 from .recurrent import GRU, LSTM, RNN, Bidirectional, ConvLSTM
 from .reshaping import Concatenate, Flatten, Permute, Rearrange, Reshape, Split, Squeeze, Stack
 from .resizing import Pad, Resize
+from .spellings import no_such_layer
 from .transformer import FeedForward, TransformerBlock
 
 __all__ = [
@@ -96,3 +99,8 @@ __all__ = [
     "TransformerBlock",
     "Wrap",
 ]
+
+if not TYPE_CHECKING:  # which would take every name for a valid one
+
+    def __getattr__(name: str) -> None:
+        raise no_such_layer(name, __all__)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,14 +19,16 @@ from .rewriting import rewrite
 from .selecting import layers_matching
 
 
-def lora(model: Model, *patterns: str, rank: int = 8, alpha: float | None = None) -> Model:
+def lora(
+    model: Model, rank: int = 8, *, only: str | Sequence[str] = (), alpha: float | None = None
+) -> Model:
     """A frozen copy of `model` in which `Dense` and `Conv` layers learn a low-rank update.
 
     Each gains `lora_a` and `lora_b`, and acts as if `alpha / rank * lora_b @ lora_a` were added to
     its weight. `lora_b` starts at zero, so at first the copy gives the same outputs.
 
     Args:
-        patterns: Globs that pick the layers, as for `freeze`. With none, all are picked.
+        only: A glob or several that pick the layers, as for `freeze`. By default all are.
         alpha: By default, `rank`.
 
     Example:
@@ -38,7 +41,7 @@ def lora(model: Model, *patterns: str, rank: int = 8, alpha: float | None = None
     scale = rank if alpha is None else alpha
     if not 0 < scale < math.inf:
         raise ValueError(f"alpha must be a positive number; got {alpha!r}")
-    chosen = layers_matching(model, patterns, ADAPTED, "Dense or Conv layer to adapt")
+    chosen = layers_matching(model, only, ADAPTED, "Dense or Conv layer to adapt")
 
     def adapt(path: str, layer: Any) -> Layer | None:
         if path not in chosen:
@@ -83,21 +86,21 @@ def merged(layer: LowRank) -> Layer:
     return new
 
 
-def quantize(model: Model, *patterns: str) -> Model:
+def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
     """A copy of `model` that keeps its weight matrices, kernels and tables as int8.
 
     Each row has a scale of its own. Arithmetic stays in floating point, so this saves memory, not
     time. Biases and norms are kept as they are.
 
     Args:
-        patterns: Globs that pick the layers, as for `freeze`. With none, all are picked.
+        only: A glob or several that pick the layers, as for `freeze`. By default all are.
 
     Example:
         >>> rv.quantize(rv.Sequential("batch 64", L.Dense(8, name="head"))).head.weight_int8.dtype
         torch.int8
     """
     require_model(model, "quantize")
-    chosen = layers_matching(model, patterns, {*QUANTIZED, L.TiedHead}, "layer to quantize")
+    chosen = layers_matching(model, only, {*QUANTIZED, L.TiedHead}, "layer to quantize")
     done: dict[Tensor, tuple[nn.Parameter, nn.Parameter]] = {}
 
     def shrink(path: str, layer: Any) -> Layer | None:

@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from .. import functional as F, layers as L
 from ..graph.symbol import leaves_of
 from ..shapes.dims import Dim, Floor
@@ -61,20 +59,9 @@ def sizes(tree: Any) -> None:
 
 
 def parts(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Check how many outputs a split would make, before it makes them."""
-    x, *rest = (*args, *kwargs.values())
-    options = dict(zip(("x", "count", "dim"), args, strict=False)) | kwargs
-    if target in (F.split, torch.chunk, torch.Tensor.chunk):
-        count = options.get("count", kwargs.get("parts", kwargs.get("chunks")))
-    elif target in (torch.unbind, torch.Tensor.unbind):
-        count = x.shape[rest[0] if rest else 0]
-    elif target in (torch.split, torch.Tensor.split):
-        size, each = x.shape[options.get("dim", kwargs.get("axis", 0))], rest[0]
-        each = options.get("count", kwargs.get("split_size", each))
-        count = None if isinstance(each, list | tuple) else size // each
-    else:
-        return
-    if isinstance(count, int):
+    """Check how many outputs `F.split` would make. Torch's splits are checked by their rules."""
+    count = args[1] if len(args) > 1 else kwargs.get("parts")
+    if target is F.split and isinstance(count, int):
         at_most(count, PARTS, "parts in a split")
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import layers as L
 from ..graph import Layer, Model
-from ..graph.allocation import _seed_for
+from ..graph.allocation import seed_for
 from ..graph.layer import describe
 from ..graph.recording import record
 from ..shapes.errors import ShapeError
@@ -78,7 +78,7 @@ class _Rewriter:
                 continue
             where = f"{path}.{key}".lstrip(".")
             if child not in self._parts:
-                self.rewrite_inside(child, where, None if seed is None else _seed_for(seed, key))
+                self.rewrite_inside(child, where, None if seed is None else seed_for(seed, key))
                 self._parts[child] = self._ask(where, child)
             if self._parts[child] == [child]:
                 continue

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graph import Model
-from ..graph.allocation import _replace
+from ..graph.allocation import replace_contents
 from ..shapes.errors import format_dtype, format_shape
 from . import limits
 from .describing import Description
@@ -117,7 +117,9 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
         for name, old in model.state_dict(keep_vars=True).items():
             if name in tensors:
                 is_constant = device.type == "meta" and not old.is_meta
-                _replace(old, tensors[name].to(old.device if is_constant else device, copy=True))
+                replace_contents(
+                    old, tensors[name].to(old.device if is_constant else device, copy=True)
+                )
     for module in model.modules():
         if isinstance(module, Model):
             keep_dtype(module)

@@ -30,9 +30,10 @@ def matching(
 
 
 def layers_matching(
-    model: nn.Module, patterns: Sequence[str], kinds: Collection[type], what: str
+    model: nn.Module, patterns: str | Sequence[str], kinds: Collection[type], what: str
 ) -> set[str]:
     """Every path of the layers of exactly these `kinds` that the patterns pick."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
     modules = model.named_modules(remove_duplicate=False)
     layers = {path: layer for path, layer in modules if type(layer) in kinds}
     if not layers:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..graph.allocation import _declared_weights, _draw, _replace
+from ..graph.allocation import declared_weights, draw, replace_contents
 from ..graph.layer import Layer
 from ..shapes.errors import format_dtype, format_shape
 from .files import PathLike, read_weights
@@ -93,8 +93,8 @@ def _assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -
     for old, new in pairs:
         place = device if old.is_meta else old.device
         fresh = {"copy": True, "memory_format": torch.contiguous_format} if old.is_meta else {}
-        _replace(old, new.to(place, old.dtype, **fresh))
-    for _, layer, name in _declared_weights(model):
+        replace_contents(old, new.to(place, old.dtype, **fresh))
+    for _, layer, name in declared_weights(model):
         layer._unallocated.discard(name)
     if computed := {name: value for name, value in values.items() if name not in tensors}:
         model.load_state_dict(computed, strict=False)  # extra state, and what hooks make
@@ -185,7 +185,7 @@ def _draw_the_rest(
     model: nn.Module, loaded: set[int], device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
     """First values for the meta tensors that are not being loaded."""
-    declared = {id(getattr(m, name)): m._weights[name] for _, m, name in _declared_weights(model)}
+    declared = {id(getattr(m, name)): m._weights[name] for _, m, name in declared_weights(model)}
     seed, drawn = vars(model).get("seed") if isinstance(model, Layer) else None, []
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and id(tensor) not in loaded:
@@ -194,7 +194,7 @@ def _draw_the_rest(
                     f"{path} is on the meta device and is not among the stored weights, so it "
                     "would have no values; make it real first, as rv.initialize(model) does"
                 )
-            drawn.append((tensor, _draw(declared[id(tensor)], path, seed, device, tensor.dtype)))
+            drawn.append((tensor, draw(declared[id(tensor)], path, seed, device, tensor.dtype)))
     return drawn
 
 

@@ -12,6 +12,8 @@ from ...shapes.requirements import agree, divisible
 from ...shapes.spec import Spec
 from .table import Shape, axes_in, counts_in, replaced, rule, sizes_in
 
+_MOST_PARTS = 10_000
+
 
 @rule("reshape view")
 def reshape(x: Any, *sizes: Any, shape: Any = None) -> Any:
@@ -166,7 +168,7 @@ def split(x: Any, split_size: Any, dim: int = 0) -> tuple[Spec, ...]:
 
 @rule("chunk")
 def chunk(x: Any, chunks: int, dim: int = 0) -> Any:
-    size = x.shape[axis_index(dim, x.shape)]
+    size, chunks = x.shape[axis_index(dim, x.shape)], _count(chunks, x)
     if isinstance(size, int):
         return split(x, -(-size // chunks) or [0] * chunks, dim)
     if not divisible(size, chunks):
@@ -187,4 +189,6 @@ def _count(parts: Any, x: Any) -> int:
         raise TypeError(
             f"{format_shape(x.shape)} would split into {parts} parts; that must be fixed"
         )
+    if parts > _MOST_PARTS:
+        raise ShapeError(f"{format_shape(x.shape)} would split into over {_MOST_PARTS:,} parts")
     return int(parts)

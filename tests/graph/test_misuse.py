@@ -32,3 +32,21 @@ def test_a_type_error_in_a_constructors_body_is_left_as_it_is():
 
     with pytest.raises(TypeError, match=r"^len\(\) takes"):
         Faulty()
+
+
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("Linear", "write L.Dense"),
+        ("Conv2d", "write L.Conv"),
+        ("Conv2DTranspose", "write L.ConvTranspose"),
+        ("MaxPooling2D", "write L.MaxPool"),
+        ("MultiheadAttention", "write L.MultiHeadAttention"),
+        ("Dropout2d", "write L.SpatialDropout"),
+        ("LeakyReLU", 'write L.Activation."leaky_relu".'),
+        ("Embeding", "did you mean 'Embedding'"),
+    ],
+)
+def test_a_layer_named_as_in_another_library_gets_our_name(name, says):
+    with pytest.raises(AttributeError, match=says):
+        getattr(L, name)

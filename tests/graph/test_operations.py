@@ -103,6 +103,7 @@ def test_other_operations_are_traced(call):
         (lambda x: x @ x, r"inner sizes are 4 and t[\s\S]*\.mT"),
         (lambda x: x.view(x.shape[0], 8), "they hold 4\\*b\\*t and 8\\*b elements"),
         (lambda x: x.view(-1, -1), "one -1"),
+        (lambda x: list(rv.Input((2**32,))), "over 10,000 parts"),
         (lambda x: x.repeat(-1, 1, 1), "negative size"),
         (lambda x: x.sum(3), "dim 3 is out of range"),
         (lambda x: x.permute(0, 1), "3 axes, but 2"),

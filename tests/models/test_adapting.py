@@ -57,9 +57,9 @@ def test_lora_follows_its_formula_before_the_activation():
 
 
 def test_patterns_pick_the_layers():
-    tuned = rv.lora(language_model(), "*.q_proj", "*.v_proj", rank=1)
+    tuned = rv.lora(language_model(), 1, only=["*.q_proj", "*.v_proj"])
     assert [name.split(".")[2] for name in trainable(tuned)] == ["q_proj"] * 2 + ["v_proj"] * 2
-    assert [n for n in rv.quantize(cnn(), "head.*").state_dict() if "int8" in n] == [
+    assert [n for n in rv.quantize(cnn(), only="head.*").state_dict() if "int8" in n] == [
         "head.weight_int8"
     ]
 
@@ -67,7 +67,7 @@ def test_patterns_pick_the_layers():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: rv.lora(cnn(), "pool"), "'pool' matches no Dense or Conv layer"),
+        (lambda: rv.lora(cnn(), only="pool"), "'pool' matches no Dense or Conv layer"),
         (lambda: rv.lora(cnn(), rank=0), "rank"),
         (lambda: rv.lora(cnn(), alpha=float("nan")), "alpha must be a positive number"),
         (lambda: rv.merge_lora(cnn()), "no low-rank update to merge"),

@@ -14,7 +14,7 @@ SMALL = {"vocabulary": 11, "width": 8, "depth": 2, "heads": 2}
     [(bert.bert, {}), (gpt2.gpt2, {}), (llama.llama, {"kv_heads": 1, "hidden": 12})],
 )
 def test_the_example_transformers_go_through_every_rewrite_and_a_file(make, options, tmp_path):
-    model = roughened(rv.lora(make(**SMALL, **options), "*.q_proj", rank=2)).eval()
+    model = roughened(rv.lora(make(**SMALL, **options), rank=2, only="*.q_proj")).eval()
     fast = reloaded(rv.optimize(reloaded(model, tmp_path)), tmp_path)
     small = rv.quantize(fast)
     assert any(name.endswith("q_proj_joined") for name, _ in fast.named_children())

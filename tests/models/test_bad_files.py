@@ -125,7 +125,7 @@ def test_an_operator_never_does_pythons_own_arithmetic(file, function, args):
 def test_too_many_parts(file, call):
     file.model["inputs"][0]["axes"][0] = HUGE
     file.call(call[0], {"value": 0}, *call[1:])
-    with pytest.raises(ValueError, match="parts in a split"):
+    with pytest.raises(ValueError, match="10,000"):
         file.load()
 
 
