@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from ..shapes.dims import Dim, Floor, Size, evaluate, product
 from ..shapes.spec import Spec
 
+_PREFIXES = ("", "k", "M", "G", "T", "P", "E")
+
 
 def size_in_bytes(specs: Sequence[Spec]) -> Size:
     return sum(product(spec.shape) * spec.dtype.itemsize for spec in specs)
@@ -24,7 +26,7 @@ def format_bytes(count: Size, batch: str | None = None) -> str:
 
 
 def _formula(size: Size, batch: str | None, unit: str) -> str:
-    """`1.2 M`, or `16.4 k*seq*seq + 1.2 M*seq`, with 1 in place of the axis `batch`."""
+    """`1.2 M`, or `2048*seq*seq + 1.2e6*seq`, with 1 in place of the axis `batch`."""
     if isinstance(size, Dim):
         if "?" in size.names:
             return "?"
@@ -36,9 +38,20 @@ def _formula(size: Size, batch: str | None, unit: str) -> str:
     terms = size.terms if is_exact else _leading_terms(size).items()
     text = ""
     for names, factor in terms:
-        parts = [_scaled(abs(factor), unit), *map(str, names)]
+        parts = [_factor(abs(factor)), *map(str, names)]
         text += (" - " if factor < 0 else " + ") + "*".join(parts)
-    return ("" if is_exact else "~") + text.removeprefix(" + ").strip()
+    text = text.removeprefix(" + ").strip()
+    if unit:
+        text = f"({text}) bytes" if len(terms) > 1 else f"{text} bytes"
+    return text if is_exact else f"~{text}"
+
+
+def _factor(count: float) -> str:
+    """A number with no prefix or unit, which in a formula would read as the name of an axis."""
+    if count < 99_999.5:
+        return f"{count:.3g}" if count < 100 else f"{count:.0f}"
+    value, power = _in_thousands(count)
+    return f"{value}e{3 * power}"
 
 
 def _leading_terms(size: Size) -> dict[tuple[str, ...], float]:
@@ -61,9 +74,13 @@ def _unfloored(atom: str | Floor) -> list[tuple[tuple[str, ...], float]]:
 
 
 def _scaled(count: float, unit: str) -> str:
-    value = float(count)
-    for prefix in ("", "k", "M", "G", "T", "P", "E"):
-        if value < 999.5 or prefix == "E":
-            break
-        value /= 1000
-    return f"{value:.3g} {prefix}{unit}".strip()
+    value, power = _in_thousands(count)
+    return f"{value} {_PREFIXES[power]}{unit}".strip()
+
+
+def _in_thousands(count: float) -> tuple[str, int]:
+    """Three digits, and the power of 1,000 that multiplies them."""
+    value, power = float(count), 0
+    while value >= 999.5 and power < len(_PREFIXES) - 1:
+        value, power = value / 1000, power + 1
+    return f"{value:.3g}" if value < 999.5 else f"{value:.0f}", power

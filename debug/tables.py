@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from ..shapes.errors import format_dtype, format_shape
@@ -39,9 +40,9 @@ def format_spec(spec: Spec) -> str:
 
 
 def cells_of(rows: Sequence[Row], batch: str | None) -> list[Cells]:
-    """What the table shows. A long one leaves out the inside of a block that repeats the last."""
+    """What the table shows. A long one leaves out repeated inputs and repeated blocks' insides."""
     if len(rows) > _FOLD_ABOVE:
-        rows = list(_folded(rows))
+        rows = list(_folded(list(_merged_inputs(rows))))
     table, parents = [], [""]
     for row, branch in zip(rows, _branches(rows), strict=True):
         del parents[row.depth + 1 :]
@@ -59,6 +60,16 @@ def cells_of(rows: Sequence[Row], batch: str | None) -> list[Cells]:
         ]
         table.append([printable(cell) for cell in cells])
     return table
+
+
+def _merged_inputs(rows: Sequence[Row]) -> Iterator[Row]:
+    """One row for each run of inputs that differ at most by name, as the blocks' caches do."""
+    for look, run in groupby(rows, lambda row: row.kind == "Input" and repr(row.outputs)):
+        first, *rest = run
+        if look and len(rest) > 2:
+            yield replace(first, marks=(f"and {len(rest)} more like it",))
+        else:
+            yield from (first, *rest)
 
 
 def _folded(rows: Sequence[Row]) -> Iterator[Row]:

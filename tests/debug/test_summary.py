@@ -110,7 +110,7 @@ def test_a_torch_module_gets_formulas_and_allocates_nothing():
     net = nn.Sequential(nn.Conv2d(3, 8, 4, 2, 1), nn.Sequential(nn.ReLU(), nn.MaxPool2d(2)))
     table = rv.summary(net, "batch 3 h w")
     assert shapes(table)["1.1"] == ["(batch, 8, h//4, w//4)"]
-    assert cells(table, "0")[-2:] == ["~96*h*w", "~8 B*h*w"]
+    assert cells(table, "0")[-2:] == ["~96*h*w", "~8*h*w bytes"]
     assert cells(rv.summary(net, "1000 3 100000 100000"), "0")[-1] == "80 TB"
 
 

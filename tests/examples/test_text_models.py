@@ -65,7 +65,10 @@ def test_seventy_billion_parameters_compose_without_memory():
     model = llama.llama(**llama.LLAMA_2_70B, device="meta")
     assert all(parameter.is_meta for parameter in model.parameters())
     assert sum(parameter.numel() for parameter in model.parameters()) == 68_976_648_192
-    assert "68,976,648,192" in str(rv.summary(model))
+    table = str(rv.summary(model))
+    assert "68,976,648,192" in table
+    assert table.count(" Input ") == 4
+    assert "and 159 more like it" in table
 
 
 @pytest.mark.interop
