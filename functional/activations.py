@@ -209,12 +209,33 @@ ACTIVATIONS: dict[str, Callable[..., Tensor] | None] = {
     "linear": None,
 }
 
+# What other libraries call them, in lower case and without underscores.
+_ELSEWHERE = {
+    **{name.replace("_", ""): name for name in ACTIVATIONS},
+    "swish": "silu",
+    "hardswish": "hard_silu",
+    "hswish": "hard_silu",
+    "gelunew": "gelu_tanh",
+    "gelupytorchtanh": "gelu_tanh",
+    "exponential": "exp",
+    "logistic": "sigmoid",
+    "lrelu": "leaky_relu",
+    "identity": "linear",
+    "none": "linear",
+}
+_LAYERS = {
+    "prelu": "L.PReLU()",
+    "glu": 'L.FeedForward(hidden, activation="sigmoid", gated=True)',
+    "geglu": 'L.FeedForward(hidden, activation="gelu", gated=True)',
+    "swiglu": 'L.FeedForward(hidden, activation="silu", gated=True)',
+}
+
 
 def resolve(activation: ActivationLike, axis: int = -1, /, **options: Any) -> Any:
     """The function for a name or a callable, or None for no activation. Softmax is over `axis`."""
     if isinstance(activation, str):
         if activation not in ACTIVATIONS:
-            raise unknown_name("activation", activation, ACTIVATIONS)
+            raise _unknown(activation)
         function = ACTIVATIONS[activation]
         known = [*inspect.signature(function).parameters][1:] if function else []
         for option in options:
@@ -227,6 +248,15 @@ def resolve(activation: ActivationLike, axis: int = -1, /, **options: Any) -> An
     if function in _ALONG_AN_AXIS:
         options = {"dim": axis, **options}
     return partial(function, **options) if function and options else function
+
+
+def _unknown(name: str) -> ValueError:
+    plain = name.lower().replace("_", "").replace("-", "")
+    if plain in _ELSEWHERE:
+        return ValueError(f"unknown activation {name!r}; did you mean {_ELSEWHERE[plain]!r}?")
+    if plain in _LAYERS:
+        return ValueError(f"unknown activation {name!r}; use the layer {_LAYERS[plain]}")
+    return unknown_name("activation", name, ACTIVATIONS)
 
 
 def is_elementwise(function: Any) -> bool:

@@ -36,12 +36,8 @@ _AVERAGE: tuple[Any, ...] = (
 def adaptive_pool_shape(
     x: Any, output_size: PerAxis, *, p: float = 2, channels: Channels = "first"
 ) -> tuple[Any, ...]:
-    axes = spatial_axes(x, channels)
-    norm_order(p)
-    require_floating(x)
-    require_content(x, axes)
-    sizes = per_axis("output_size", output_size, len(axes))
-    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
+    batch, count = _pooled(x, p, channels)
+    return map_shape(batch, count, per_axis("output_size", output_size, x.ndim - 2), channels)
 
 
 @operation(adaptive_pool_shape)
@@ -92,9 +88,20 @@ def adaptive_lp_pool(
     return from_first(root(means * areas, p).to(x.dtype), channels)
 
 
-def global_pool_shape(x: Any, *, keepdim: bool = False, **options: Any) -> tuple[Any, ...]:
-    shape = adaptive_pool_shape(x, 1, **options)
-    return shape if keepdim else (shape[0], shape[channel_axis(options.get("channels", "first"))])
+def global_pool_shape(
+    x: Any, *, p: float = 2, keepdim: bool = False, channels: Channels = "first"
+) -> tuple[Any, ...]:
+    batch, count = _pooled(x, p, channels)
+    return map_shape(batch, count, (1,) * (x.ndim - 2), channels) if keepdim else (batch, count)
+
+
+def _pooled(x: Any, p: float, channels: Channels) -> tuple[Any, Any]:
+    """The batch and the channels of an input that can be pooled."""
+    axes = spatial_axes(x, channels)
+    norm_order(p)
+    require_floating(x)
+    require_content(x, axes)
+    return x.shape[0], x.shape[channel_axis(channels)]
 
 
 @operation(global_pool_shape)
@@ -116,8 +123,8 @@ def global_max_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "f
         >>> F.global_max_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
         tensor([[3., 4.]])
     """
-    y = adaptive_max_pool(x, 1, channels=channels)  # its gradient is much quicker than `amax`'s
-    return y if keepdim else y.flatten(1)
+    y: Tensor = _MAX[x.ndim - 3](to_first(x, channels), 1)  # its gradient is quicker than `amax`'s
+    return from_first(y, channels) if keepdim else y.flatten(1)
 
 
 @operation(global_pool_shape)

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from .eager import is_eager_on_cpu
+
 # A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
 Frequencies: TypeAlias = float | Sequence[float]
 
@@ -52,7 +54,7 @@ def table_for(
     """
     length, features = x.shape[-2:]
     scheme = tuple(base) if isinstance(base, list) else base, features, interleaved, x.dtype
-    if _is_eager_on_cpu(x):
+    if is_eager_on_cpu(x):  # so a tensor made now can be kept
         if positions is None:
             return _remembered(make, range(start, start + length), *scheme)
         if length == 1 and not positions.requires_grad:  # a step of decoding
@@ -66,18 +68,6 @@ def table_for(
 def _remembered(make: Callable[..., Any], positions: Sequence[Any], *scheme: Any) -> Any:
     with torch.inference_mode(False):
         return make(torch.tensor(positions, dtype=torch.float64, device="cpu"), *scheme)
-
-
-def _is_eager_on_cpu(x: Tensor) -> bool:
-    """Whether nothing is tracing or capturing, so that a tensor made now can be kept."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) is Tensor
-        and x.is_cpu
-        and not torch._C._is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._len_torch_dispatch_stack()
-    )
 
 
 def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dtype) -> Tensor:

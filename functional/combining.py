@@ -16,11 +16,13 @@ from ..shapes.spec import Spec
 from .containers import deep_flatten, deep_new
 from .nodes import format_path
 from .operation import holds_symbolic, operation
-from .options import require_same_shape, require_tensors
+from .options import are_alike, require_same_shape, require_tensors
 
 
 def merged_shape(tensors: Sequence[Any]) -> Spec:
     require_tensors(tensors, 2)
+    if are_alike(tensors):
+        return Spec(tensors[0].shape, tensors[0].dtype)
     # As in torch, a scalar's dtype counts only if it is of a higher kind than the rest.
     floating = any(x.dtype.is_floating_point for x in tensors if x.ndim)
     counted = [x for x in tensors if x.ndim or (x.dtype.is_floating_point and not floating)]

@@ -99,32 +99,48 @@ def conv(
 
 
 @operation()
-def depthwise_conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+def depthwise_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    channels: Channels = "first",
+) -> Tensor:
     """Convolve each channel alone, with `(channels * multiplier, 1, *kernel)`.
-
-    Args:
-        options: `stride`, `padding`, `dilation` and `channels`, as for `conv`.
 
     Example:
         >>> F.depthwise_conv(torch.ones(1, 3, 5), torch.ones(6, 1, 2)).shape
         torch.Size([1, 6, 4])
     """
-    groups = depthwise_groups(x, options.get("channels", "first"))
-    return conv(x, weight, bias, groups=groups, **options)
+    window: Any = {"stride": stride, "padding": padding, "dilation": dilation}
+    return conv(x, weight, bias, groups=depthwise_groups(x, channels), channels=channels, **window)
 
 
 @operation()
 def separable_conv(
-    x: Tensor, depthwise: Tensor, pointwise: Tensor, bias: Tensor | None = None, **options: Any
+    x: Tensor,
+    depthwise: Tensor,
+    pointwise: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    channels: Channels = "first",
 ) -> Tensor:
-    """A `depthwise_conv` with `options`, then a `conv` whose kernel has one element.
+    """A `depthwise_conv`, then a `conv` whose kernel has one element.
 
     Example:
         >>> F.separable_conv(torch.ones(1, 3, 5), torch.ones(3, 1, 2), torch.ones(8, 3, 1)).shape
         torch.Size([1, 8, 4])
     """
-    y = depthwise_conv(x, depthwise, **options)
-    return conv(y, pointwise, bias, channels=options.get("channels", "first"))
+    y = depthwise_conv(
+        x, depthwise, stride=stride, padding=padding, dilation=dilation, channels=channels
+    )
+    return conv(y, pointwise, bias, channels=channels)
 
 
 def conv_transpose_shape(

@@ -11,27 +11,33 @@ from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import agree
 from ..shapes.spec import Spec
+from .few_rows import LARGE, sliced_product, slices_for
 from .normalization import require_features
 from .operation import operation
-from .options import require_floating, require_shape
+from .options import positive, require_floating, require_shape
+
+ONE_FEATURE = "for one number a sample, add the feature axis with [:, None]"
 
 
 def dense_shape(x: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
     if weight.ndim != 2:
         raise ShapeError(f"the weight must be (out, in), got {format_shape(weight.shape)}")
     units, features = weight.shape
+    _require_width(x, features)
+    require_shape("the bias", bias, (units,))
+    return (*x.shape[:-1], units)
+
+
+def _require_width(x: Any, features: Any) -> None:
     if x.ndim == 0 or not agree(x.shape[-1], features):
         others = [axis for axis in range(1, x.ndim) if x.shape[axis] == features]
+        hint = f"axis {others[0]} has that size; see .movedim({others[0]}, -1)" if others else None
         raise ShapeError(
             f"expected {features} features on the last axis, got {format_shape(x.shape)}",
-            hint=f"axis {others[0]} has that size; see .movedim({others[0]}, -1)"
-            if others
-            else None,
+            hint=ONE_FEATURE if x.ndim == 1 and features == 1 else hint,
             blame=[(x, -1)] if x.ndim else [],
         )
     require_floating(x)
-    require_shape("the bias", bias, (units,))
-    return (*x.shape[:-1], units)
 
 
 @operation(dense_shape)
@@ -42,6 +48,9 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         >>> F.dense(torch.ones(1, 3), torch.ones(2, 3))
         tensor([[3., 3.]])
     """
+    is_inferring = not (torch.is_grad_enabled() or torch._C._get_tracing_state())
+    if is_inferring and weight.numel() >= LARGE and (slices := slices_for(x, weight)) > 1:
+        return sliced_product(x, weight, bias, slices)
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -49,8 +58,9 @@ def bilinear_shape(left: Any, right: Any, weight: Any, bias: Any = None) -> tupl
     if weight.ndim != 3:
         raise ShapeError(f"the weight must be (out, left, right), got {format_shape(weight.shape)}")
     units = weight.shape[0]
-    for x, features in ((left, weight.shape[1]), (right, weight.shape[2])):
-        dense_shape(x, Spec((units, features), weight.dtype), bias)
+    _require_width(left, weight.shape[1])
+    _require_width(right, weight.shape[2])
+    require_shape("the bias", bias, (units,))
     if left.ndim != right.ndim or not all(map(agree, left.shape[:-1], right.shape[:-1])):
         raise ShapeError(
             f"the leading axes differ: {format_shape(left.shape)} and {format_shape(right.shape)}",
@@ -83,7 +93,10 @@ def add_bias(x: Tensor, bias: Tensor, *, dim: int = -1) -> Tensor:
         >>> F.add_bias(torch.zeros(1, 2, 1), torch.tensor([1.0, 2]), dim=1).flatten()
         tensor([1., 2.])
     """
-    return x + bias.to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    if bias.dtype != x.dtype:
+        bias = bias.to(x.dtype)
+    trailing = x.ndim - 1 - dim % x.ndim
+    return x + (bias.reshape(-1, *[1] * trailing) if trailing else bias)
 
 
 def expand_batch_shape(x: Any, like: Any) -> Spec:
@@ -103,7 +116,7 @@ def expand_batch(x: Tensor, like: Tensor) -> Tensor:
     return x.expand(like.shape[0], *x.shape)
 
 
-def embedding_shape(indices: Any, weight: Any) -> Spec:
+def embedding_shape(indices: Any, weight: Any, *, padding_idx: int | None = None) -> Spec:
     if weight.ndim != 2:
         raise ShapeError(
             f"the table must be (vocabulary, features), got {format_shape(weight.shape)}"
@@ -113,19 +126,33 @@ def embedding_shape(indices: Any, weight: Any) -> Spec:
             f"expected int64 or int32 indices, got {format_dtype(indices.dtype)}",
             hint='declare the input as in rv.Input("batch seq: int64"), or convert it with .long()',
         )
+    padding_row(padding_idx, weight.shape[0])
     return Spec((*indices.shape, weight.shape[1]), weight.dtype)
 
 
+def padding_row(padding_idx: int | None, vocabulary: int) -> int | None:
+    """`padding_idx` counted from the front of the table."""
+    if padding_idx is None:
+        return None
+    row = positive("padding_idx", padding_idx, -vocabulary)
+    if row >= vocabulary:
+        raise ValueError(f"padding_idx must be below the vocabulary of {vocabulary}, not {row}")
+    return row % vocabulary
+
+
 @operation(embedding_shape)
-def embedding(indices: Tensor, weight: Tensor) -> Tensor:
+def embedding(indices: Tensor, weight: Tensor, *, padding_idx: int | None = None) -> Tensor:
     """Look up rows: `(...)` and `(vocabulary, features)` give `(..., features)`.
+
+    Args:
+        padding_idx: A row that gets no gradient.
 
     Example:
         >>> F.embedding(torch.tensor([1]), torch.eye(3))
         tensor([[0., 1., 0.]])
     """
     try:
-        return torch.nn.functional.embedding(indices, weight)
+        return torch.nn.functional.embedding(indices, weight, padding_idx)
     except IndexError:
         raise IndexError(
             f"indices run from {int(indices.min())} to {int(indices.max())}, but the vocabulary of "

@@ -12,8 +12,12 @@ from ..shapes.broadcasting import axis_index
 from ..shapes.dims import product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
+from .eager import is_eager_on_cpu
 from .operation import operation
 from .options import Channels, channel_axis, require_floating, require_groups
+
+# Torch's channels-last batch norm adds up each channel in float32, which drifts past this many.
+_LONGEST_SUM = 2**19
 
 
 def batch_norm_shape(
@@ -39,7 +43,7 @@ def batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     *,
-    training: bool = False,
+    training: bool,
     momentum: float = 0.1,
     eps: float = 1e-5,
     channels: Channels | int = "first",
@@ -47,6 +51,7 @@ def batch_norm(
     """Normalize each channel of `(batch, channels, ...)` over every other axis.
 
     In training it uses the batch's statistics, and moves the running ones towards them in place.
+    Unlike torch's, it has no default for `training`.
 
     Example:
         >>> F.batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True)
@@ -60,6 +65,8 @@ def batch_norm(
             hint="call .eval() to predict; in training, drop a last batch of one",
         )
     moved = x if axis == 1 else x.movedim(axis, 1)
+    if training and is_eager_on_cpu(x) and x.numel() > _LONGEST_SUM * x.shape[axis]:
+        moved = moved.contiguous()
     y = torch.nn.functional.batch_norm(
         moved, running_mean, running_var, weight, bias, training, momentum, eps
     )
@@ -213,9 +220,9 @@ def feature_axes(x: Any, dim: int | Sequence[int]) -> list[int]:
 def require_features(x: Any, axes: list[int], tensors: Sequence[Any]) -> None:
     """Check that each of `tensors` that is given has the sizes of those axes of `x`."""
     require_floating(x)
-    sizes = [x.shape[axis] for axis in axes]
+    sizes = tuple([x.shape[axis] for axis in axes])
     for tensor in tensors:
-        if tensor is None:
+        if tensor is None or tensor.shape == sizes:
             continue
         if tensor.ndim != len(axes) or not all(map(agree, tensor.shape, sizes)):
             where = f"axis {axes[0]}" if len(axes) == 1 else f"axes {format_shape(axes)}"

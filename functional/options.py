@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from ..shapes.errors import ShapeError, format_dtype, format_shape
@@ -71,6 +72,8 @@ def require_shape(what: str, tensor: Any, shape: tuple[Any, ...]) -> None:
 
 def require_same_shape(what: str, a: Any, b: Any, hint: str | None = None) -> None:
     """Check that two tensors have one shape, and blame the first axis that differs."""
+    if a.ndim == b.ndim and a.shape == b.shape:
+        return
     axes = [i for i in range(a.ndim) if a.ndim == b.ndim and not agree(a.shape[i], b.shape[i])]
     if axes or a.ndim != b.ndim:
         raise ShapeError(
@@ -78,6 +81,15 @@ def require_same_shape(what: str, a: Any, b: Any, hint: str | None = None) -> No
             hint=hint,
             blame=[(a, axes[0]), (b, axes[0])] if axes else [],
         )
+
+
+def are_alike(tensors: Sequence[Any]) -> bool:
+    """Whether all have one shape and dtype: the usual case, in which a rule has nothing to ask."""
+    shape, dtype = tensors[0].shape, tensors[0].dtype
+    for x in tensors[1:]:  # a generator would cost as much as the comparisons
+        if x.ndim != len(shape) or x.shape != shape or x.dtype != dtype:
+            return False
+    return True
 
 
 def require_tensors(tensors: Any, minimum: int = 1) -> None:

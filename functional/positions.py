@@ -17,37 +17,55 @@ from .options import positive
 from .sequences import require_axes, require_sequence, require_sizes
 
 
-def sinusoids_shape(positions: Any, features: int, *, base: float = 10_000.0, **_: Any) -> Spec:
+def sinusoids_shape(
+    positions: Any, features: int, *, base: float = 10_000.0, dtype: Any = None, **_: Any
+) -> Spec:
     positive("features", features)
     check_frequencies(base)
-    floating = positions.dtype.is_floating_point
-    return Spec(
-        (*positions.shape, features), positions.dtype if floating else torch.get_default_dtype()
-    )
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating torch.dtype, not {dtype!r}")
+    return Spec((*positions.shape, features), dtype or _floating_dtype(positions))
 
 
 @operation(sinusoids_shape)
 def sinusoids(
-    positions: Tensor, features: int, *, base: float = 10_000.0, interleaved: bool = True
+    positions: Tensor,
+    features: int,
+    *,
+    base: float = 10_000.0,
+    interleaved: bool = True,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Encode positions or times as sines and cosines: `(...)` gives `(..., features)`.
 
     Args:
         base: Pair `i` has the frequency `base ** (-2 * i / features)`.
-        interleaved: Alternates sines and cosines. Otherwise all the sines come first.
+        interleaved: Alternates sines and cosines. Otherwise all the sines come first. The default
+            is the original Transformer's layout, where `rotary`'s is that of most checkpoints.
+        dtype: The result's. By default it is that of floating positions, or else torch's default.
 
     Example:
         >>> F.sinusoids(torch.tensor([0]), 4)
         tensor([[0., 1., 0., 1.]])
     """
-    dtype = positions.dtype if positions.is_floating_point() else torch.get_default_dtype()
-    return waves(positions, base, features, interleaved, dtype)
+    return waves(positions, base, features, interleaved, dtype or _floating_dtype(positions))
+
+
+def _floating_dtype(positions: Any) -> torch.dtype:
+    dtype: torch.dtype = positions.dtype
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
 
 
 def sinusoidal_positions_shape(
     x: Any, positions: Any = None, *, start: Any = 0, base: float = 10_000.0, **_: Any
 ) -> tuple[Any, ...]:
     check_frequencies(base)
+    if x.ndim < 3:
+        raise ShapeError(
+            f"expected the input to be (batch, seq, features), got {format_shape(x.shape)}",
+            hint="this adds to embedded tokens; to encode numbers such as timesteps, "
+            "use F.sinusoids(t, features)",
+        )
     require_sequence(x)
     _check_positions(positions, start, x)
     return tuple(x.shape)
@@ -151,7 +169,8 @@ def rotary(
         base: Pair `i` has the frequency `base ** (-2 * i / features)`. For a rescaled scheme, pass
             the list of frequencies instead.
         features: Rotates only this many of each head's features, the first.
-        interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama.
+        interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
+            and most checkpoints. That is why the default is not that of `sinusoids`.
 
     Example:
         >>> F.rotary(torch.tensor([[[[1.0, 0.0]]]]), start=1)

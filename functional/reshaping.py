@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -151,10 +150,12 @@ def split(x: Tensor, parts: int | Sequence[int], dim: int) -> tuple[Tensor, ...]
 def stack_shape(tensors: Sequence[Any], dim: int) -> Spec:
     require_tensors(tensors)
     first = tensors[0]
+    shape, dtype = list(first.shape), first.dtype
     for x in tensors[1:]:
         require_same_shape("the tensors to stack", first, x)
-    axis = axis_index(dim, first.shape, spare=1)
-    return Spec((*first.shape[:axis], len(tensors), *first.shape[axis:]), _promoted(tensors))
+        dtype = dtype if x.dtype == dtype else torch.promote_types(dtype, x.dtype)
+    shape.insert(axis_index(dim, shape, spare=1), len(tensors))
+    return Spec(shape, dtype)
 
 
 @operation(stack_shape)
@@ -172,23 +173,19 @@ def concatenate_shape(tensors: Sequence[Any], dim: int) -> Spec:
     require_tensors(tensors)
     first = tensors[0]
     joined = axis_index(dim, first.shape)
+    shape, dtype = list(first.shape), first.dtype
     for x in tensors[1:]:
-        if x.ndim != first.ndim:
+        sizes = x.shape
+        if len(sizes) != len(shape):
             raise ShapeError(
                 f"{_cannot_join(first, x, dim)}: the ranks are {first.ndim} and {x.ndim}"
             )
-        axes = [a for a in range(x.ndim) if a != joined and not agree(first.shape[a], x.shape[a])]
-        if axes:
-            axis = axes[0]
-            only = len(axes) == 1 and first.shape[joined] == x.shape[joined]
-            sizes = f"{first.shape[axis]} and {x.shape[axis]}"
-            raise ShapeError(
-                f"{_cannot_join(first, x, dim)}: axis {axis} is {sizes}",
-                hint=f"make axis {axis} equal, or join along it with dim={axis}" if only else None,
-                blame=[(first, axis), (x, axis)],
-            )
-    size = sum(x.shape[joined] for x in tensors)
-    return Spec((*first.shape[:joined], size, *first.shape[joined + 1 :]), _promoted(tensors))
+        for axis, size in enumerate(sizes):
+            if axis != joined and size != shape[axis] and not agree(shape[axis], size):
+                raise _misaligned(first, x, dim, axis)
+        shape[joined] += sizes[joined]
+        dtype = dtype if x.dtype == dtype else torch.promote_types(dtype, x.dtype)
+    return Spec(shape, dtype)
 
 
 @operation(concatenate_shape)
@@ -206,9 +203,13 @@ def _cannot_join(a: Any, b: Any, dim: int) -> str:
     return f"cannot join {format_shape(a.shape)} and {format_shape(b.shape)} along axis {dim}"
 
 
-def _promoted(tensors: Sequence[Any]) -> torch.dtype:
-    dtypes: list[torch.dtype] = [x.dtype for x in tensors]
-    return functools.reduce(torch.promote_types, dtypes)
+def _misaligned(a: Any, b: Any, dim: int, axis: int) -> ShapeError:
+    others = [i for i in range(a.ndim) if i != axis and not agree(a.shape[i], b.shape[i])]
+    return ShapeError(
+        f"{_cannot_join(a, b, dim)}: axis {axis} is {a.shape[axis]} and {b.shape[axis]}",
+        hint=None if others else f"join along axis {axis} with dim={axis}, or make it equal",
+        blame=[(a, axis), (b, axis)],
+    )
 
 
 def _sizes_of(parts: Any, size: Any) -> list[Any]:

@@ -132,8 +132,9 @@ class ConvTranspose(_Convolution):
 
     Args:
         output_padding: Lengthens the end of each axis, as in torch.
-        options: Those of `Conv`. As in torch, `padding` is cut from the output. `"same"` and
-            `"causal"` give `size * stride` outputs.
+        options: As for `Conv`: `stride`, `padding`, `dilation`, `activation`, `bias`,
+            `weight_init`, `bias_init`, `channels` and `name`. As in torch, `padding` is cut from
+            the output. `"same"` and `"causal"` give `size * stride` outputs.
 
     Example:
         >>> L.ConvTranspose(16, 3, stride=2, padding="same")(rv.Input("batch 2 h 7")).shape
@@ -167,6 +168,10 @@ class ConvTranspose(_Convolution):
 class DepthwiseConv(Conv):
     """A `Conv` with `multiplier` filters for each channel, which see that channel alone.
 
+    Args:
+        options: As for `Conv`: `stride`, `padding`, `dilation`, `activation`, `bias`,
+            `weight_init`, `bias_init`, `channels` and `name`.
+
     Example:
         >>> L.DepthwiseConv(5, multiplier=2, padding="same")(rv.Input("batch 8 h w")).shape
         (batch, 16, h, w)
@@ -186,6 +191,10 @@ class DepthwiseConv(Conv):
 
 class SeparableConv(Layer):
     """A `DepthwiseConv`, then a pointwise `Conv` that has the bias and the activation.
+
+    Args:
+        options: As for `Conv`: `stride`, `padding`, `dilation`, `activation`, `bias`,
+            `weight_init`, `bias_init`, `channels` and `name`.
 
     Example:
         >>> list(rv.build(L.SeparableConv(16, 3), "batch 8 h w").state_dict())

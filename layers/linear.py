@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, is_elementwise, resolve
+from ..functional.linear import ONE_FEATURE, padding_row
 from ..functional.options import positive
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
-from ..shapes import axis_index
+from ..shapes import ShapeError, axis_index
+from ..shapes.dims import Dim
+from ..shapes.errors import format_shape
 
 _STANDARD_NORMAL = initializers.normal(1.0)
 
@@ -50,6 +54,10 @@ class Dense(_Projection):
     """
 
     def declare(self, x: Any) -> None:
+        if x.ndim == 1 and isinstance(x.shape[0], Dim):
+            raise ShapeError(
+                f"expected a last axis of features, got {format_shape(x.shape)}", hint=ONE_FEATURE
+            )
         fans = x.shape[axis_index(-1, x.shape)], self.units
         self.weight = Weight(fans[::-1], self.weight_init)
         self.bias = self.bias_init and Weight([self.units], self.bias_init, fans=fans)
@@ -129,6 +137,9 @@ class Parameter(Layer):
 class Embedding(Layer):
     """A table of vectors: integer `(...)` gives `(..., features)`.
 
+    Args:
+        padding_idx: As in torch, a row that starts at zero and gets no gradient from look-ups.
+
     Example:
         >>> L.Embedding(1000, 64)(rv.Input("batch seq: int64")).shape
         (batch, seq, 64)
@@ -139,16 +150,28 @@ class Embedding(Layer):
         vocabulary: int,
         features: int,
         *,
+        padding_idx: int | None = None,
         weight_init: InitializerLike = _STANDARD_NORMAL,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
         self.vocabulary = positive("vocabulary", vocabulary)
         self.features = positive("features", features)
+        self.padding_idx = padding_row(padding_idx, self.vocabulary)
+        if self.padding_idx is not None:
+            weight_init = partial(_with_zero_row, initializers.get(weight_init), self.padding_idx)
         self.weight = Weight((self.vocabulary, self.features), weight_init)
 
     def forward(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight)
+        return F.embedding(indices, self.weight, padding_idx=self.padding_idx)
+
+
+def _with_zero_row(
+    init: Any, row: int, shape: Sequence[int], *, dtype: Any, device: Any, generator: Any
+) -> Tensor:
+    table: Tensor = init(shape, dtype=dtype, device=device, generator=generator)
+    table[row] = 0
+    return table
 
 
 class TiedHead(Layer):

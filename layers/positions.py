@@ -23,7 +23,8 @@ class SinusoidalPositions(Layer):
 
     Args:
         base: Pair `i` has the frequency `base ** (-2 * i / features)`.
-        interleaved: Alternates sines and cosines. Otherwise all the sines come first.
+        interleaved: Alternates sines and cosines. Otherwise all the sines come first. The default
+            is the original Transformer's layout, where `Rotary`'s is that of most checkpoints.
 
     Example:
         >>> L.SinusoidalPositions()(rv.Input("batch seq 64")).shape
@@ -80,7 +81,8 @@ class Rotary(Layer):
         base: Pair `i` has the frequency `base ** (-2 * i / features)`. For a rescaled scheme, pass
             the list of frequencies instead.
         features: Rotates only this many of each head's features, the first.
-        interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama.
+        interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
+            and most checkpoints. That is why the default is not that of `SinusoidalPositions`.
 
     Example:
         >>> attention = L.MultiHeadAttention(4, rotary=L.Rotary(features=8, interleaved=True))

@@ -12,7 +12,7 @@ from ..functional.attention import Cache
 from ..functional.options import positive, probability
 from ..graph import Layer
 from ..initializers.lookup import InitializerLike
-from ..shapes.errors import unknown_name
+from ..shapes.errors import ShapeError, unknown_name
 from .attention import fixed_features
 from .linear import Dense
 from .normalization import LayerNorm, RMSNorm
@@ -124,15 +124,19 @@ class TransformerBlock(Layer):
         x: Tensor,
         context: Tensor | None = None,
         *,
+        mask: Tensor | None = None,
         context_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
         cache: Cache | None = None,
         **options: Any,
     ) -> Any:
         """Returns the output, or `(output, cache)` if given a cache.
 
         Args:
+            mask: The self-attention's, as are `bias`, `positions`, `cache` and any `options` that
+                an attention layer of your own takes.
             context_mask: The cross-attention's mask.
-            cache: The self-attention's, as are the `options`: `mask`, `bias` and `positions`.
         """
         cross_attention = self.cross_attention
         if cross_attention is None and (context is not None or context_mask is not None):
@@ -141,10 +145,16 @@ class TransformerBlock(Layer):
             raise TypeError("this block has cross_attention, so call it with a context")
 
         norm: Any = self.attention_norm
-        if cache is None:
+        given = {"mask": mask, "bias": bias, "positions": positions, "cache": cache}
+        options.update({key: value for key, value in given.items() if value is not None})
+        try:
             y = self.attention(self._enter(x, norm), **options)
-        else:
-            y, cache = self.attention(self._enter(x, norm), cache=cache, **options)
+        except ShapeError as error:
+            if _masks_the_context(mask, x, context):
+                error.hint = "mask= is the self-attention's; pass the context's as context_mask="
+            raise
+        if cache is not None:
+            y, cache = y
         x = self._leave(x, y, norm)
         del y
         if cross_attention is not None:
@@ -163,3 +173,9 @@ class TransformerBlock(Layer):
         if self.dropout:
             branch = F.dropout(branch, self.dropout, training=self.training)
         return x + branch if self.norm_first else norm(x + branch)
+
+
+def _masks_the_context(mask: Any, x: Any, context: Any) -> bool:
+    if mask is None or context is None or not mask.ndim or (x.ndim, context.ndim) != (3, 3):
+        return False
+    return bool(mask.shape[-1] == context.shape[1] != x.shape[1])

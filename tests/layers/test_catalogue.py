@@ -92,3 +92,10 @@ def test_drop_path_drops_whole_samples_at_its_rate():
     y = L.DropPath(0.25)(torch.ones(4000, 2, 3)).flatten(1)
     assert (y == y[:, :1]).all()
     assert ((y == 0).float().mean().item(), y.mean().item()) == pytest.approx((0.25, 1), abs=0.03)
+
+
+def test_batch_norm_stays_accurate_on_millions_of_channels_last_values():
+    x = (torch.randn(2, 2, 1024, 1024) + 3).contiguous(memory_format=torch.channels_last)
+    expected = torch.nn.functional.batch_norm(x.double(), None, None, training=True)
+    y = F.batch_norm(x, None, None, training=True)
+    assert (y - expected).abs().max() < 1e-5

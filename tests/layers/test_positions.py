@@ -77,3 +77,14 @@ def test_a_model_refuses_at_its_entry_a_sequence_longer_than_its_table():
 def test_a_mistake_is_refused(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake(torch.ones(1, 1, 3, 4))
+
+
+def test_sinusoids_of_integers_take_a_dtype_which_may_follow_the_model():
+    time = torch.tensor([999])
+    expected = torch.tensor([[math.sin(999), math.cos(999)]], dtype=torch.float64)
+    assert_close(F.sinusoids(time, 2, dtype=torch.float64), expected)
+    t, x = rv.Input("batch: int64"), rv.Input("batch 2")
+    model = rv.Model([t, x], x + F.sinusoids(t, 2, dtype=x.dtype)).bfloat16()
+    assert_close(model(time, torch.zeros(1, 2).bfloat16()), expected.bfloat16())
+    with pytest.raises(TypeError, match="floating"):
+        F.sinusoids(time, 2, dtype=torch.int64)

@@ -1,0 +1,58 @@
+"""What a newcomer is likely to write gets an error that gives the fix."""
+
+import pytest
+import torch
+
+import ranvier as rv
+from ranvier import layers as L
+
+
+@pytest.mark.parametrize(
+    ("given", "fix"),
+    [
+        ("swish", "'silu'"),
+        ("hardswish", "'hard_silu'"),
+        ("hard-swish", "'hard_silu'"),
+        ("LeakyReLU", "'leaky_relu'"),
+        ("gelu_new", "'gelu_tanh'"),
+        ("identity", "'linear'"),
+        ("prelu", "L.PReLU"),
+        ("swiglu", "gated=True"),
+    ],
+)
+def test_another_librarys_activation_name_points_to_ours(given, fix):
+    with pytest.raises(ValueError, match=fix):
+        L.Dense(4, activation=given)
+
+
+def test_dense_on_one_number_a_sample_asks_for_a_feature_axis():
+    with pytest.raises(rv.ShapeError, match=r"\[:, None\]"):
+        L.Dense(8)(rv.Input("batch"))
+    with pytest.raises(rv.ShapeError, match=r"\[:, None\]"):
+        rv.build(L.Dense(8), "batch 1")(torch.ones(5))
+
+
+def test_a_skip_joined_along_the_wrong_axis_is_told_the_right_one():
+    x = rv.Input("batch 3 h w")
+    skip, down = L.Conv(4, 1)(x), L.Conv(8, 3, stride=2, padding=1)(x)
+    with pytest.raises(rv.ShapeError, match="dim=1"):
+        L.Concatenate(-1)([L.Resize(scale=2)(down), skip])
+    with pytest.raises(rv.ShapeError) as raised:
+        L.Concatenate(-1)([down, skip])
+    assert "dim=1" not in str(raised.value)
+
+
+def test_timesteps_are_pointed_to_sinusoids():
+    with pytest.raises(rv.ShapeError, match=r"F\.sinusoids"):
+        L.SinusoidalPositions()(rv.Input("batch: int64"))
+
+
+def test_the_contexts_mask_is_pointed_to_its_own_argument():
+    attentions = [L.MultiHeadAttention(2) for _ in range(2)]
+    block = L.TransformerBlock(attentions[0], L.FeedForward(8), cross_attention=attentions[1])
+    x, context = rv.Input("batch t 4"), rv.Input("batch s 4")
+    with pytest.raises(rv.ShapeError, match="context_mask="):
+        block(x, context, mask=rv.Input("batch s: bool"))
+    rv.build(block, x, context)
+    with pytest.raises(rv.ShapeError, match="context_mask="):
+        block(torch.ones(1, 2, 4), torch.ones(1, 3, 4), mask=torch.ones(1, 3, dtype=torch.bool))
