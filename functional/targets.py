@@ -69,6 +69,8 @@ def vector_axis(who: str, prediction: Tensor, dim: int | None, kind: str = "clas
     if rank < 2:
         fact = f"expected a prediction with a batch axis and a {kind} axis, got {shape}"
         hint = "for a single sample, use prediction.unsqueeze(0)"
+        if kind == "class" and rank == 1:
+            hint = f"for one yes-or-no logit per sample, use binary_cross_entropy; {hint}"
     elif dim is None:
         fact = f"cannot tell which is the {kind} axis of prediction {shape}"
         hint = f"pass dim=1 if it follows the batch, or dim=-1 if it is the last of the {rank}"

@@ -31,7 +31,10 @@ class Batch(NamedTuple):
             return model(inputs)
         if isinstance(inputs, (tuple, list)):
             return model(*inputs)
-        return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+        # A dict with a key that no module can take as a keyword is passed whole.
+        if isinstance(inputs, Mapping) and all(isinstance(k, str) and k != "self" for k in inputs):
+            return model(**inputs)
+        return model(inputs)
 
     def __str__(self) -> str:
         return f"inputs {_outline(self.inputs)}, targets {_outline(self.targets)}"

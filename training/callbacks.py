@@ -19,16 +19,12 @@ class _Monitor(Callback):
     """Follows one logged value, and counts the epochs since it last improved."""
 
     def __init__(self, monitor: str, mode: Mode | None, patience: int, min_delta: float) -> None:
-        if mode is None and monitor != "loss" and not monitor.endswith("_loss"):
-            raise ValueError(
-                f"cannot tell whether a higher {monitor!r} is better\n"
-                "  hint: pass mode='max' if it is, and mode='min' if not"
-            )
         require_choice("mode", mode or "min", ("min", "max"))
         require_count("patience", patience)
         if not min_delta >= 0:
             raise ValueError(f"min_delta must be at least 0, got {min_delta}")
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
+        self._mode = mode
         self._sign = -1 if mode == "max" else 1
         self._best, self._waited = math.inf, 0
 
@@ -42,6 +38,12 @@ class _Monitor(Callback):
                     f"  hint: pass validation= to fit, or monitor={self.monitor[4:]!r}"
                 )
             raise unknown_name("monitor", self.monitor, run.names)
+        # Only now, since a misspelt loss needs its spelling and no mode.
+        if self._mode is None and not f"_{self.monitor}".endswith("_loss"):
+            raise ValueError(
+                f"cannot tell whether a higher {self.monitor!r} is better\n"
+                "  hint: pass mode='max' if it is, and mode='min' if not"
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self._best, "waited": self._waited}

@@ -26,6 +26,7 @@ def as_source(
     batch_size: int,
     *,
     shuffle: bool = False,
+    drop_last: bool = False,
     targets: bool = True,
     loose: bool = False,
 ) -> Source:
@@ -37,21 +38,28 @@ def as_source(
     """
     require_count("batch_size", batch_size)
     if type(data) is TensorDataset:
-        return Arrays(reader, halves(data.tensors), batch_size, shuffle)
+        return Arrays(reader, halves(data.tensors), batch_size, shuffle, drop_last)
     if isinstance(data, (tuple, list, Mapping, str, bytes)) or hasattr(data, "__array__"):
-        return Arrays(reader, _pair(data) if targets else (data, None), batch_size, shuffle)
+        pair = _pair(data) if targets else (data, None)
+        return Arrays(reader, pair, batch_size, shuffle, drop_last)
 
     if isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size, collate_fn=_collate)
+        data = DataLoader(data, batch_size, collate_fn=_collate, drop_last=drop_last)
     elif hasattr(data, "__getitem__") and isinstance(data, Sized):
         dataset: Any = data
-        data = DataLoader(dataset, batch_size, shuffle and len(data) > 0, collate_fn=_collate)
+        shuffle = shuffle and len(data) > 0
+        data = DataLoader(dataset, batch_size, shuffle, collate_fn=_collate, drop_last=drop_last)
     elif not isinstance(data, Iterable):
         raise _not_data(data)
     elif not loose and batch_size not in (DEFAULT_BATCH_SIZE, getattr(data, "batch_size", None)):
         raise ValueError(
             f"batch_size={batch_size} has no effect on a {type(data).__name__}, which makes its "
             "own batches\n  hint: set the size there"
+        )
+    elif drop_last and not getattr(data, "drop_last", False):
+        raise ValueError(
+            f"drop_last=True has no effect on a {type(data).__name__}, which makes its own "
+            "batches\n  hint: set it there"
         )
     if not isinstance(data, DataLoader):
         return Stream(reader, data)

@@ -19,11 +19,11 @@ from .loop import Loop
 from .meters import Meters
 from .objective import Loss, Metrics, Objective, named_metrics
 from .optimizing import PendingOptimizer
-from .options import require_choice, require_count, require_module
+from .options import explains_misuse, require_choice, require_count, require_module
 from .precision import Precision, PrecisionName
 from .progress import display
 from .randomness import RandomStream, derive
-from .rehearsal import rehearse
+from .rehearsal import rehearse, suggesting_drop_last
 from .run import Callback, Run
 from .sources import Reader
 from .stepping import Stepper
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from ..optimizers import GradientTransformation
 
 
+@explains_misuse
 def fit(
     model: nn.Module,
     data: Any,
@@ -46,6 +47,7 @@ def fit(
     callbacks: Iterable[Callback] = (),
     resume: bool = False,
     shuffle: bool = True,
+    drop_last: bool = False,
     seed: int | None = None,
     accumulate: int = 1,
     precision: PrecisionName = None,
@@ -63,7 +65,7 @@ def fit(
             DataLoader of such pairs. Tuple inputs are passed by position and dict inputs by
             keyword. `targets` may be `None`.
         loss: The name of a loss in `functional`, or `loss(outputs, targets)`, which returns a
-            scalar or a dict of scalars to be summed.
+            scalar or a dict of scalars to be summed. For dict outputs, also a dict of losses.
         optimizer: A transformation from `optimizers`, or a torch optimizer.
         batch_size: Samples per batch, over all the processes. A DataLoader has its own.
         validation: Data to evaluate after each epoch. Its values are named `val_loss` and so on.
@@ -72,6 +74,7 @@ def fit(
         loss_weights: Factors for some of the terms that `loss` returns. The logs omit them.
         resume: Continue from the newest checkpoint of the `Checkpoint` callback, if there is one.
         shuffle: Whether tensors and Datasets get a new order each epoch. A DataLoader has its own.
+        drop_last: Whether they leave out a last batch that is not full. Validation never does.
         seed: Fixes the order of the data, dropout and every other draw from the global generators
             of torch, NumPy and Python, which are left as they were. By default torch's draws it.
         accumulate: How many batches make one step.
@@ -107,6 +110,11 @@ def fit(
             "fit reads its data more than once, which an iterator does not allow\n"
             "  hint: put the generator in the __iter__ method of a class, and pass an instance"
         )
+    if isinstance(validation, (int, float)):
+        raise TypeError(
+            f"validation is data to evaluate, got {validation!r}\n  hint: hold some out, and pass "
+            "validation=(x[-n:], y[-n:]), or a part from torch.utils.data.random_split"
+        )
     given, model = model, placement.unwrap(model)
     objective, functions = Objective(loss, loss_weights), named_metrics(metrics)
     pending = PendingOptimizer(optimizer, model)
@@ -117,13 +125,18 @@ def fit(
     saved = find_checkpoint(checkpoint, resume=resume)
     seed = saved.seed if saved is not None else _agree_on_seed(seed, cluster)
     reader = Reader(cluster.device, placement.array_dtype(model), seed, cluster.rank, cluster.size)
-    source = as_source(data, reader, batch_size, shuffle=shuffle)
+    source = as_source(data, reader, batch_size, shuffle=shuffle, drop_last=drop_last)
     held_out = None if validation is None else as_source(validation, reader, batch_size, loose=True)
 
     with RandomStream(derive(seed, cluster.rank), cluster.device) as randomness:
         placement.place(model, cluster, shard=strategy == "fsdp", seed=seed)
         meters, validate = Meters(objective, functions, cluster), None
         names, unused = rehearse(model, source, objective, meters, autocast, training=True)
+        if epochs and (last := source.tiny_last_batch()) is not None:
+            # A user's callback may stop before that batch, or put batch norm in evaluation mode.
+            steered = any(not type(c).__module__.startswith(f"{__package__}.") for c in callbacks)
+            with suggesting_drop_last(certain=not steered):
+                rehearse(model, source, objective, meters, autocast, training=True, last=last)
         if held_out is not None:
             parts = model, held_out, objective, Meters(objective, functions, cluster), autocast
             names += [f"val_{name}" for name in rehearse(*parts, training=False)[0]]

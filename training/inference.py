@@ -13,15 +13,17 @@ from ..functional.containers import deep_flatten, deep_map, deep_new, format_pat
 from ..shapes.errors import ShapeError, format_shape
 from .cluster import Cluster
 from .data import DEFAULT_BATCH_SIZE, as_source
+from .inspection import inspected
 from .meters import Meters
 from .objective import Loss, Metrics, Objective, named_metrics
-from .options import require_module
+from .options import explains_misuse, require_module
 from .placement import Device, array_dtype, choose_device, is_meta, mode, sharded_parameter, unwrap
 from .precision import Precision, PrecisionName
 from .rehearsal import explained
 from .sources import Reader, Source
 
 
+@explains_misuse
 def evaluate(
     model: nn.Module,
     data: Any,
@@ -52,7 +54,7 @@ def evaluate(
     reader = Reader(device, array_dtype(model), rank=cluster.rank, size=cluster.size)
     source = as_source(data, reader, batch_size)
     meters = Meters(objective, functions, cluster)
-    return measure_all(model, source, objective, meters, Precision(precision, device))
+    return measure_all(model, source, objective, meters, Precision(precision, device), inspect=True)
 
 
 def measure_all(
@@ -61,20 +63,30 @@ def measure_all(
     objective: Objective | None,
     meters: Meters,
     precision: Precision,
+    *,
+    inspect: bool = False,
 ) -> dict[str, float]:
-    """One pass of `evaluate`, or of validation."""
+    """One pass of `evaluate`, or of validation, whose first batch was inspected in rehearsal."""
     meters.reset()
     with torch.no_grad(), mode(model, training=False):
         for index, batch in enumerate(source.batches()):
-            with contextlib.nullcontext() if index else explained(batch, "the first batch"):
+            with contextlib.ExitStack() as checks:
+                inspector = None
+                if index == 0:
+                    checks.enter_context(explained(batch, "the first batch"))
+                if index == 0 and inspect:
+                    speak = meters.cluster.rank == 0
+                    inspector = checks.enter_context(inspected(watch=True, speak=speak))
                 with precision.autocast():
-                    outputs = batch.feed(model)
+                    # Compiled code would hide its operations, and be compiled once more.
+                    outputs = batch.feed(unwrap(model) if inspector else model)
                     terms = {} if objective is None else objective.terms(outputs, batch)
-                meters.update(outputs, batch, terms)
+                meters.update(outputs, batch, terms, inspector)
     meters.names()
     return meters.compute()
 
 
+@explains_misuse
 def predict(
     model: nn.Module,
     data: Any,

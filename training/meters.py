@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.containers import deep_new
+from ..functional.metrics import accuracy
 from .batches import Batch
 from .cluster import Cluster
-from .objective import Function, Objective, Term, measure
+from .inspection import Inspector
+from .objective import YES_OR_NO, Function, Objective, Term, measure
 
 
 class Sums:
@@ -51,7 +54,7 @@ class Meters:
     def __init__(
         self, objective: Objective | None, metrics: Mapping[str, Function], cluster: Cluster
     ) -> None:
-        self._objective, self._cluster = objective, cluster
+        self._objective, self.cluster = objective, cluster
         self._names = list(metrics)
         self._functions: dict[str, Function] = {}
         self._stateful: dict[str, Any] = {}
@@ -68,13 +71,30 @@ class Meters:
         for metric in self._stateful.values():
             metric.reset()
 
-    def update(self, outputs: Any, batch: Batch, losses: Mapping[str, Term]) -> None:
+    def update(
+        self,
+        outputs: Any,
+        batch: Batch,
+        losses: Mapping[str, Term],
+        inspector: Inspector | None = None,
+    ) -> None:
+        """Add a batch. With the `inspector` of its pass, also fit the metrics to the outputs."""
         self._losses.add(losses)
         if not self._names:
             return
         outputs = deep_new(outputs, _detached)
-        functions = self._functions.items()
-        self._metrics.add({name: measure(name, f, outputs, batch) for name, f in functions})
+        for name, function in self._functions.items():
+            cuts = inspector.cuts_at_zero if inspector else 0
+            term = measure(name, function, outputs, batch)
+            if inspector and inspector.cuts_at_zero > cuts:
+                term = measure(name, self._for_probabilities(name, inspector), outputs, batch)
+            if inspector and function is accuracy and _multi_label(outputs, batch.targets):
+                inspector.doubts.append(
+                    f"the metric {name!r} picks one class per sample, but some targets have none "
+                    "or several\n  hint: use functools.partial(F.accuracy, threshold=0.0) for a "
+                    "yes or no per label, or threshold=0.5 on probabilities"
+                )
+            self._metrics.add({name: term})
         for metric in self._stateful.values() if batch.samples else ():
             metric.update(outputs, batch.targets)
 
@@ -90,8 +110,8 @@ class Meters:
         """The values so far, over all the processes, each of which must call this."""
         values = {}
         if self._objective is not None:
-            values = self._objective.logs(self._losses.compute(self._cluster))
-        functions = self._metrics.compute(self._cluster) if self._functions else {}
+            values = self._objective.logs(self._losses.compute(self.cluster))
+        functions = self._metrics.compute(self.cluster) if self._functions else {}
         for name in self._names:
             if name in functions:
                 values[name] = functions[name]
@@ -115,12 +135,36 @@ class Meters:
         for name, metric in self._with_state():
             for field, value in state["torchmetrics"].get(name, {}).items():
                 setattr(metric, field, value)
-            metric.to(self._cluster.device)
+            metric.to(self.cluster.device)
+
+    def _for_probabilities(self, name: str, inspector: Inspector) -> Function:
+        """Give a metric with the default threshold that of probabilities, and doubt any other."""
+        function = self._functions[name]
+        preset = functools.partial(function)
+        if preset.func in YES_OR_NO and "threshold" not in preset.keywords:
+            function = self._functions[name] = functools.partial(function, threshold=0.5)
+        else:
+            inspector.doubts.append(
+                f"the metric {name!r} compares probabilities with 0, the threshold for logits\n"
+                "  hint: use threshold=0.5"
+            )
+        return function
 
     def _with_state(self) -> Iterator[tuple[str, Any]]:
         for name, metric in self._stateful.items():
             modules = metric.named_modules(prefix=name)
             yield from ((path, part) for path, part in modules if hasattr(part, "metric_state"))
+
+
+def _multi_label(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether `accuracy` would take `targets` for class probabilities, which they are not."""
+    rows = (
+        outputs.is_floating_point()
+        and outputs.shape == targets.shape
+        and targets.ndim == 2
+        and targets.shape[1] > 1
+    )
+    return rows and bool(((targets.sum(1) - 1).abs() > 0.1).any())
 
 
 def _number(value: Tensor | int) -> Tensor | float:

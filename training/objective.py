@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
@@ -17,7 +18,7 @@ from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .batches import Batch
 
 Function = Callable[[Any, Any], Any]
-Loss = str | Function
+Loss = str | Function | Mapping[str, str | Function]
 Metrics = Iterable[str | Function] | Mapping[str, str | Function]
 
 
@@ -32,6 +33,7 @@ def _defined_in(*modules: ModuleType) -> dict[str, Function]:
 
 LOSSES = _defined_in(losses, margin_losses, ctc_loss)
 METRICS = {**LOSSES, **_defined_in(metrics)}
+YES_OR_NO = [f for f in METRICS.values() if "threshold" in inspect.signature(f).parameters]
 
 # Other libraries' names that are too far from ours for the nearest spelling to be right.
 _SPELLED_OUT = {
@@ -54,12 +56,9 @@ class Objective:
     """A loss, as named terms with weights. A lone scalar is the term "loss"."""
 
     def __init__(self, loss: Loss, weights: Mapping[str, float] | None) -> None:
-        if isinstance(loss, Mapping):
-            raise TypeError(
-                "expected the loss to be a name or a function, got a dict\n  hint: return the dict "
-                "from a function, as in lambda outputs, targets: {'digit': ..., 'size': ...}"
-            )
-        self.function = _function("loss", loss, LOSSES)
+        self.function = (
+            _per_output(loss) if isinstance(loss, Mapping) else _function("loss", loss, LOSSES)
+        )
         self.weights = dict(weights or {})
 
     def terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
@@ -117,6 +116,36 @@ def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
             )
         found[name] = _function("metric", metric, METRICS)
     return found
+
+
+def _per_output(given: Mapping[str, str | Function]) -> Function:
+    """One function of dict outputs and targets, from a loss for each of some keys."""
+    functions = {key: _function("loss", loss, LOSSES) for key, loss in given.items()}
+
+    def terms(outputs: Any, targets: Any) -> dict[str, Any]:
+        values = {}
+        for key, function in functions.items():
+            output = _entry("output", outputs, key)
+            target = None if targets is None else _entry("target", targets, key)
+            try:
+                values[key] = function(output, target)
+            except Exception as error:
+                error.add_note(f"  in the loss of output {key!r}")
+                raise
+        return values
+
+    return terms
+
+
+def _entry(kind: str, container: Any, key: str) -> Any:
+    if not isinstance(container, Mapping):
+        raise TypeError(
+            f"a dict of losses needs a dict of {kind}s, got {type(container).__name__}\n  hint: or "
+            "return the terms from a function, as in lambda outputs, targets: {'digit': ...}"
+        )
+    if key not in container:
+        raise unknown_name(kind, key, map(str, container))
+    return container[key]
 
 
 def _named(metric: Any) -> Iterable[tuple[str, Any]]:

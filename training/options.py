@@ -2,12 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import functools
+import inspect
+from collections.abc import Callable, Collection
 from numbers import Integral
+from typing import ParamSpec, TypeVar
 
 from torch import nn
 
 from ..shapes.errors import unknown_name
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Other libraries' arguments, with what takes their place.
+_FOREIGN = {
+    "x": "pass the data as one argument, (x, y)",
+    "y": "pass the data as one argument, (x, y)",
+    "validation_data": "pass validation=(inputs, targets)",
+    "validation_split": "split the data yourself, and pass validation=(inputs, targets)",
+    "verbose": "fit takes progress=True or False",
+    "lr": "the optimizer holds it, as in optimizer=optimizers.adamw(1e-3)",
+    "learning_rate": "the optimizer holds it, as in optimizer=optimizers.adamw(1e-3)",
+    "class_weight": "the loss holds it, as in loss=functools.partial(F.cross_entropy, weight=...)",
+    "criterion": "pass loss=",
+}
+
+
+def explains_misuse(function: Callable[P, T]) -> Callable[P, T]:
+    """Give the way out when `function(model, data, *, ...)` is called as in another library."""
+    name, known = function.__name__, inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> T:
+        if len(args) > 2:
+            data = "(x, y)" if "loss" in known else "(a, b)"
+            raise TypeError(
+                f"{name} takes the model and the data by position, but got {len(args)} arguments\n"
+                f"  hint: group the data, as in {name}(model, {data}), and name the options"
+            )
+        for key in kwargs:
+            if key in _FOREIGN:
+                raise TypeError(f"{name} has no argument {key!r}\n  hint: {_FOREIGN[key]}")
+            if key not in known:
+                raise TypeError(f"{name}: {unknown_name('argument', key, known)}")
+        return function(*args, **kwargs)
+
+    return checked
 
 
 def require_count(name: str, value: object, *, least: int = 1) -> None:

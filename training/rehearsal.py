@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterator
 
@@ -11,13 +12,15 @@ from torch import nn
 
 from ..shapes.errors import ShapeError
 from .batches import Batch
+from .inspection import inspected, warn
 from .meters import Meters
-from .objective import Objective
+from .objective import METRICS, Objective
 from .placement import mode
 from .precision import Precision
 from .sources import Source
 
 _BROADCAST = "Using a target size"
+_OPTION = re.compile(r"pass ((?:dim|threshold)=-?[\d.]+)")
 
 
 def rehearse(
@@ -28,13 +31,20 @@ def rehearse(
     precision: Precision,
     *,
     training: bool,
+    last: Batch | None = None,
 ) -> tuple[list[str], bool]:
     """Do all of a step but the update, and undo it.
+
+    Args:
+        last: The epoch's last batch, to try in place of the first.
 
     Returns:
         The names that will be logged, and whether some trainable parameter got no gradient.
     """
-    batch = next(source.batches())
+    batch = last or next(source.batches())
+    which = f"the {'last' if last else 'first'} {'training' if training else 'validation'} batch"
+    # The other rehearsals would say the same again.
+    main = training and not last
     buffers = {
         name: buffer.clone()
         for name, buffer in model.named_buffers()
@@ -43,14 +53,15 @@ def rehearse(
     model.zero_grad()
     try:
         with (
-            explained(batch, f"the first {'training' if training else 'validation'} batch"),
+            explained(batch, which),
+            inspected(watch=main, speak=main and meters.cluster.rank == 0) as inspector,
             mode(model, training=training),
             torch.set_grad_enabled(training),
         ):
             with precision.autocast():
                 outputs = batch.feed(model)
                 terms = objective.terms(outputs, batch)
-            meters.update(outputs, batch, terms)
+            meters.update(outputs, batch, terms, inspector)
             if training:
                 _backward(objective.total({name: term.value for name, term in terms.items()}))
         return meters.names(), any(p.requires_grad and p.grad is None for p in model.parameters())
@@ -62,6 +73,19 @@ def rehearse(
             old = buffers.get(name)
             if old is not None and old.shape == buffer.shape and not torch.equal(old, buffer):
                 buffer.detach().copy_(old)
+
+
+@contextlib.contextmanager
+def suggesting_drop_last(*, certain: bool) -> Iterator[None]:
+    """Give a failure on the last batch its way out. Unless it is `certain` to recur, only warn."""
+    hint = "  hint: the last batch is too small; pass drop_last=True, or another batch_size"
+    try:
+        yield
+    except Exception as error:
+        if certain:
+            error.add_note(hint)
+            raise
+        warn(f"training would fail on each epoch's last batch: {error}\n{hint}")
 
 
 @contextlib.contextmanager
@@ -79,6 +103,11 @@ def explained(batch: Batch, which: str) -> Iterator[None]:
                 hint = "it would broadcast them: squeeze or unsqueeze one to the other's shape"
                 raise ShapeError(fact, hint=hint) from None
     except Exception as error:
+        if isinstance(error, ShapeError) and error.who in METRICS:
+            # A name and a torch loss have nowhere to put an option.
+            way = rf"use functools.partial(F.{error.who}, \1)"
+            error.hint = error.hint and _OPTION.sub(way, error.hint)
+            error.history = [_OPTION.sub(way, line) for line in error.history]
         error.add_note(f"  in {which}: {batch}")
         raise
 

@@ -7,7 +7,6 @@ a batch without asking the others.
 from __future__ import annotations
 
 import itertools
-import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     TensorDataset,
     default_collate,
@@ -83,6 +83,13 @@ class Source:
                 "or is smaller than one batch and has drop_last=True"
             )
 
+    def tiny_last_batch(self) -> Batch | None:
+        """A batch like the epoch's last, if that is known to leave some process one sample."""
+        return None
+
+    def _is_tiny(self, samples: int, batch_size: int) -> bool:
+        return samples > batch_size and 0 < samples % batch_size < 2 * self.reader.size
+
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
         raise NotImplementedError
 
@@ -90,12 +97,20 @@ class Source:
 class Arrays(Source):
     """Tensors and arrays, from which one gather makes each batch."""
 
-    def __init__(self, reader: Reader, pair: Any, batch_size: int, shuffle: bool) -> None:
+    def __init__(
+        self, reader: Reader, pair: Any, batch_size: int, shuffle: bool, drop_last: bool
+    ) -> None:
         self._pair = deep_new(tuple(pair), _as_array)
         self._samples = count_samples(*self._pair, strict=True)
         self._batch_size, self._shuffle = batch_size, shuffle
-        length = math.ceil(self._samples / batch_size)
+        self._used = self._samples - (self._samples % batch_size if drop_last else 0)
+        length = len(range(0, self._used, batch_size))
         super().__init__(reader, length, samples=self._samples, size=batch_size, shuffle=shuffle)
+
+    def tiny_last_batch(self) -> Batch | None:
+        if not self._is_tiny(self._used, self._batch_size):
+            return None
+        return next(self.batches(skip=self._used // self._batch_size))
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
         order = torch.arange(self._samples)
@@ -113,7 +128,7 @@ class Arrays(Source):
             return tree[rows.numpy()] if isinstance(tree, np.ndarray) else deep_new(tree, gather)
 
         inputs, targets = self._pair
-        for start in range(skip * self._batch_size, self._samples, self._batch_size):
+        for start in range(skip * self._batch_size, self._used, self._batch_size):
             rows, samples = self.reader.share(order[start : start + self._batch_size])
             yield gather(inputs), gather(targets), samples
 
@@ -133,6 +148,20 @@ class Indexed(Source):
             generator=self._generator,
             **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
         )
+
+    def tiny_last_batch(self) -> Batch | None:
+        sampler, reader = self._original.batch_sampler, self.reader
+        if type(sampler) is not BatchSampler or sampler.drop_last:
+            return None
+        samples = _length(sampler.sampler) or 0
+        if not self._is_tiny(samples, sampler.batch_size):
+            return None
+        # The first samples stand in, since workers would load the whole epoch to reach the last.
+        first = next(isolated(sampler, reader.stream(0, sampler.sampler)))
+        rows, count = reader.share(first[: samples % sampler.batch_size])
+        pair = halves(next(iter(self._load(iter([rows])))))
+        move = mover(reader.device, reader.dtype)
+        return Batch(move(pair[0]), move(pair[1]), count)
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
         loader, reader = self._original, self.reader

@@ -1,6 +1,6 @@
 """A checkpoint's files: written atomically, and read without unpickling anything.
 
-The format is described in docs/training.md. Every later release must read every earlier version.
+The format is described in docs/resuming.md. Every later release must read every earlier version.
 """
 
 from __future__ import annotations

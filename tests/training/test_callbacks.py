@@ -114,7 +114,7 @@ def test_a_torch_scheduler_is_stepped(per, steps):
 def test_a_monitor_is_checked_before_training():
     model = classifier()
     with pytest.raises(ValueError, match="mode='max'"):
-        training.EarlyStopping("val_accuracy")
+        train(model, metrics="accuracy", callbacks=[training.EarlyStopping("accuracy")])
     with pytest.raises(ValueError, match="there is no validation"):
         train(model, callbacks=[training.EarlyStopping()])
     with pytest.raises(ValueError, match="did you mean 'val_accuracy'"):

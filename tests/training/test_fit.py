@@ -200,7 +200,7 @@ X, Y = points()
         ({"metrics": {"loss": "accuracy"}}, ValueError, "both a metric and a loss"),
         ({"loss": "mse"}, ValueError, "did you mean 'mean_squared_error'"),
         ({"loss": nn.MSELoss}, TypeError, r"pass MSELoss\(...\)"),
-        ({"loss": {"a": "huber"}}, TypeError, "return the dict from a function"),
+        ({"loss": {"a": "huber"}}, TypeError, "needs a dict of outputs"),
         ({"loss": lambda y, t: y}, rv.ShapeError, r"scalar, got \(23, 3\)"),
         ({"loss": lambda y, t: y.sum().item()}, TypeError, "a tensor, got float"),
         ({"loss": lambda y, t: y.sum().detach()}, ValueError, "does not depend on any trainable"),
@@ -228,8 +228,10 @@ def test_a_mistake_is_reported_before_anything_happens(options, error, message):
 
 
 def test_an_error_in_a_later_step_says_which_and_on_what():
-    with pytest.raises(ValueError, match=r"in step 3: inputs float32 \(1, 4\), targets int64"):
-        train(classifier(nn.BatchNorm1d(8)), batch_size=11)
+    y = Y.clone()
+    y[-1] = 7
+    with pytest.raises(IndexError, match=r"in step 3: inputs float32 \(3, 4\), targets int64"):
+        train(classifier(), (X, y), batch_size=10, shuffle=False)
 
 
 def test_a_ranvier_model_checks_the_first_batch_at_its_entry():
