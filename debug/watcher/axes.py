@@ -79,7 +79,7 @@ class Axis:
 
     name: str | None = None
     batch: bool = False  # named so, or stacked by a data loader
-    ordered: Event | None = None  # shifted, convolved or given positions, as no batch is
+    ordered: Event | None = None  # shifted, convolved, padded or given positions, unlike a batch
     tabled: bool = False  # its values were paired, each with every other, on purpose
     applied: frozenset[tuple[str, str]] = frozenset()  # how vectors along it have scaled a square
     picks: frozenset[int] = frozenset()  # up to three of the integers it was indexed with

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import nn
 
 from ...shapes.errors import format_shape
+from .axes import Role
 from .diagnoses import (
     Diagnosis,
     clash_of,
@@ -162,6 +163,16 @@ def _attention_layer(step: Step) -> Diagnosis | None:
     return Diagnosis(fact, hint, query.axes[:2])
 
 
+@diagnoses("pack_padded_sequence")
+def _packing(step: Step) -> Diagnosis | None:
+    x, lengths = step.records[:2]
+    batch_first = bool(step.arg(2, "batch_first"))
+    if len(x.axes) < 2 or lengths.shape != (x.shape[batch_first],) or x.shape[0] == x.shape[1]:
+        return None
+    fact = f"it reads the batch from axis {int(not batch_first)} of {x}"
+    return Diagnosis(fact, _BATCH_FIRST.format(not batch_first))
+
+
 def diagnose_module(step: Step, module: nn.Module) -> Diagnosis:
     """Explain a check that a torch layer made in Python, given its `forward`'s arguments."""
     if step.args and isinstance(step.args[0], tuple):
@@ -195,6 +206,9 @@ def _recurrent(step: Step, layer: nn.RNNBase) -> Diagnosis | None:
     fact = f"the state is (layers · directions, batch, hidden): {format_shape(wanted)}, not {state}"
     if state.shape == (wanted[0], time.size, wanted[2]):
         hint = _BATCH_FIRST.format(not layer.batch_first)
+        if batch.role is Role.INSERTED and x.shaped.place == step.place:
+            given, dim = format_shape((time.size, x.shape[2])), int(layer.batch_first)
+            hint = f"for one step of {given}, unsqueeze({dim}) adds the sequence axis"
     elif state.shape == (wanted[1], wanted[0], wanted[2]):
         hint = "batch_first does not apply to the state: transpose it"
     elif state.shape[::2] == wanted[::2]:

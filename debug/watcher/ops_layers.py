@@ -125,6 +125,13 @@ def recurrence(step: Step) -> None:
     rule_sequence.check_sequence(step, time, batch, batch_first, results)
 
 
+@family("pad_sequence")
+def padded_batch(step: Step) -> None:
+    axes = [step.new(size) for size in step.event.after[:2]]
+    axes[int(bool(step.arg(1, "batch_first")))].ordered = step.event
+    step.computed([*axes, *step.first.axes[1:]], ())
+
+
 @family("multi_head_attention_forward")
 def attention_layer(step: Step) -> None:
     query, key = step.first, step.operand(1, "key")
@@ -139,7 +146,11 @@ def attention_layer(step: Step) -> None:
     if batched and not rule_pairing.check_crossed(step, query, key, [(batch, key.axes[1])]):
         unify(batch, key.axes[1])
     result = _made_by_layer(step.computed([*query.axes[:-1], _features(step)]))
-    rule_sequence.check_sequence(step, key.axes[0], batch, batch_first, [result])
+    # In the wrong layout both lead with the batch, and it is the queries' that reaches the loss.
+    time = key.axes[0]
+    if time.size == query.shape[0] and not (time.root.batch or time.root.ordered):
+        time = query.axes[0]
+    rule_sequence.check_sequence(step, time, batch, batch_first, [result])
 
 
 @family("scaled_dot_product_attention")

@@ -77,6 +77,8 @@ def for_other_width(x: Record, axis: Axis, wanted: int, option: str) -> str:
         return f"{hint}: a bidirectional layer doubles its features"
     if len(x.axes) == 1 and len(axis.parts) > 1 and axis.size == axis.parts[0].size * wanted:
         return "the batch was flattened too: use flatten(1)"
+    if axis.size == 1 and option == "in_channels":
+        return f"{hint}, or repeat the one channel"
     if is_joined(axis) and axis.source and axis.source.size == wanted:
         return f"{hint}, or use stack or a sum instead of {axis.born.op}"
     return hint

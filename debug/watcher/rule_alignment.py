@@ -120,8 +120,9 @@ def _check_channel_vector(step: Step, small: Record, large: Record) -> bool:
         return False
     vector, channels, last = small.axes[-1], large.axes[1], large.axes[-1]
     is_parameter = len(small.axes) == 1 and vector.role is Role.WEIGHT
+    per_sample = len(small.axes) == 2 and small.shape[0] == large.shape[0] > 1
     if not (
-        (is_parameter or (len(small.axes) <= 2 and vector.is_feature))
+        (is_parameter or (per_sample and vector.is_feature))
         and channels.is_feature
         and channels.born.op.startswith("conv")
         and not last.is_feature

@@ -49,7 +49,8 @@ class Outer(Suspicion):
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if step.op == "linear" and len(record.axes) > 2 and not self.doubtful:
             return self
-        if fate is not Fate.SUMMED and (step.op not in _TOTALS or step.event.after):
+        is_total = step.op in _TOTALS and not (step.event.after or self.doubtful)
+        if fate is not Fate.SUMMED and not is_total:
             return None
         if math.prod(step.event.after) > 1:
             return None if self.doubtful and len(self.event.after) > 2 else self
@@ -95,7 +96,9 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
         for axis in flat.axes:
             axis.root.tabled = True
         return True
-    if Kind.RULER in (column.kind, flat.kind):
+    # A ruler spans a table, unless it is also what the model was run on, as in fitting a curve.
+    is_fit = column.learned != flat.learned and flat.axes[:1] == column.axes[:1]
+    if Kind.RULER in (column.kind, flat.kind) and not (is_fit and step.op == "sub"):
         return True
     if math.prod(result.shape) == math.prod(column.shape):
         return True

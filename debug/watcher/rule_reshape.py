@@ -38,8 +38,15 @@ def check_met(step: Step, first: Record, second: Record) -> None:
         for axis, met in zip(ours.axes, theirs.axes, strict=True):
             if axis.scramble and Use.ANY in axis.scramble.proof and not met.scramble:
                 cut = [each.whole for each in leaves([axis]) if each.whole]
-                if any(met.among(cut) or each.among(theirs.axes) for each in leaves(cut)):
+                shared = any(met.among(cut) or each.among(theirs.axes) for each in leaves(cut))
+                if shared or (met.is_feature and _stands_for_features(ours, axis)):
                     _report(step, axis.scramble)
+
+
+def _stands_for_features(record: Record, axis: Axis) -> bool:
+    """Whether `axis` is as long as the features that a reshape mixed into other axes."""
+    cut = leaves(each.whole for each in leaves(record.axes) if each.whole)
+    return any(each.is_feature and each.size == axis.size for each in [*cut, *leaves(record.axes)])
 
 
 def _report(step: Step, scramble: Scramble) -> None:

@@ -17,6 +17,11 @@ from .records import Fate, Kind, Record, Suspicion
 from .step import Step
 
 _ATTENTION = "multi_head_attention_forward"
+_ORDERED_BY = {
+    "getitem": "shifted by one step",
+    "add": "given positions",
+    "pad_sequence": "padded as a sequence",
+}
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,9 @@ class Along(Suspicion):
         return hint
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
-        if (
-            record.kind is Kind.LOG_PROBABILITIES
-            and step.op in ("gather", "getitem")
-            and fate is Fate.REDUCED
-        ):
-            self.judged(step, record, step.records[-1], record.axes[:1])  # a hand-written loss
+        picks_labels = step.op in ("gather", "getitem") and fate is Fate.REDUCED
+        if picks_labels and record.kind is Kind.LOG_PROBABILITIES and not self._is_one_sample():
+            self.judged(step, record, record, record.axes[:1])  # a hand-written loss
         if fate in (Fate.SELECTED, Fate.NORMALIZED) or self.dropped:
             return self
         if self.time.among(axes):
@@ -67,7 +69,7 @@ class Along(Suspicion):
     def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
             return
-        batch, one_sample = self.batch, self.fate is Fate.PICKED and self.batch.root.picks != {-1}
+        batch, one_sample = self.batch, self._is_one_sample()
         if batch.size == 1 and batch.root.picks != {-1}:
             return  # a batch of one, unless it is asked for its last step
         cut = target.shaped
@@ -82,6 +84,10 @@ class Along(Suspicion):
             # A loop over the samples picks more than one.
             unless=(lambda: len(batch.root.picks - {-1}) > 1) if one_sample else None,
         )
+
+    def _is_one_sample(self) -> bool:
+        """Whether the batch was indexed otherwise than a sequence is for its last step."""
+        return self.fate is Fate.PICKED and self.batch.root.picks != {-1}
 
     def confirm(self, step: Step, why: str, cause: Event | None = None) -> None:
         step.flag(
@@ -109,9 +115,7 @@ def check_sequence(
     elif batch.root.batch or (batch.size == 1 and batch_first):
         return
     elif (order := batch.root.ordered) and not time.root.ordered and _proves_order(order, step):
-        how = {"getitem": "shifted by one step", "add": "given positions"}.get(
-            order.op, "convolved"
-        )
+        how = _ORDERED_BY.get(order.op, "convolved")
         along.confirm(step, f"that batch was {how} at {order.place}", order)
     elif not _check_agreement(step, along):
         for result in results:

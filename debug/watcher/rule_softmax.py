@@ -33,24 +33,21 @@ class Across(Suspicion):
 
     def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         ours = next((each for each in operands if each.source is self.event), None)
-        if ours and step.op == "mul" and len(operands) == 2 and self._meets_labels(step, ours):
+        summing = self._labels_sum_along(step, ours) if ours and step.op == "mul" else []
+        if self.axis in summing:
+            return None
+        if self.classes in summing:
             self.confirm(step, "holds it against labels that sum to one over the classes")
             return None
         return replace(self, logged=True) if ours and step.op == "log" else self
 
-    def _meets_labels(self, step: Step, ours: Record) -> bool:
-        """Whether a hand-written likelihood or overlap has labels that sum along another axis."""
+    def _labels_sum_along(self, step: Step, ours: Record) -> list[Axis]:
+        """The axes along which the labels of a hand-written likelihood or overlap sum to one."""
         labels = next((each for each in step.records if not each.learned), None)
-        if (
-            not labels
-            or labels.shape != ours.shape
-            or not {self.axis, self.classes} <= {*ours.axes}
-        ):
-            return False
-        if ours.kind is not Kind.LOG_PROBABILITIES and len(ours.axes) < 4:
-            return False
-        summing = [a for i, a in enumerate(ours.axes) if rule_layout.sums_to_one(step, labels, i)]
-        return self.classes in summing and self.axis not in summing
+        is_loss = ours.kind is Kind.LOG_PROBABILITIES or len(ours.axes) > 3
+        if not (is_loss and labels and labels.shape == ours.shape and self.axis in ours.axes):
+            return []
+        return [a for i, a in enumerate(ours.axes) if rule_layout.sums_to_one(step, labels, i)]
 
     def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
         if self.axis.among(axes):
@@ -179,9 +176,9 @@ def check_argmax(step: Step, record: Record, axis: Axis, result: Record) -> None
 
 def check_classes(step: Step, record: Record, classes: Axis) -> None:
     """Report a choice among classes whose probabilities were normalized across the samples."""
-    # Weights over positions, one set for each head, look like probabilities of a higher rank.
-    is_flat = record.kind is Kind.PROBABILITIES and len(record.axes) == 2
-    if is_flat or record.kind is Kind.LOG_PROBABILITIES:
+    # At a higher rank these may be heat maps or heads' weights, unless labels pick from them.
+    is_flat = record.kind in (Kind.PROBABILITIES, Kind.LOG_PROBABILITIES) and len(record.axes) == 2
+    if is_flat or (record.kind is Kind.LOG_PROBABILITIES and step.op == "gather"):
         for across in record.suspicions:
             if isinstance(across, Across) and across.classes is classes:
                 across.confirm(step, "chooses among the classes")

@@ -229,3 +229,21 @@ def test_last_step_of_a_sequence_of_one(wrong):
 def test_samples_found_by_a_hand_written_loss(wrong):
     states, _ = nn.GRU(3, 5, batch_first=not wrong)(torch.randn(4, 6, 3))  # here
     states[:, -1].log_softmax(1)[torch.arange(4), torch.randint(5, (4,))].mean()
+
+
+@mistake("batch-first")
+def test_decoder_with_a_memory_of_its_own(wrong):
+    decoder = nn.TransformerDecoderLayer(8, 2, 8, batch_first=not wrong)
+    classify(decoder(embedded(3, 4, 8), embedded(3, 4, 8)).mean(1))  # here
+
+
+@mistake("batch-first", "padded")
+def test_sequences_padded_time_first(wrong):
+    x = nn.utils.rnn.pad_sequence([torch.randn(n, 3) for n in (3, 2, 1)], batch_first=not wrong)
+    nn.GRU(3, 5, batch_first=True)(x)  # here
+
+
+@valid
+def test_hand_written_loss_on_one_sample(b, t, d):
+    states, _ = nn.GRU(d, 3, batch_first=True)(embedded(b, t, d))
+    states[0].log_softmax(1).gather(1, torch.randint(3, (t, 1))).sum()

@@ -240,3 +240,10 @@ def test_conditioning_on_the_height_and_width(wrong):
 def test_norm_of_every_pair(wrong):
     prediction = dense(torch.randn(6, 4), 1)
     ((prediction if wrong else prediction[:, 0]) - torch.randn(6)).norm()  # here
+
+
+@mistake("broadcast", r"\(7, 1\)")
+def test_line_fitted_to_evenly_spaced_points(wrong):
+    x = torch.linspace(-1, 1, 7)
+    prediction = dense(x[:, None])
+    ((prediction if wrong else prediction[:, 0]) - (3 * x + 1)).square().mean()  # here

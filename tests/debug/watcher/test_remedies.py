@@ -107,3 +107,19 @@ def test_step_stored_with_its_axis(wrong):
 def test_every_axis_reversed(wrong):
     x = embedded(2, 5, 8)
     x @ (x.T if wrong else x.mT)  # here
+
+
+@failure("batch_first=True")
+def test_packing_batch_first_data(wrong):
+    nn.utils.rnn.pack_padded_sequence(embedded(3, 5, 4), [3, 2, 1], not wrong)  # here
+
+
+@failure(r"one step of \(4, 8\), unsqueeze\(0\)")
+def test_one_step_without_its_axis(wrong):
+    x = torch.randn(4, 8)
+    nn.GRU(8, 6)(x if wrong else x[None], torch.zeros(1, 4, 6))  # here
+
+
+@failure("repeat the one channel")
+def test_grey_image_for_a_colour_model(wrong):
+    nn.Conv2d(3, 4, 3)(torch.randn(2, 1 if wrong else 3, 8, 8))  # here

@@ -259,3 +259,10 @@ def test_boxes_cut_from_channels_first(wrong):
 def test_codes_cut_from_channels_that_were_not_moved(wrong):
     x = maps(2, 4, 6, 5)
     torch.cdist((x if wrong else x.movedim(1, -1)).reshape(-1, 4), torch.randn(7, 4))  # here
+
+
+@mistake("reshape", "permute")
+def test_one_hot_labels_viewed_as_channels(wrong):
+    labels = F.one_hot(torch.randint(4, (2, 6, 5)), 4)
+    labels = labels.view(2, 4, 6, 5) if wrong else labels.movedim(-1, 1)  # here
+    maps(2, 4, 6, 5).softmax(1) * labels

@@ -181,3 +181,10 @@ def test_actions_drawn_from_a_softmax_across_the_batch(wrong):
 def test_token_likelihoods_normalized_over_time(wrong):
     logs = embedded(2, 5, 7).log_softmax(1 if wrong else 2)  # here
     logs.gather(2, torch.randint(7, (2, 5, 1)))
+
+
+@valid
+def test_pointers_and_heat_maps(b, t, d):
+    logs = dense(embedded(b, t, d), 2).log_softmax(1)
+    (logs * F.one_hot(torch.randint(t, (b, 2)), t).mT).sum()
+    maps(b, d, t).flatten(2).log_softmax(-1).argmax(1)
