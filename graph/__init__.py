@@ -4,7 +4,8 @@ from .allocation import initialize
 from .building import build
 from .inputs import Input
 from .layer import Layer
-from .model import Model, Sequential
+from .model import Model
+from .sequential import Sequential
 from .symbol import Symbol
 from .weight import Weight
 from .wrap import Wrap

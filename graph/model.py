@@ -16,18 +16,15 @@ from ..shapes.compiling import with_own_code
 from ..shapes.dims import evaluate
 from ..shapes.matching import Sizes
 from ..shapes.names import announce, listeners
-from ..shapes.patterns import PatternLike
 from ..shapes.spec import Spec
 from .allocation import allocate
 from .entry import Entry, default_value, inputs_in
 from .graph import Flattener
-from .inputs import Input
 from .layer import PROMISES, Layer
 from .plan import Plan
-from .recording import record
+from .reference import choose_reference, reference_weight
 from .steps import FIRST_VALUE, Step, fill, run
-from .symbol import Symbol, composing
-from .wrap import Wrap
+from .symbol import composing
 
 _REMEMBERED_CALLS = 256
 _classes: WeakValueDictionary[Any, type[Any]] = WeakValueDictionary()
@@ -81,7 +78,7 @@ class Model(Layer):
         for key, tensor in buffers.items():
             self.register_buffer(key, tensor)
         self._dtype = torch.get_default_dtype()
-        self._reference = _reference_weight(flat.layers, symbols)
+        self._reference = choose_reference(flat.layers, symbols)
         self._adopt(flat.layers)
         self._entry = Entry(inputs, flat.graph.requirements, self._current_dtype())
         self._specialize()
@@ -149,7 +146,7 @@ class Model(Layer):
 
     def _enter(self, given: Sequence[Any]) -> list[Any]:
         """Check the inputs, and lay out the slots that a run starts from."""
-        weight = self._weight()
+        weight = reference_weight(self, self._reference)
         dtype = self._dtype if weight is None else weight.dtype
         sizes = self._checked_sizes(given, dtype)
         device = None
@@ -182,9 +179,8 @@ class Model(Layer):
             sizes = self._entry.check(given, dtype)
             # What passed only thanks to autocast, or is no plain tensor, is checked every time.
             ports = zip(self._entry.ports, given, strict=True)
-            if False not in key and all(
-                x is None or x.dtype == dtype for p, x in ports if p.follows_model
-            ):
+            is_exact = all(x is None or x.dtype == dtype for p, x in ports if p.follows_model)
+            if is_exact and False not in key:
                 if len(self._passed) >= _REMEMBERED_CALLS:
                     self._passed.clear()
                 self._passed[key] = sizes
@@ -201,22 +197,8 @@ class Model(Layer):
             plan = self._plan = Plan(self)
         return plan if plan.is_unobserved() else None
 
-    def _weight(self) -> Tensor | None:
-        """The weight whose dtype is the model's."""
-        if self._reference is None:
-            return None
-        owner: Any = self
-        for name in self._reference[:-1]:
-            owner = owner._modules.get(name)
-            if owner is None:
-                break
-        weight = None if owner is None else owner._parameters.get(self._reference[-1])
-        if weight is None:  # that layer has been replaced or reparametrized
-            weight = next((p for p in self.parameters() if p.is_floating_point()), None)
-        return weight
-
     def _current_dtype(self) -> torch.dtype:
-        weight = self._weight()
+        weight = reference_weight(self, self._reference)
         return self._dtype if weight is None else weight.dtype
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -265,58 +247,5 @@ class Model(Layer):
         return ""
 
 
-def Sequential(
-    input: PatternLike,
-    /,
-    *layers: Callable[[Any], Any],
-    seed: int | None = None,
-    device: Any = None,
-    dtype: torch.dtype | None = None,
-    name: str | None = None,
-) -> Model:
-    """A model that passes one input through `layers` in turn. Torch modules are wrapped for you.
-
-    Example:
-        >>> model = rv.Sequential("batch 4", L.Dense(8), nn.GELU(), L.Dense(2))
-        >>> model(torch.ones(3, 4)).shape
-        torch.Size([3, 2])
-    """
-    if isinstance(input, nn.Module):
-        raise TypeError(
-            'Sequential takes the input\'s shape first: rv.Sequential("batch 784", ...)'
-        )
-    start = x = input if isinstance(input, Symbol) else Input(input)
-    wrapped: dict[nn.Module, Wrap] = {}
-    for position, layer in enumerate(layers):
-        if isinstance(layer, type) or not callable(layer):
-            fix = "unpack it with *" if isinstance(layer, list | tuple) else "construct one"
-            raise TypeError(f"item {position} of Sequential is {layer!r}, not a layer; {fix}")
-        if isinstance(layer, nn.Module) and not isinstance(layer, Layer):
-            layer = wrapped.setdefault(layer, Wrap(layer))
-        # Every call is made on one line of the user's, so each layer's own line says more.
-        x = record(layer, (x,), {}, layer._site) if isinstance(layer, Layer) else layer(x)
-    return Model(start, x, seed=seed, device=device, dtype=dtype, name=name)
-
-
 def _blank(cls: type[Model]) -> Model:
     return cls.__new__(cls)
-
-
-def _reference_weight(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str, ...] | None:
-    """The path of the weight whose dtype is the model's.
-
-    That is the first matrix, since norms are often kept in float32, unless it follows a cast.
-    """
-    usual = {torch.get_default_dtype(), *(x.dtype for x in inputs)}
-    weights = [
-        (p.ndim < 2, (name, *path.split(".")))
-        for layer, name in layers.items()
-        for path, p in layer.named_parameters()
-        if p.is_floating_point() and (p.dtype in usual or not _is_new(layer, path))
-    ]
-    return min(weights, key=lambda weight: weight[0])[1] if weights else None
-
-
-def _is_new(layer: Layer, path: str) -> bool:
-    owner, _, name = path.rpartition(".")
-    return name in getattr(layer.get_submodule(owner), "_unallocated", ())

@@ -109,7 +109,7 @@ class Plan:
             gives_loose = True
 
         written = {slot for slot in step.writes if slot is not None}
-        self._loose = self._loose | written if gives_loose else self._loose - written
+        (self._loose.update if gives_loose else self._loose.difference_update)(written)
         self._append(replace(step, function=function), target)
 
     def _append(self, step: Step, target: Any) -> None:

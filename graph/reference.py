@@ -1,0 +1,43 @@
+"""The weight whose dtype is taken for its model's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .inputs import Input
+from .layer import Layer
+
+
+def choose_reference(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str, ...] | None:
+    """The path of the first matrix that follows no cast. Norms are often kept in float32."""
+    usual = {torch.get_default_dtype(), *(x.dtype for x in inputs)}
+    weights = [
+        (p.ndim < 2, (name, *path.split(".")))
+        for layer, name in layers.items()
+        for path, p in layer.named_parameters()
+        if p.is_floating_point() and (p.dtype in usual or not _is_new(layer, path))
+    ]
+    return min(weights, key=lambda weight: weight[0])[1] if weights else None
+
+
+def reference_weight(model: nn.Module, path: tuple[str, ...] | None) -> Tensor | None:
+    """The weight now at `path`, or the first there is if that layer has been changed."""
+    if path is None:
+        return None
+    owner: Any = model
+    for name in path[:-1]:
+        owner = owner._modules.get(name)
+        if owner is None:
+            break
+    weight: Tensor | None = None if owner is None else owner._parameters.get(path[-1])
+    if weight is None:
+        return next((p for p in model.parameters() if p.is_floating_point()), None)
+    return weight
+
+
+def _is_new(layer: Layer, path: str) -> bool:
+    owner, _, name = path.rpartition(".")
+    return name in getattr(layer.get_submodule(owner), "_unallocated", ())
