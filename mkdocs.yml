@@ -4,6 +4,7 @@ strict: true
 theme:
   name: material
 markdown_extensions:
+  - pymdownx.highlight
   - pymdownx.superfences
   - toc:
       permalink: true
@@ -38,6 +39,7 @@ nav:
       - optimizers.md
   - Projects:
       - training.md
+      - resuming.md
       - saving.md
       - rewriting.md
   - About:

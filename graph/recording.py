@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from typing import Any
 
@@ -60,7 +61,7 @@ def record(
     leaves, structure = deep_flatten(result)
     node.is_container = not isinstance(result, Spec)
     node.specs = [Spec(v.shape, v.dtype) if isinstance(v, Spec) else None for v in leaves.values()]
-    if not isinstance(target, Layer):
+    if not composing.stack and not isinstance(target, Layer):
         _follow_the_model(node)
     outputs = zip(leaves.values(), node.specs, strict=True)
     return deep_unflatten(
@@ -77,11 +78,17 @@ def _follow_the_model(node: Node) -> None:
         # Symbols know nothing of strides, and with nothing changed in place a copy cannot show.
         node.target = torch.Tensor.reshape
         node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
-    is_factory = not any(isinstance(value, Spec | torch.Tensor) for value in given)
-    if is_factory and (made := node.specs[0]) is not None:
-        options = {key: value for key, value in node.kwargs.items() if value is not None}
-        dtype = MODEL_DTYPE if made.dtype == torch.get_default_dtype() else made.dtype
-        node.kwargs = {"device": INPUT_DEVICE, "dtype": dtype, **options}
+    tensors = [value for value in given if isinstance(value, Spec | torch.Tensor)]
+    made = node.specs[0] if node.specs else None
+    if made is None or any(tensor.dtype.is_floating_point for tensor in tensors):
+        return
+    defaults: dict[str, Any] = {} if tensors else {"device": INPUT_DEVICE}
+    takes_dtype = not tensors or (
+        hasattr(node.target, "shape_rule") and "dtype" in inspect.signature(node.target).parameters
+    )
+    if takes_dtype and made.dtype == torch.get_default_dtype():
+        defaults["dtype"] = MODEL_DTYPE
+    node.kwargs |= {key: v for key, v in defaults.items() if node.kwargs.get(key) is None}
 
 
 Symbolic.record = staticmethod(record)
