@@ -22,7 +22,7 @@ def accuracy(
     threshold: float | None = None,
     ignore_index: int = -100,
 ) -> Tensor:
-    """The share of predictions that are right.
+    """The share of predictions that are right. One that holds a NaN never is.
 
     | Prediction | Target | Right when |
     |---|---|---|
@@ -48,14 +48,15 @@ def accuracy(
         return _share(prediction == target, target, ignore_index)
     if threshold is not None or (dim is None and prediction.shape[1:] in ((), (1,))):
         said, truth = _decisions("accuracy", prediction, target, threshold or 0.0)
-        return _share(said == truth, target, ignore_index)
+        return _share((said == truth) & ~prediction.isnan(), target, ignore_index)
     try:
         axis, target = _classes("accuracy", prediction, target, dim)
     except ShapeError as error:
         if prediction.shape == target.shape:
             error.within(None, "for a yes or no in each element, pass threshold=0.0")
         raise
-    return _share(prediction.argmax(axis) == target, target, ignore_index)
+    best, chosen = prediction.max(axis)
+    return _share((chosen == target) & ~best.isnan(), target, ignore_index)
 
 
 def top_k_accuracy(
@@ -80,7 +81,8 @@ def top_k_accuracy(
             f"prediction {format_shape(prediction.shape)}, got {k}",
             who="top_k_accuracy",
         )
-    hits = (prediction.topk(k, axis).indices == target.unsqueeze(axis)).any(axis)
+    best, chosen = prediction.topk(k, axis)
+    hits = (chosen == target.unsqueeze(axis)).any(axis) & ~best.isnan().any(axis)
     return _share(hits, target, ignore_index)
 
 

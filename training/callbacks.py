@@ -33,9 +33,10 @@ class _Monitor(Callback):
         # A torchmetrics object may add a suffix to its name.
         if not any(f"{self.monitor}_".startswith(f"{name}_") for name in run.names):
             if self.monitor.startswith("val_") and "val_loss" not in run.names:
+                instead = self.monitor[4:] if self.monitor[4:] in run.names else "loss"
                 raise ValueError(
                     f"{type(self).__name__} monitors {self.monitor!r}, but there is no validation\n"
-                    f"  hint: pass validation= to fit, or monitor={self.monitor[4:]!r}"
+                    f"  hint: pass validation= to fit, or monitor={instead!r}"
                 )
             raise unknown_name("monitor", self.monitor, run.names)
         # Only now, since a misspelt loss needs its spelling and no mode.

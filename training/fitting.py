@@ -44,7 +44,7 @@ def fit(
     validation: Any = None,
     metrics: Metrics = (),
     loss_weights: Mapping[str, float] | None = None,
-    callbacks: Iterable[Callback] = (),
+    callbacks: Iterable[Callback] | None = (),
     resume: bool = False,
     shuffle: bool = True,
     drop_last: bool = False,
@@ -118,7 +118,7 @@ def fit(
     given, model = model, placement.unwrap(model)
     objective, functions = Objective(loss, loss_weights), named_metrics(metrics)
     pending = PendingOptimizer(optimizer, model)
-    callbacks, checkpoint = _split_callbacks(callbacks)
+    callbacks, checkpoint = _split_callbacks(callbacks or ())
     cluster = Cluster.join(placement.choose_device(model, device))
     autocast = Precision(precision, cluster.device)
 

@@ -35,7 +35,7 @@ class Inspector(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        self._probabilities = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._probabilities = WeakIdKeyDictionary()
         self.cuts_at_zero = 0
         self.doubts: list[str] = []
 
@@ -77,7 +77,7 @@ class Inspector(TorchFunctionMode):
                 )
 
         if type(target) is Tensor:
-            losses.register_hook(check)  # type: ignore[no-untyped-call]
+            losses.register_hook(check)
 
 
 @contextlib.contextmanager
@@ -109,5 +109,5 @@ def warn(message: str) -> None:
 
 def _watched() -> bool:
     """Whether the user's own watcher is on. It reports by itself, and has its own `ignore`."""
-    modes = _get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    modes = _get_current_function_mode_stack()
     return any(type(mode).__module__.startswith(debug.__name__) for mode in modes)

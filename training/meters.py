@@ -140,9 +140,9 @@ class Meters:
     def _for_probabilities(self, name: str, inspector: Inspector) -> Function:
         """Give a metric with the default threshold that of probabilities, and doubt any other."""
         function = self._functions[name]
-        preset = functools.partial(function)
+        preset: Any = functools.partial(function)
         if preset.func in YES_OR_NO and "threshold" not in preset.keywords:
-            function = self._functions[name] = functools.partial(function, threshold=0.5)
+            function = self._functions[name] = functools.partial(preset, threshold=0.5)
         else:
             inspector.doubts.append(
                 f"the metric {name!r} compares probabilities with 0, the threshold for logits\n"

@@ -19,7 +19,7 @@ from .batches import Batch
 
 Function = Callable[[Any, Any], Any]
 Loss = str | Function | Mapping[str, str | Function]
-Metrics = Iterable[str | Function] | Mapping[str, str | Function]
+Metrics = Iterable[str | Function] | Mapping[str, str | Function] | None
 
 
 def _defined_in(*modules: ModuleType) -> dict[str, Function]:
@@ -59,6 +59,8 @@ class Objective:
         self.function = (
             _per_output(loss) if isinstance(loss, Mapping) else _function("loss", loss, LOSSES)
         )
+        if not isinstance(weights, Mapping | None):
+            raise TypeError(f"expected loss_weights to be a dict by name, got {weights!r}")
         self.weights = dict(weights or {})
 
     def terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
@@ -105,7 +107,7 @@ def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
     if isinstance(given, (Mapping, nn.ModuleDict)):
         pairs = list(given.items())
     else:
-        listed = [given] if isinstance(given, str) or callable(given) else given
+        listed = [given] if isinstance(given, str) or callable(given) else given or ()
         pairs = [pair for metric in listed for pair in _named(metric)]
     found: dict[str, Function] = {}
     for name, metric in pairs:

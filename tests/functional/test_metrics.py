@@ -121,3 +121,8 @@ def test_a_ratio_of_nothing_is_zero():
 def test_counts_and_thresholds_are_not_rounded_to_half_precision():
     x = torch.full((3001,), 0.3, dtype=torch.bfloat16)  # Stored as 0.3008.
     assert F.true_positives(x, torch.ones(3001), threshold=0.3) == 3001
+
+
+def test_a_prediction_with_a_nan_is_never_right():
+    x, y = torch.tensor([[torch.nan, 0.0], [-1.0, -2.0]]), torch.tensor([0, 0])
+    assert F.accuracy(x, y) == F.top_k_accuracy(x, y, k=1) == F.accuracy(x[:, 0], y) == 0.5

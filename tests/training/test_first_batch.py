@@ -158,6 +158,8 @@ LAST = functools.partial(F.cross_entropy, dim=-1)
             {"validation": (X, Y), "callbacks": [training.EarlyStopping("val_los")]},
             "mean 'val_loss'",
         ),
+        ({"callbacks": [training.EarlyStopping("val_los")]}, "or monitor='loss'"),
+        ({"loss_weights": [1.0]}, "a dict by name"),
         ({"validation": 0.2}, "hold some out"),
         ({"validation_data": (X, Y)}, r"pass validation=\("),
         ({"epoch": 2}, "did you mean 'epochs'"),

@@ -260,3 +260,7 @@ def test_lazy_modules_train():
 def test_a_frozen_model_is_refused():
     with pytest.raises(ValueError, match="no parameters to train"):
         train(classifier().requires_grad_(False))
+
+
+def test_none_stands_for_no_metrics_and_no_callbacks():
+    assert list(train(classifier(), metrics=None, callbacks=None)) == ["loss"]
