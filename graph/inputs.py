@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import keyword
+from keyword import iskeyword
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ class Input(Symbol):
         *,
         default: Any = ...,
     ) -> None:
-        if name is not None and (not str.isidentifier(name) or keyword.iskeyword(name)):
+        if name is not None and (not str.isidentifier(name) or iskeyword(name) or name == "self"):
             raise ValueError(f"an input's name must be usable as a keyword argument; got {name!r}")
         parsed = parse(pattern)
         axes = tuple(_definite(axis) for axis in parsed.axes)
