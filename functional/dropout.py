@@ -94,8 +94,7 @@ def drop_path(x: Tensor, rate: float, *, training: bool) -> Tensor:
     """
     if not training or rate == 0:
         return x
-    kept = x.new_empty((x.shape[0], *[1] * (x.ndim - 1))).bernoulli_(1 - rate)
-    return x * (kept if rate == 1 else kept.div_(1 - rate))
+    return x * torch.dropout(x.new_ones((x.shape[0], *[1] * (x.ndim - 1))), rate, True)
 
 
 def _by_channel(

@@ -100,3 +100,6 @@ def require_tensors(tensors: Any, minimum: int = 1) -> None:
         )
     if len(tensors) < minimum:
         raise ShapeError(f"expected {minimum} or more tensors to join, got {len(tensors)}")
+    for x in tensors:
+        if not hasattr(x, "shape"):
+            raise TypeError(f"expected only tensors in the list, got a {type(x).__name__}")

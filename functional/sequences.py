@@ -54,6 +54,8 @@ def require_sizes(
 
 def require_boolean(mask: Any, otherwise: str = "") -> None:
     """Refuse a mask of numbers, in which 0 means dropped to some libraries and kept to others."""
+    if not hasattr(mask, "dtype"):
+        raise TypeError(f"a mask is a boolean tensor, not a {type(mask).__name__}")
     if mask.dtype != torch.bool:
         raise ShapeError(
             f"expected a boolean mask, True where kept; got {format_dtype(mask.dtype)}",

@@ -56,3 +56,11 @@ def test_the_contexts_mask_is_pointed_to_its_own_argument():
     rv.build(block, x, context)
     with pytest.raises(rv.ShapeError, match="context_mask="):
         block(torch.ones(1, 2, 4), torch.ones(1, 3, 4), mask=torch.ones(1, 3, dtype=torch.bool))
+
+
+def test_what_is_no_tensor_is_named():
+    x = rv.Input("batch seq 4")
+    with pytest.raises(TypeError, match="only tensors in the list, got a float"):
+        L.Add()([x, 1.0])
+    with pytest.raises(TypeError, match="boolean tensor, not a list"):
+        L.MultiHeadAttention(2)(x, mask=[True])
