@@ -42,7 +42,8 @@ def sinusoids(
         base: Pair `i` has the frequency `base ** (-2 * i / features)`.
         interleaved: Alternates sines and cosines. Otherwise all the sines come first. The default
             is the original Transformer's layout, where `rotary`'s is that of most checkpoints.
-        dtype: The result's. By default it is that of floating positions, or else torch's default.
+        dtype: The result's. By default it is that of floating positions. For integers it is the
+            model's when called on a symbol, and otherwise torch's default.
 
     Example:
         >>> F.sinusoids(torch.tensor([0]), 4)

@@ -86,5 +86,6 @@ def test_sinusoids_of_integers_take_a_dtype_which_may_follow_the_model():
     t, x = rv.Input("batch: int64"), rv.Input("batch 2")
     model = rv.Model([t, x], x + F.sinusoids(t, 2, dtype=x.dtype)).bfloat16()
     assert_close(model(time, torch.zeros(1, 2).bfloat16()), expected.bfloat16())
+    assert_close(rv.Model(t, F.sinusoids(t, 2)).double()(time), expected)
     with pytest.raises(TypeError, match="floating"):
         F.sinusoids(time, 2, dtype=torch.int64)
