@@ -56,11 +56,16 @@ class Normalized(Suspicion):
 
 def suspect_pooled(step: Step, gone: Axes, result: Record) -> None:
     x = step.first
-    if len(x.axes) == 3 and len(gone) == 1 and gone[0].born.op != "one_hot":
-        for positions in x.axes[1:]:
-            if layer_features(gone) and positions.role is Role.DATA and x.shape[1] == x.shape[2]:
-                fact = f"{step.op} pools {x} over {label(x, gone[0])}"
-                result.suspect(Pooled(step.event, fact, positions))
+    if len(x.axes) != 3 or x.shape[1] != x.shape[2] or len(gone) != 1 or not layer_features(gone):
+        return
+    (features,) = gone
+    is_last = features is x.axes[2]
+    positions = x.axes[1 if is_last else 2]
+    # On axis 1, units may be a mixer's positions, unless the last axis is known to be a sequence.
+    is_certain = is_last or positions.root.ordered
+    if positions.role is Role.DATA and is_certain and features.born.op != "one_hot":
+        fact = f"{step.op} pools {x} over {label(x, features)}"
+        result.suspect(Pooled(step.event, fact, positions))
 
 
 def suspect_normalized(step: Step, axis: Axis, result: Record) -> None:

@@ -133,7 +133,7 @@ def _check_agreement(step: Step, along: Along) -> bool:
         if (
             isinstance(other, Along)
             and other.batch_first != along.batch_first
-            and along.batch.size > 1 < other.batch.size
+            and 1 not in (along.batch.size, other.batch.size)
             and other.time.same(along.batch)
             and other.batch.same(along.time)
         ):

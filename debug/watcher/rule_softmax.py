@@ -12,9 +12,7 @@ from .rule_pairing import label
 from .stack import module_name
 from .step import Step
 
-_HINT = (
-    "pass the dim of each sample's own classes or positions, and do not normalize across the batch"
-)
+_HINT = "pass the dim of each sample's own classes or positions, not that of the batch"
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Across(Suspicion):
     scores: bool  # whether it was of attention scores, whose keys are the last axis
     leading: bool  # whether `axis` came first
     table: bool  # whether it is of similarities, either of whose axes may be normalized
-    others: Axes = ()  # the axes of data that one-unit scores may have been meant to pool
+    poolable: Axes = ()  # the other axes, if a layer of one unit made the scores
     logged: bool = False
     pooled_by: set[str] = field(default_factory=set)
 
@@ -54,7 +52,7 @@ class Across(Suspicion):
             if step.event.after:
                 self.pooled_by.add(step.op)
             return None
-        pools = step.op == "sum" and len(axes) == 1 and axes[0].among(self.others)
+        pools = step.op == "sum" and len(axes) == 1 and axes[0].among(self.poolable)
         if pools and rule_layout.layer_features(record.axes):
             fact = f"{self.fact}, but {step} pools over {label(record, axes[0])}"
             step.flag("softmax-axis", fact, _HINT, at=self.event, unless=self.is_pooled)
@@ -88,11 +86,8 @@ class Across(Suspicion):
         """Whether the targets sum to one along the same axis, which makes the batch one list."""
         if target.shape != prediction.shape or self.axis not in prediction.axes:
             return False
-        if (
-            step.kwargs.get("reduction") == "batchmean"
-            and self.leading
-            and prediction.shape[-1] > 1
-        ):
+        names_the_batch = self.leading and step.kwargs.get("reduction") == "batchmean"
+        if names_the_batch and prediction.shape[-1] > 1:
             return False
         return rule_layout.sums_to_one(step, target, prediction.axes.index(self.axis))
 

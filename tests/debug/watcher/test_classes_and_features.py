@@ -134,3 +134,10 @@ def test_gates_and_correlations_along_the_positions(b, t, d):
     classify(dense(x.mean(2)).softmax(-1)[:, None] @ x)
     unit = F.normalize(x, dim=1)
     x @ (unit.mT @ unit).softmax(-1)
+
+
+@valid
+def test_pooling_after_a_layer_across_the_tokens(b, t, d):
+    x = torch.randn(b, t, d)
+    classify((x + dense(x.mT).mT).mean(1))
+    classify((x + nn.Conv1d(t, t, 1)(x)).mean(1))
