@@ -10,6 +10,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from ..shapes.compiling import OLD_COMPILER
+
 Path = tuple[Hashable, ...]
 
 # One look-up here settles nearly every leaf. torch's pytree would open a `torch.Size`.
@@ -86,8 +88,8 @@ def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
     if isinstance(tree, Mapping):
         factory = tree.default_factory if isinstance(tree, defaultdict) else None
         return Node("mapping", cls, tuple(tree.keys()), factory), list(tree.values())
-    if isinstance(tree, tuple) and hasattr(cls, "_fields"):
-        return Node("namedtuple", cls, cls._fields), tuple(tree)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return Node("namedtuple", cls, tree._fields), tuple(tree)
     if isinstance(tree, list):
         return Node("sequence", cls, tuple(range(len(tree)))), tree
     # A module, or a stand-in for a tensor, is one thing even if it is written as a dataclass.
@@ -122,6 +124,9 @@ def _attribute_names(instance: Any) -> tuple[str, ...]:
     """A dataclass's fields, and whatever else `__post_init__` stored, but no cached property."""
     cls = type(instance)
     names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
+    # An older compiler cannot list `__dict__`: stop it only where more is likely to be there.
+    if OLD_COMPILER and torch.compiler.is_dynamo_compiling() and not hasattr(cls, "__post_init__"):
+        return tuple(names)
     for name in getattr(instance, "__dict__", ()):
         if name not in names and not name.startswith("__") and not hasattr(cls, name):
             names.append(name)

@@ -61,10 +61,11 @@ class Shape:
 
 
 class _Switch(threading.local):
-    on = os.environ.get("RANVIER_CHECKS", "").lower() not in ("0", "false", "no", "off")
+    def __init__(self, on: bool) -> None:
+        self.on = on  # torch 2.11 would compile a default on the class in place of the thread's own
 
 
-switch = _Switch()
+switch = _Switch(os.environ.get("RANVIER_CHECKS", "").lower() not in ("0", "false", "no", "off"))
 
 
 @contextmanager

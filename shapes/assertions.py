@@ -154,8 +154,10 @@ def assert_broadcastable(
     try:
         return broadcast(*shapes)
     except ShapeError as error:
-        labels = " and ".join(_labels(names, len(values)))
-        raise ShapeError(f"{labels} do not broadcast: {error.fact}", hint=error.hint) from None
+        fact, hint = error.fact, error.hint
+    # Raised out here because torch 2.11 cannot compile `raise ShapeError(...) from None`.
+    labels = " and ".join(_labels(names, len(values)))
+    raise ShapeError(f"{labels} do not broadcast: {fact}", hint=hint)
 
 
 @_assertion

@@ -1,10 +1,14 @@
-"""Two accommodations for `torch.compile`, made without importing it."""
+"""Accommodations for `torch.compile`, made without importing it."""
 
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
+import torch
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+OLD_COMPILER = torch.__version__ < "2.13"
 
 
 def constant(function: Function) -> Function:
@@ -14,6 +18,12 @@ def constant(function: Function) -> Function:
     """
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+@constant
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which torch 2.11 takes for true whenever it compiles."""
+    return torch.compiler.is_exporting()
 
 
 def with_own_code(function: Function, name: str) -> Function:

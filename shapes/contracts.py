@@ -17,7 +17,7 @@ from .resolving import defining_frames, hints_of, is_postponed, scope_of
 
 _CACHE_SIZE = 1024
 _NOWHERE = 1 << 30
-_ABSENT = object()
+_ABSENT: Any = Parameter.empty  # torch 2.11 cannot compile a comparison with an `object()`
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -186,8 +186,7 @@ def _slots(target: Any, hints: dict[str, Any]) -> list[Slot]:
         stars = (kind is Parameter.VAR_POSITIONAL) + 2 * (kind is Parameter.VAR_KEYWORD)
         position = _NOWHERE if kind is Parameter.KEYWORD_ONLY else index
         keyword = None if stars or kind is Parameter.POSITIONAL_ONLY else name
-        default = _ABSENT if parameter.default is Parameter.empty else parameter.default
-        slots.append(Slot(name, position, keyword, default, stars))
+        slots.append(Slot(name, position, keyword, parameter.default, stars))
     return slots
 
 

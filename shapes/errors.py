@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self, cast
+
+import torch
+
+from .compiling import OLD_COMPILER
 
 
 class ShapeError(ValueError):
@@ -23,6 +27,15 @@ class ShapeError(ValueError):
         stem: expected 3 channels, got 1
           hint: repeat it
     """
+
+    if OLD_COMPILER:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            if cls is not ShapeError or not torch.compiler.is_dynamo_compiling():
+                return cast(Self, TracedShapeError.__new__(cls, *args))
+            error = TracedShapeError(*args)
+            ShapeError.__init__(error, *args, **kwargs)
+            return cast(Self, error)
 
     def __init__(
         self,
@@ -53,6 +66,17 @@ class ShapeError(ValueError):
     def __reduce__(self) -> tuple[Any, ...]:
         # The blamed tensors stay behind when an error crosses to another process.
         return type(self), (self.fact,), {**vars(self), "blame": ()}
+
+
+class TracedShapeError(ShapeError):
+    """What a `ShapeError` is made as while an older `torch.compile` traces.
+
+    That compiler reports only the arguments of a built-in `__init__`, and it can call neither of
+    these two methods through `super()`.
+    """
+
+    __new__ = ValueError.__new__  # type: ignore[assignment]
+    __init__ = object.__init__  # unlike ValueError's, it ignores keyword arguments
 
 
 def format_shape(shape: Iterable[Any]) -> str:

@@ -241,6 +241,18 @@ def test_everything_compiles_to_one_graph():
     assert repr(torch.compile(work, fullgraph=True, backend="eager")(tree)) == repr(work(tree))
 
 
+def test_compiled_code_keeps_what_post_init_stored():
+    @dataclasses.dataclass
+    class Derived:
+        value: object
+
+        def __post_init__(self):
+            self.double = 2 * self.value
+
+    negate = torch.compile(lambda tree: F.deep_new(tree, torch.neg), backend="eager")
+    assert negate(Derived(torch.ones(1))).double == -2
+
+
 @pytest.mark.interop
 def test_a_hugging_face_output_survives_a_round_trip():
     from transformers.modeling_outputs import BaseModelOutput

@@ -93,8 +93,29 @@ def test_compiled_assertions_leave_the_batch_free_and_add_no_work():
 @pytest.mark.parametrize("name", CALLS)
 def test_a_compiled_failure_keeps_its_message(name):
     _, fails, says = CALLS[name]
-    with pytest.raises(Exception, match=says):
+    with pytest.raises(Exception, match=f"raised exception .*ShapeError.*{says}"):
         torch.compile(fails, fullgraph=True, dynamic=True, backend="eager")(torch.ones(3, 4))
+
+
+def test_without_fullgraph_a_compiled_failure_is_a_whole_shape_error():
+    compiled = torch.compile(lambda x: rv.assert_broadcastable(x, (3,)), backend="eager")
+    with pytest.raises(rv.ShapeError, match=r"(?s)cannot combine \(3, 4\) with \(3,\).*hint: "):
+        compiled(torch.ones(3, 4))
+
+
+def test_compiled_code_can_catch_a_shape_error_or_a_subclass():
+    class Custom(rv.ShapeError):
+        pass
+
+    def recover(x, kind):
+        try:
+            raise kind("too wide", hint="narrow it")
+        except rv.ShapeError as error:
+            return x + 1, error.fact, error.hint, isinstance(error, kind)
+
+    compiled = torch.compile(recover, fullgraph=True, backend="eager")
+    for kind in (rv.ShapeError, Custom):
+        assert compiled(torch.ones(1), kind)[1:] == ("too wide", "narrow it", True)
 
 
 def test_a_failure_names_the_caller_and_the_argument():
