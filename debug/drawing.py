@@ -63,7 +63,7 @@ class Diagram:
 def diagram(model: Model) -> Diagram:
     """Draw a model's layers and operations, with a shape on each edge.
 
-    Example:
+    Examples:
         >>> picture = rv.diagram(rv.Sequential("batch 4", L.Dense(2)))
         >>> '-->|"(batch, 2)"|' in picture.mermaid
         True

@@ -40,7 +40,7 @@ def assert_independent(
     Raises:
         ShapeError: Naming the first module that leaks.
 
-    Example:
+    Examples:
         >>> net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
         >>> rv.assert_independent(net, torch.randn(3, 4))
     """
@@ -63,7 +63,7 @@ def assert_causal(
 
     The arguments are those of `assert_independent`, with `dim` the axis of the positions.
 
-    Example:
+    Examples:
         >>> rv.assert_causal(nn.LSTM(4, 8, batch_first=True), torch.randn(2, 5, 4))
     """
     check = _Check("assert_causal", "position", module, x, dim, kwargs, training, tolerance)

@@ -102,7 +102,7 @@ def summary(
         kwargs: Keyword arguments. Text is passed as text; use `rv.Input(pattern)` for a pattern.
         depth: How many levels of nested modules to list; by default, all.
 
-    Example:
+    Examples:
         >>> table = rv.summary(rv.Sequential("batch 4", L.Dense(8), L.Dense(2)))
         >>> table.parameters, table.multiply_adds
         (58, 48*batch)

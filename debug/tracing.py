@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-from ..graph.inference import _symbolic_weights
+from ..graph.inference import symbolic_weights
 from ..graph.layer import Layer, tracing
 from ..graph.model import Model
 from ..graph.recording import record
@@ -122,7 +122,7 @@ def _gathering(target: Any) -> Iterator[Node]:
 def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
     """Run a layer's `forward` on symbols, and say whether it takes them."""
     try:
-        with _gathering(call.target) as node, _symbolic_weights(call.target, node):
+        with _gathering(call.target) as node, symbolic_weights(call.target, node):
             call.target.forward(*args, **kwargs)
     except ShapeError:
         _adopt(call, node.inner)

@@ -155,7 +155,7 @@ def _prelu_shape(x: Any, weight: Any, *, channels: Channels | int | None = None)
 def prelu(x: Tensor, weight: Tensor, *, channels: Channels | int | None = None) -> Tensor:
     """`x` if it is positive, else `weight * x`: one slope, or one for each of the `channels`.
 
-    Example:
+    Examples:
         >>> F.prelu(torch.tensor([[-2.0, -2.0]]), torch.tensor([0.5, 1.0]), channels="last")
         tensor([[-1., -2.]])
     """
@@ -169,7 +169,7 @@ def prelu(x: Tensor, weight: Tensor, *, channels: Channels | int | None = None) 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     """Probabilities along `dim`. An axis of one unit is an error.
 
-    Example:
+    Examples:
         >>> F.softmax(torch.zeros(1, 2))
         tensor([[0.5000, 0.5000]])
     """

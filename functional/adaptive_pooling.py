@@ -44,7 +44,7 @@ def adaptive_pool_shape(
 def adaptive_max_pool(x: Tensor, output_size: PerAxis, *, channels: Channels = "first") -> Tensor:
     """The largest value in each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> F.adaptive_max_pool(torch.tensor([[[1.0, 2, 3]]]), 2)
         tensor([[[2., 3.]]])
     """
@@ -56,7 +56,7 @@ def adaptive_max_pool(x: Tensor, output_size: PerAxis, *, channels: Channels = "
 def adaptive_avg_pool(x: Tensor, output_size: PerAxis, *, channels: Channels = "first") -> Tensor:
     """The mean of each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> F.adaptive_avg_pool(torch.tensor([[[1.0, 2, 3]]]), 2)
         tensor([[[1.5000, 2.5000]]])
     """
@@ -70,7 +70,7 @@ def adaptive_lp_pool(
 ) -> Tensor:
     """The `p`-norm of each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> F.adaptive_lp_pool(torch.tensor([[[3.0, 4, 0]]]), 2)
         tensor([[[5., 4.]]])
     """
@@ -108,7 +108,7 @@ def _pooled(x: Any, p: float, channels: Channels) -> tuple[Any, Any]:
 def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "first") -> Tensor:
     """The mean over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> F.global_avg_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
         tensor([[2., 4.]])
     """
@@ -119,7 +119,7 @@ def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "f
 def global_max_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "first") -> Tensor:
     """The maximum over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> F.global_max_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
         tensor([[3., 4.]])
     """
@@ -133,7 +133,7 @@ def global_lp_pool(
 ) -> Tensor:
     """The `p`-norm over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> F.global_lp_pool(torch.tensor([[[3.0, -4]]]))
         tensor([[5.]])
     """

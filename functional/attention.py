@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from ..shapes.compiling import is_exporting
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import divisible
 from ..shapes.spec import Spec
@@ -80,7 +81,7 @@ def attention(
         scale: Multiplies the scores. By default it is `head_dim ** -0.5`.
         dropout: The share of the weights to drop. Pass 0 outside training.
 
-    Example:
+    Examples:
         >>> values = torch.tensor([2.0, 4.0]).reshape(1, 1, 2, 1)
         >>> F.attention(0 * values, values, values, causal=True).flatten()
         tensor([2., 3.])
@@ -100,7 +101,7 @@ def attention(
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
 
     blind = None
-    if mask is not None and (not query.is_cpu or torch.compiler.is_exporting()):
+    if mask is not None and (not query.is_cpu or is_exporting()):
         mask, blind = _open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
     grouped = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210 (not a SymBool)
     y = scaled_dot_product_attention(

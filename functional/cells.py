@@ -66,7 +66,7 @@ def rnn_cell(
 ) -> Tensor:
     """An Elman step: `(batch, features)` and `(batch, units)`, or None for zeros, give the next.
 
-    Example:
+    Examples:
         >>> weights = torch.ones(1, 2), torch.ones(1, 1)
         >>> F.rnn_cell(torch.ones(1, 2), None, *weights, activation="relu")
         tensor([[2.]])
@@ -87,7 +87,7 @@ def gru_cell(
 ) -> Tensor:
     """A GRU step: `(batch, features)` and `(batch, units)`, or None for zeros, give the next.
 
-    Example:
+    Examples:
         >>> F.gru_cell(torch.ones(1, 2), torch.ones(1, 1), torch.zeros(3, 2), torch.zeros(3, 1))
         tensor([[0.5000]])
     """
@@ -106,7 +106,7 @@ def lstm_cell(
 ) -> Pair:
     """An LSTM step: `(batch, features)` and `(h, c)`, or None for zeros, give the next `(h, c)`.
 
-    Example:
+    Examples:
         >>> F.lstm_cell(torch.ones(1, 2), None, torch.zeros(4, 2), torch.zeros(4, 1))
         (tensor([[0.]]), tensor([[0.]]))
     """
@@ -152,7 +152,7 @@ def conv_lstm_cell(
 ) -> Pair:
     """An LSTM step on `(batch, channels, *spatial)`, with "same" convolutions for its products.
 
-    Example:
+    Examples:
         >>> weights = torch.ones(8, 1, 3), torch.ones(8, 2, 3)
         >>> F.conv_lstm_cell(torch.ones(1, 1, 5), None, *weights)[0].shape
         torch.Size([1, 2, 5])

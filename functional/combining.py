@@ -41,7 +41,7 @@ def difference_shape(tensors: Sequence[Any]) -> Spec:
 def add(tensors: Sequence[Tensor]) -> Tensor:
     """The sum of two or more tensors, which broadcast as they do for `+`.
 
-    Example:
+    Examples:
         >>> F.add([torch.ones(2), torch.ones(2), torch.ones(1)])
         tensor([3., 3.])
     """
@@ -52,7 +52,7 @@ def add(tensors: Sequence[Tensor]) -> Tensor:
 def subtract(tensors: Sequence[Tensor]) -> Tensor:
     """The first of two tensors minus the second.
 
-    Example:
+    Examples:
         >>> F.subtract([torch.zeros(2), torch.ones(2)])
         tensor([-1., -1.])
     """
@@ -63,7 +63,7 @@ def subtract(tensors: Sequence[Tensor]) -> Tensor:
 def multiply(tensors: Sequence[Tensor]) -> Tensor:
     """The product of two or more tensors, which broadcast as they do for `*`.
 
-    Example:
+    Examples:
         >>> F.multiply([torch.tensor([1.0, 2]), torch.tensor([3.0])])
         tensor([3., 6.])
     """
@@ -87,7 +87,7 @@ def residual_shape(shortcut: Any, update: Any) -> Spec:
 def residual(shortcut: Tensor, update: Tensor) -> Tensor:
     """`shortcut + update`, which must have the same shape: nothing broadcasts.
 
-    Example:
+    Examples:
         >>> F.residual(torch.ones(2), torch.ones(2))
         tensor([2., 2.])
     """
@@ -105,7 +105,7 @@ def cond(
 
     On symbols both are called, and must give the same shapes and dtypes.
 
-    Example:
+    Examples:
         >>> F.cond(torch.tensor(False), torch.exp, torch.neg, torch.ones(2))
         tensor([-1., -1.])
     """

@@ -63,7 +63,7 @@ def deep_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
     Raises:
         ValueError: If the containers differ, or hold themselves. The message gives the path.
 
-    Example:
+    Examples:
         >>> F.deep_map(lambda a, b, c: a * b + c, [1, {"w": 2}], [3, {"w": 4}], [5, {"w": 6}])
         [8, {'w': 14}]
     """
@@ -75,7 +75,7 @@ def deep_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
 def deep_new(tree: Any, fn: Callable[[Any], Any]) -> Any:
     """Make a container like `tree` that holds `fn(leaf)` for each leaf.
 
-    Example:
+    Examples:
         >>> F.deep_new({"w": 1, "b": (2, None)}, lambda x: 10 * x)
         {'w': 10, 'b': (20, None)}
     """
@@ -85,7 +85,7 @@ def deep_new(tree: Any, fn: Callable[[Any], Any]) -> Any:
 def deep_merge(left: Any, right: Any, fn: Callable[[Any, Any], Any]) -> Any:
     """Make a container like `left` that holds `fn(a, b)` for each pair of leaves, as `deep_map`.
 
-    Example:
+    Examples:
         >>> F.deep_merge({"w": 1, "b": 2}, {"b": 20, "w": 10}, lambda a, b: a + b)
         {'w': 11, 'b': 22}
     """
@@ -95,7 +95,7 @@ def deep_merge(left: Any, right: Any, fn: Callable[[Any, Any], Any]) -> Any:
 def deep_reduce(tree: Any, acc: Acc, fn: Callable[[Any, Acc], Acc]) -> Acc:
     """Fold the leaves in order with `acc = fn(leaf, acc)`, and return the last `acc`.
 
-    Example:
+    Examples:
         >>> F.deep_reduce({"w": 1, "b": (2, 3)}, 0, lambda leaf, total: total + leaf)
         6
     """
@@ -109,7 +109,7 @@ def deep_map_reduce(
 ) -> tuple[Any, Acc]:
     """Map and fold at once with `leaf, acc = fn(leaf, acc)`. Return the new container and `acc`.
 
-    Example:
+    Examples:
         >>> F.deep_map_reduce([1, (2, 3)], 0, lambda leaf, total: (total, total + leaf))
         ([0, (1, 3)], 6)
     """
@@ -126,7 +126,7 @@ def deep_flatten(tree: Any) -> tuple[dict[Path, Any], Structure]:
 
     A path is a tuple of keys, indices and field names. A bare leaf has the path `()`.
 
-    Example:
+    Examples:
         >>> F.deep_flatten({"w": 1, "b": (2, None)})
         ({('w',): 1, ('b', 0): 2}, Structure({'w': *, 'b': (*, None)}))
     """
@@ -143,7 +143,7 @@ def deep_unflatten(structure: Structure, leaves: Mapping[Path, Any] | Iterable[A
         structure: What `deep_flatten` returned.
         leaves: A mapping from path to leaf, in any order, or the leaves in order.
 
-    Example:
+    Examples:
         >>> leaves, structure = F.deep_flatten({"w": 1, "b": (2, None)})
         >>> F.deep_unflatten(structure, "xy")
         {'w': 'x', 'b': ('y', None)}

@@ -80,7 +80,7 @@ def conv(
             `"same"`, which gives `ceil(size / stride)` outputs at any stride.
         channels: Where the channel axis is. The weight's layout is the same either way.
 
-    Example:
+    Examples:
         >>> F.conv(torch.tensor([[[1.0, 2, 3]]]), torch.ones(1, 1, 2), padding="causal")
         tensor([[[1., 3., 5.]]])
     """
@@ -111,7 +111,7 @@ def depthwise_conv(
 ) -> Tensor:
     """Convolve each channel alone, with `(channels * multiplier, 1, *kernel)`.
 
-    Example:
+    Examples:
         >>> F.depthwise_conv(torch.ones(1, 3, 5), torch.ones(6, 1, 2)).shape
         torch.Size([1, 6, 4])
     """
@@ -133,7 +133,7 @@ def separable_conv(
 ) -> Tensor:
     """A `depthwise_conv`, then a `conv` whose kernel has one element.
 
-    Example:
+    Examples:
         >>> F.separable_conv(torch.ones(1, 3, 5), torch.ones(3, 1, 2), torch.ones(8, 3, 1)).shape
         torch.Size([1, 8, 4])
     """
@@ -197,7 +197,7 @@ def conv_transpose(
             `size * stride` outputs.
         output_padding: Lengthens the end of each axis, as in torch.
 
-    Example:
+    Examples:
         >>> x, kernel = torch.tensor([[[1.0, 10]]]), torch.tensor([[[1.0, 2, 3]]])
         >>> F.conv_transpose(x, kernel, stride=2, padding="same")
         tensor([[[ 1.,  2., 13., 20.]]])

@@ -60,7 +60,7 @@ def ctc(
         blank: The class that stands for no label.
         zero_infinity: Count a sequence that is too short for its labels as 0, and not as infinity.
 
-    Example:
+    Examples:
         >>> F.ctc(torch.zeros(1, 2, 2), torch.tensor([[1, 0]]))  # Three of the four paths spell 1.
         tensor(0.2877)
     """

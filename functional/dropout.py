@@ -26,7 +26,7 @@ def dropout(x: Tensor, rate: float, *, training: bool) -> Tensor:
 
     Unlike torch's, it has no default for `training`: forgetting it drops values at test time.
 
-    Example:
+    Examples:
         >>> F.dropout(torch.ones(2), 0.5, training=False)
         tensor([1., 1.])
     """
@@ -37,7 +37,7 @@ def dropout(x: Tensor, rate: float, *, training: bool) -> Tensor:
 def alpha_dropout(x: Tensor, rate: float, *, training: bool) -> Tensor:
     """Dropout for `selu`: it keeps a zero mean and a unit variance.
 
-    Example:
+    Examples:
         >>> F.alpha_dropout(torch.ones(2), 0.5, training=False)
         tensor([1., 1.])
     """
@@ -57,7 +57,7 @@ def spatial_dropout(
 ) -> Tensor:
     """`dropout` of whole channels of each sample of `(batch, channels, ...)`.
 
-    Example:
+    Examples:
         >>> F.spatial_dropout(torch.ones(1, 1, 2), 1.0, training=True)
         tensor([[[0., 0.]]])
     """
@@ -70,7 +70,7 @@ def feature_alpha_dropout(
 ) -> Tensor:
     """`alpha_dropout` of whole channels of each sample of `(batch, channels, ...)`.
 
-    Example:
+    Examples:
         >>> F.feature_alpha_dropout(torch.ones(1, 1, 2), 0.5, training=False)
         tensor([[[1., 1.]]])
     """
@@ -88,7 +88,7 @@ def drop_path_shape(x: Any, rate: float, *, training: bool) -> tuple[Any, ...]:
 def drop_path(x: Tensor, rate: float, *, training: bool) -> Tensor:
     """`dropout` of whole samples. On a residual branch, this is stochastic depth.
 
-    Example:
+    Examples:
         >>> F.drop_path(torch.ones(1, 2), 1.0, training=True)
         tensor([[0., 0.]])
     """

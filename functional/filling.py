@@ -37,7 +37,7 @@ def full(shape: Sizes, fill_value: Any, dtype: DType = None, *, device: Device =
 
     The default dtype is that of `fill_value`, and gradients reach it.
 
-    Example:
+    Examples:
         >>> F.full((2, 2), [1, 2])
         tensor([[1, 2],
                 [1, 2]])
@@ -68,7 +68,7 @@ def zeros_like(
     A list is a container here, not an array, and a number or array leaf gives a tensor. The dtype,
     shape and device are each leaf's own, unless given.
 
-    Example:
+    Examples:
         >>> F.zeros_like({"w": torch.ones(2), "step": 7})
         {'w': tensor([0., 0.]), 'step': tensor(0)}
     """
@@ -96,7 +96,7 @@ def full_like(
 ) -> Any:
     """As `zeros_like`, with `fill_value`, which is cast to each leaf's dtype as in NumPy.
 
-    Example:
+    Examples:
         >>> F.full_like([torch.zeros(2), None], 7)
         [tensor([7., 7.]), None]
     """

@@ -45,7 +45,7 @@ def select_gradients_by_argnums(gradients: Any, args: Sequence[Any], argnums: Ar
         args: The function's positional arguments.
         argnums: Indices into `args`. One that is negative or too large is a `ValueError`.
 
-    Example:
+    Examples:
         >>> F.select_gradients_by_argnums(("dx", "dy"), ("x", "y"), [1])
         ('dy',)
     """

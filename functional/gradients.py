@@ -28,7 +28,7 @@ def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) ->
             that argument; a sequence gives a tuple of them.
         has_aux: Whether `fn` returns `(output, aux)`. The result is then `(gradient, aux)`.
 
-    Example:
+    Examples:
         >>> F.grad(lambda p: p["a"] * p["b"] ** 2)({"a": 2.0, "b": 3.0})
         {'a': tensor(9.), 'b': tensor(12.)}
     """
@@ -47,7 +47,7 @@ def value_and_grad(
 
     The order is JAX's, the reverse of `torch.func.grad_and_value`.
 
-    Example:
+    Examples:
         >>> F.value_and_grad(lambda x: x**2)(3.0)
         (tensor(9.), tensor(6.))
     """
@@ -66,7 +66,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
         `(output, pullback)`, then `aux` with `has_aux`. `pullback(cotangent)` takes a container
         like the output and returns a tuple with a gradient for each primal.
 
-    Example:
+    Examples:
         >>> output, pullback = F.vjp(torch.square, torch.tensor([1.0, 2.0]))
         >>> pullback(torch.tensor([1.0, 10.0]))
         (tensor([ 2., 40.]),)
@@ -95,7 +95,7 @@ def jvp(
     Returns:
         `(output, tangent)`, then `aux` with `has_aux`.
 
-    Example:
+    Examples:
         >>> F.jvp(torch.square, (3.0,), (0.5,))
         (tensor(9.), tensor(3.))
     """
@@ -115,7 +115,7 @@ def validate_scalar_output(output: Any) -> None:
     Raises:
         ShapeError: With the path and the shape of the first leaf that is anything else.
 
-    Example:
+    Examples:
         >>> F.validate_scalar_output({"loss": torch.ones(1), "penalty": 0.5})
     """
     leaves = leaves_by_path(output)
@@ -138,7 +138,7 @@ def validate_scalar_output(output: Any) -> None:
 def create_ones_like_cotangent(output: Any) -> Any:
     """Replace each tensor in `output` with ones: the cotangent of its sum. Other leaves stay.
 
-    Example:
+    Examples:
         >>> F.create_ones_like_cotangent({"loss": torch.tensor(3.0), "step": 7})
         {'loss': tensor(1.), 'step': 7}
     """

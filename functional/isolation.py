@@ -30,7 +30,7 @@ def as_function(module: nn.Module) -> tuple[dict[str, Tensor], Callable[..., Any
         those values. Whatever `params` leaves out is the module's own. `apply` follows the module's
         current train or eval mode, and never changes its buffers.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(2, 1)
         >>> params, apply = F.as_function(model)
         >>> gradients = F.grad(lambda params, x: apply(params, x).sum())(params, torch.ones(3, 2))

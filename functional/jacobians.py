@@ -36,7 +36,7 @@ def jacrev(
         has_aux: Whether `fn` returns `(output, aux)`. The result is then `(jacobian, aux)`.
         chunk_size: How many rows to compute at once, which bounds memory. By default, all.
 
-    Example:
+    Examples:
         >>> F.jacrev(lambda x: x**3)(torch.tensor([1.0, 2.0]))
         tensor([[ 3.,  0.],
                 [ 0., 12.]])
@@ -53,7 +53,7 @@ def jacfwd(
 ) -> Callable[..., Any]:
     """As `jacrev`, column by column: best for few inputs. `chunk_size` counts columns.
 
-    Example:
+    Examples:
         >>> F.jacfwd(nn.Linear(2, 5))(torch.ones(2)).shape
         torch.Size([5, 2])
     """
@@ -69,7 +69,7 @@ def hessian(
 ) -> Callable[..., Any]:
     """As `jacrev`, for second derivatives, nested as `[output][argument][argument]`.
 
-    Example:
+    Examples:
         >>> F.hessian(lambda x: x[0] ** 2 * x[1])(torch.tensor([1.0, 2.0]))
         tensor([[4., 2.],
                 [2., 0.]])

@@ -44,7 +44,7 @@ def _require_width(x: Any, features: Any) -> None:
 def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`: `(..., in)` and `(out, in)` give `(..., out)`.
 
-    Example:
+    Examples:
         >>> F.dense(torch.ones(1, 3), torch.ones(2, 3))
         tensor([[3., 3.]])
     """
@@ -73,7 +73,7 @@ def bilinear_shape(left: Any, right: Any, weight: Any, bias: Any = None) -> tupl
 def bilinear(left: Tensor, right: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ weight @ right + bias`: `(..., m)`, `(..., n)` and `(out, m, n)` give `(..., out)`.
 
-    Example:
+    Examples:
         >>> F.bilinear(torch.ones(1, 2), torch.ones(1, 3), torch.ones(1, 2, 3))
         tensor([[6.]])
     """
@@ -89,7 +89,7 @@ def add_bias_shape(x: Any, bias: Any, *, dim: int = -1) -> tuple[Any, ...]:
 def add_bias(x: Tensor, bias: Tensor, *, dim: int = -1) -> Tensor:
     """Add a vector along `dim`, keeping the dtype of `x`.
 
-    Example:
+    Examples:
         >>> F.add_bias(torch.zeros(1, 2, 1), torch.tensor([1.0, 2]), dim=1).flatten()
         tensor([1., 2.])
     """
@@ -109,7 +109,7 @@ def expand_batch_shape(x: Any, like: Any) -> Spec:
 def expand_batch(x: Tensor, like: Tensor) -> Tensor:
     """A view of `x` for each sample of `like`: `(...)` gives `(batch, ...)`.
 
-    Example:
+    Examples:
         >>> F.expand_batch(torch.ones(1, 8), torch.ones(4, 5, 8)).shape
         torch.Size([4, 1, 8])
     """
@@ -147,7 +147,7 @@ def embedding(indices: Tensor, weight: Tensor, *, padding_idx: int | None = None
     Args:
         padding_idx: A row that gets no gradient.
 
-    Example:
+    Examples:
         >>> F.embedding(torch.tensor([1]), torch.eye(3))
         tensor([[0., 1., 0.]])
     """

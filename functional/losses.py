@@ -47,7 +47,7 @@ def cross_entropy(
         ignore_index: Targets with this index count for nothing.
         label_smoothing: The share of each target that is spread over all the classes.
 
-    Example:
+    Examples:
         >>> F.cross_entropy(torch.zeros(2, 5, 4), torch.ones(2, 5, dtype=torch.long), dim=-1)
         tensor(1.3863)
     """
@@ -112,7 +112,7 @@ def binary_cross_entropy(
             that it repeats along, or is `(labels,)` for a prediction `(batch, labels)`.
         pos_weight: Scales the loss of the positives. A number, or shaped as `weight` is.
 
-    Example:
+    Examples:
         >>> F.binary_cross_entropy(torch.zeros(2), torch.tensor([0, 1]))
         tensor(0.6931)
     """
@@ -137,7 +137,7 @@ def kl_divergence(
     The prediction is logits or log-probabilities, and the target is probabilities of the same
     shape. `dim` is the class axis, required above rank 2. The mean is torch's `"batchmean"`.
 
-    Example:
+    Examples:
         >>> F.kl_divergence(torch.zeros(1, 2), torch.tensor([[1.0, 0.0]]))
         tensor(0.6931)
     """
@@ -155,7 +155,7 @@ def mean_squared_error(
 ) -> Tensor:
     """`(prediction - target)²`, element by element.
 
-    Example:
+    Examples:
         >>> F.mean_squared_error(torch.tensor([1.0, 4.0]), torch.tensor([1.0, 2.0]))
         tensor(2.)
     """
@@ -169,7 +169,7 @@ def mean_absolute_error(
 ) -> Tensor:
     """`|prediction - target|`, element by element. It serves as a metric too.
 
-    Example:
+    Examples:
         >>> F.mean_absolute_error(torch.tensor([1.0, 4.0]), torch.tensor([1.0, 2.0]))
         tensor(1.)
     """
@@ -183,7 +183,7 @@ def huber(
 ) -> Tensor:
     """Half the squared error up to an error of `delta`, and linear beyond it.
 
-    Example:
+    Examples:
         >>> F.huber(torch.tensor([0.5, 3.0]), torch.zeros(2), reduction="none")
         tensor([0.1250, 2.5000])
     """
@@ -197,7 +197,7 @@ def huber(
 def log_cosh(prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """`log(cosh(prediction - target))`, accurate for tiny errors and finite for huge ones.
 
-    Example:
+    Examples:
         >>> F.log_cosh(torch.tensor([1000.0]), torch.zeros(1))
         tensor(999.3068)
     """
@@ -223,7 +223,7 @@ def poisson(
     The prediction is the rate's logarithm or, with `log_input=False`, the rate, to which `eps` is
     added before the logarithm is taken.
 
-    Example:
+    Examples:
         >>> F.poisson(torch.zeros(2), torch.tensor([0, 3]))
         tensor(1.)
     """
@@ -243,7 +243,7 @@ def cosine_similarity_loss(
 ) -> Tensor:
     """One minus the cosine of the angle between vectors along `dim`, required above rank 2.
 
-    Example:
+    Examples:
         >>> F.cosine_similarity_loss(torch.tensor([[2.0, 0.0]]), torch.tensor([[-1.0, 0.0]]))
         tensor(2.)
     """

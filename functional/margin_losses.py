@@ -29,7 +29,7 @@ def hinge(
 ) -> Tensor:
     """`max(0, margin - sign * prediction)`, where `sign` is 1 for a target above 0, or else -1.
 
-    Example:
+    Examples:
         >>> F.hinge(torch.tensor([2.0, 0.5]), torch.tensor([1, -1]), reduction="none")
         tensor([0.0000, 1.5000])
     """
@@ -40,7 +40,7 @@ def hinge(
 def soft_margin(prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean") -> Tensor:
     """`log(1 + exp(-sign * prediction))`, with `hinge`'s `sign`. It never overflows.
 
-    Example:
+    Examples:
         >>> F.soft_margin(torch.tensor([200.0]), torch.tensor([-1]))
         tensor(200.)
     """
@@ -59,7 +59,7 @@ def margin_ranking(
 
     The prediction is the pair `(first, second)`, where torch takes two arguments.
 
-    Example:
+    Examples:
         >>> F.margin_ranking((torch.tensor([1.0]), torch.tensor([3.0])), torch.tensor([1]))
         tensor(2.)
     """
@@ -86,7 +86,7 @@ def categorical_hinge(
     The target is integer class indices or floating one-hot rows. `dim` is the class axis, required
     above rank 2.
 
-    Example:
+    Examples:
         >>> F.categorical_hinge(torch.tensor([[0.5, 2.0, 1.0]]), torch.tensor([2]))
         tensor(2.)
     """

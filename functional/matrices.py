@@ -20,7 +20,7 @@ def eye(
 ) -> Tensor:
     """Make an `(N, M)` matrix, square by default, with ones on diagonal `k`.
 
-    Example:
+    Examples:
         >>> F.eye(2, 3, k=1)
         tensor([[0., 1., 0.],
                 [0., 0., 1.]])
@@ -38,7 +38,7 @@ def tri(
 ) -> Tensor:
     """Make an `(N, M)` matrix, square by default, with ones on and below diagonal `k`.
 
-    Example:
+    Examples:
         >>> F.tri(2, dtype=torch.bool)
         tensor([[ True, False],
                 [ True,  True]])
@@ -49,7 +49,7 @@ def tri(
 def tril(m: Any, k: int = 0, *, dtype: DType = None, device: Device = None) -> Tensor:
     """Zero all above diagonal `k` of the last two axes. A vector is first repeated as rows.
 
-    Example:
+    Examples:
         >>> F.tril(torch.tensor([1, 2]))
         tensor([[1, 0],
                 [1, 2]])
@@ -65,7 +65,7 @@ def triu(m: Any, k: int = 0, *, dtype: DType = None, device: Device = None) -> T
 def diag(v: Any, k: int = 0, *, dtype: DType = None, device: Device = None) -> Tensor:
     """Put a vector on diagonal `k` of a square matrix, or copy diagonal `k` out of any matrix.
 
-    Example:
+    Examples:
         >>> F.diag(torch.tensor([[1, 2, 3], [4, 5, 6]]), 1)
         tensor([2, 6])
     """

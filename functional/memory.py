@@ -24,7 +24,7 @@ def copy(a: Any, dtype: DType = None, *, device: Device = None) -> Tensor:
 def as_contiguous(a: Any, dtype: DType = None, *, device: Device = None) -> Tensor:
     """Return `a` as a contiguous tensor, copying only if its layout, dtype or device must change.
 
-    Example:
+    Examples:
         >>> x = torch.ones(2, 3)
         >>> F.as_contiguous(x) is x, F.as_contiguous(x.T).stride()
         (True, (2, 1))
@@ -43,7 +43,7 @@ def required_bytes(
 ) -> int:
     """Say how long a buffer must be for `from_data` to view it with these arguments.
 
-    Example:
+    Examples:
         >>> F.required_bytes((2, 3), torch.float32, strides=(16, 4), offset=8)
         36
     """
@@ -74,7 +74,7 @@ def from_data(
         offset: How many bytes to skip.
         device: Where to copy the result, if not where the buffer is.
 
-    Example:
+    Examples:
         >>> F.from_data(bytearray(range(8)), (2, 2), strides=(4, 2), offset=1)
         tensor([[1, 3],
                 [5, 7]], dtype=torch.uint8)
@@ -113,7 +113,7 @@ def empty_reduced(
         dtype: The result's dtype.
         device: The result's device.
 
-    Example:
+    Examples:
         >>> result = F.empty_reduced((2, 3, 4), 1, keepdim=True)
         >>> result.shape, result.stride()
         (torch.Size([2, 1, 4]), (4, 0, 1))

@@ -36,7 +36,7 @@ def accuracy(
         threshold: A prediction above it says yes. Pass 0 for logits and 0.5 for probabilities.
         ignore_index: Targets with this value are left out.
 
-    Example:
+    Examples:
         >>> F.accuracy(torch.tensor([[2.0, 1.0], [0.0, 3.0]]), torch.tensor([0, 0]))
         tensor(0.5000)
     """
@@ -69,7 +69,7 @@ def top_k_accuracy(
 ) -> Tensor:
     """The share of targets that are among the `k` highest logits. Shapes are `cross_entropy`'s.
 
-    Example:
+    Examples:
         >>> F.top_k_accuracy(torch.tensor([[3.0, 2.0, 1.0]]), torch.tensor([1]), k=2)
         tensor(1.)
     """
@@ -89,7 +89,7 @@ def top_k_accuracy(
 def precision(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """The share of predictions above `threshold` whose target is positive.
 
-    Example:
+    Examples:
         >>> F.precision(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 0]))
         tensor(0.5000)
     """
@@ -100,7 +100,7 @@ def precision(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> 
 def recall(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """The share of positive targets whose prediction is above `threshold`.
 
-    Example:
+    Examples:
         >>> F.recall(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 1]))
         tensor(0.5000)
     """
@@ -117,7 +117,7 @@ def sensitivity(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -
 def specificity(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """The share of negative targets whose prediction is not above `threshold`.
 
-    Example:
+    Examples:
         >>> F.specificity(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 0]))
         tensor(0.5000)
     """

@@ -53,7 +53,7 @@ def batch_norm(
     In training it uses the batch's statistics, and moves the running ones towards them in place.
     Unlike torch's, it has no default for `training`.
 
-    Example:
+    Examples:
         >>> F.batch_norm(torch.tensor([[1.0], [3.0]]), None, None, training=True)
         tensor([[-1.0000],
                 [ 1.0000]])
@@ -91,7 +91,7 @@ def layer_norm(
 ) -> Tensor:
     """Normalize each sample over `dim`. The weight and bias have the sizes of those axes.
 
-    Example:
+    Examples:
         >>> F.layer_norm(torch.tensor([[1.0, 3.0]]))
         tensor([[-1.0000,  1.0000]])
     """
@@ -108,7 +108,7 @@ def rms_norm(
 ) -> Tensor:
     """Divide each sample by its root mean square over `dim`. By default `eps` is torch's.
 
-    Example:
+    Examples:
         >>> F.rms_norm(torch.tensor([[-2.0, 2.0]]))
         tensor([[-1.,  1.]])
     """
@@ -150,7 +150,7 @@ def group_norm(
 ) -> Tensor:
     """Normalize each sample of `(batch, channels, ...)` within each group of channels.
 
-    Example:
+    Examples:
         >>> F.group_norm(torch.tensor([[1.0, 3.0, 10.0, 30.0]]), 2)
         tensor([[-1.0000,  1.0000, -1.0000,  1.0000]])
     """
@@ -186,7 +186,7 @@ def instance_norm(
 ) -> Tensor:
     """Normalize each channel of each sample of `(batch, channels, ...)` over the other axes.
 
-    Example:
+    Examples:
         >>> F.instance_norm(torch.tensor([[[1.0, 3.0]]]))
         tensor([[[-1.0000,  1.0000]]])
     """

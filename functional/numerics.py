@@ -43,7 +43,7 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
         dim: The axes to reduce: `None` for all, `()` for none.
         keepdim: Whether reduced axes stay, with size 1.
 
-    Example:
+    Examples:
         >>> F.logsumexp(torch.tensor([1000.0, 1000.0]))
         tensor(1000.6932)
     """
@@ -106,7 +106,7 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     The variance is never negative, and survives a mean far larger than the spread. `dim` and
     `keepdim` are as in `logsumexp`, but reduced axes stay by default, ready for `normalize`.
 
-    Example:
+    Examples:
         >>> F.mean_and_variance(torch.tensor([10000.0, 10001.0, 10002.0]))
         (tensor([10001.]), tensor([0.6667]))
     """
@@ -165,7 +165,7 @@ def normalize(
 
     This is not `torch.nn.functional.normalize`: that one is `l2_normalize`.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([1.0, 3.0])
         >>> F.normalize(x, *F.mean_and_variance(x), gamma=2.0)
         tensor([-2.0000,  2.0000])
@@ -193,7 +193,7 @@ def l2_normalize(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Tensor:
     Large values do not overflow, and zeros stay zeros with a finite gradient. The default axis is
     the last, where torch's is 1.
 
-    Example:
+    Examples:
         >>> F.l2_normalize(torch.tensor([[3e30, 4e30], [0.0, 0.0]]))
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
@@ -221,7 +221,7 @@ def _pointwise(*args: Any, **kwargs: Any) -> Spec:
 def xlogy(x: Any, y: Any) -> Tensor:
     """Compute `x * log(y)`, which is 0 wherever `x` is, with finite gradients there.
 
-    Example:
+    Examples:
         >>> F.xlogy(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 10.0]))
         tensor([0.0000, 4.6052])
     """
@@ -237,7 +237,7 @@ def xlogy(x: Any, y: Any) -> Tensor:
 def reciprocal(x: Any) -> Tensor:
     """Compute `1 / x`.
 
-    Example:
+    Examples:
         >>> F.reciprocal(torch.tensor([2, 4]))
         tensor([0.5000, 0.2500])
     """
@@ -259,7 +259,7 @@ def to_predicate(value: Any) -> Tensor:
 
     A tensor is never read, so this causes no synchronization and no graph break.
 
-    Example:
+    Examples:
         >>> F.to_predicate(0), F.to_predicate(torch.tensor([0.5]))
         (tensor(False), tensor(True))
     """

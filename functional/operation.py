@@ -30,7 +30,7 @@ def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Fu
             and dtypes, and compares sizes with `agree`, `at_least` and `divisible`. Without a
             rule, the function's body is run on symbols to find the output.
 
-    Example:
+    Examples:
         >>> @F.operation(lambda x: (*x.shape[:-1], 2 * x.shape[-1]))
         ... def both_signs(x):
         ...     return torch.cat([x, -x], -1)

@@ -61,7 +61,7 @@ def max_pool(
 ) -> Tensor:
     """The largest value in each window of `(batch, channels, *spatial)`. Padding never wins.
 
-    Example:
+    Examples:
         >>> F.max_pool(torch.tensor([[[1.0, 4, 2, 3]]]), 2)
         tensor([[[4., 3.]]])
     """
@@ -86,7 +86,7 @@ def avg_pool(
 ) -> Tensor:
     """The mean of each window of `(batch, channels, *spatial)`. Unlike torch's, it skips padding.
 
-    Example:
+    Examples:
         >>> F.avg_pool(torch.tensor([[[2.0, 8]]]), 3, stride=2, padding="same")
         tensor([[[5.0000]]])
     """
@@ -124,7 +124,7 @@ def lp_pool(
 ) -> Tensor:
     """The `p`-norm of each window. Unlike torch's, it takes absolute values, so odd `p` work.
 
-    Example:
+    Examples:
         >>> F.lp_pool(torch.tensor([[[3.0, -4]]]), 2)
         tensor([[[5.]]])
     """
@@ -154,7 +154,7 @@ def blur_pool(
 
     This is the anti-aliased downsampling of Zhang (2019). It gives `ceil(size / stride)` outputs.
 
-    Example:
+    Examples:
         >>> F.blur_pool(torch.tensor([[[0.0, 4, 0, 8]]]))
         tensor([[[2., 3.]]])
     """

@@ -45,7 +45,7 @@ def sinusoids(
         dtype: The result's. By default it is that of floating positions. For integers it is the
             model's when called on a symbol, and otherwise torch's default.
 
-    Example:
+    Examples:
         >>> F.sinusoids(torch.tensor([0]), 4)
         tensor([[0., 1., 0., 1.]])
     """
@@ -86,7 +86,7 @@ def sinusoidal_positions(
     Args:
         positions: `(batch, seq)` or `(seq,)`. By default they count from `start`.
 
-    Example:
+    Examples:
         >>> F.sinusoidal_positions(torch.ones(1, 1, 2))
         tensor([[[1., 2.]]])
     """
@@ -120,7 +120,7 @@ def learned_positions(
     Args:
         positions: Integers, `(batch, seq)` or `(seq,)`. By default they count from `start`.
 
-    Example:
+    Examples:
         >>> F.learned_positions(torch.zeros(1, 1, 3), torch.eye(3), start=2)
         tensor([[[0., 0., 1.]]])
     """
@@ -173,7 +173,7 @@ def rotary(
         interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
             and most checkpoints. That is why the default is not that of `sinusoids`.
 
-    Example:
+    Examples:
         >>> F.rotary(torch.tensor([[[[1.0, 0.0]]]]), start=1)
         tensor([[[[0.5403, 0.8415]]]])
     """

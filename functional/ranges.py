@@ -39,7 +39,7 @@ def arange(
     `step` is 1 by default. A range that runs the wrong way is empty, where torch's raises. The
     default dtype follows the arguments, and gradients reach `start` and `step`.
 
-    Example:
+    Examples:
         >>> F.arange(3), F.arange(1, 0, -0.5)
         (tensor([0, 1, 2]), tensor([1.0000, 0.5000]))
     """
@@ -145,7 +145,7 @@ def linspace(
         axis: Where the new axis goes, if `start` or `stop` has axes.
         device: By default, that of the arguments.
 
-    Example:
+    Examples:
         >>> F.linspace(0, 1, 4, endpoint=False)
         tensor([0.0000, 0.2500, 0.5000, 0.7500])
     """
@@ -184,7 +184,7 @@ def meshgrid(
         dtype: A dtype for all the grids.
         device: By default, that of the first tensor.
 
-    Example:
+    Examples:
         >>> x, y = F.meshgrid([1, 2, 3], [4, 5])
         >>> y
         tensor([[4, 4, 4],

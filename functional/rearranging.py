@@ -42,7 +42,7 @@ def rearrange(x: Tensor, pattern: str, /, **sizes: Any) -> Tensor:
         pattern: Names, `(groups of names)`, `1` and `...`, on each side of `->`.
         sizes: The sizes of all but one name in each group on the left, and any others to check.
 
-    Example:
+    Examples:
         >>> F.rearrange(torch.ones(2, 5, 12), "b t (heads d) -> b heads t d", heads=3).shape
         torch.Size([2, 3, 5, 4])
     """

@@ -64,7 +64,7 @@ def rnn(
 ) -> tuple[Tensor, Tensor]:
     """Run `rnn_cell`: `(batch, seq, features)` gives `(batch, seq, units)` and the final state.
 
-    Example:
+    Examples:
         >>> one = torch.ones(1, 1)
         >>> F.rnn(torch.ones(1, 3, 1), None, one, one, activation="relu")[0].flatten()
         tensor([1., 2., 3.])
@@ -87,7 +87,7 @@ def gru(
 ) -> tuple[Tensor, Tensor]:
     """Run `gru_cell`: `(batch, seq, features)` gives `(batch, seq, units)` and the final state.
 
-    Example:
+    Examples:
         >>> y, h = F.gru(rv.Input("batch seq 2"), None, torch.ones(12, 2), torch.ones(12, 4))
         >>> y.shape, h.shape
         ((batch, seq, 4), (batch, 4))
@@ -110,7 +110,7 @@ def lstm(
 ) -> tuple[Tensor, Pair]:
     """Run `lstm_cell`: `(batch, seq, features)` gives `(batch, seq, units)` and the final `(h, c)`.
 
-    Example:
+    Examples:
         >>> y, (h, c) = F.lstm(rv.Input("batch seq 2"), None, torch.ones(16, 2), torch.ones(16, 4))
         >>> y.shape, c.shape
         ((batch, seq, 4), (batch, 4))
@@ -140,7 +140,7 @@ def conv_lstm(
 ) -> tuple[Tensor, Pair]:
     """Run `conv_lstm_cell` over `(batch, seq, channels, *spatial)`. Also gives the final `(h, c)`.
 
-    Example:
+    Examples:
         >>> weights = torch.ones(8, 1, 3), torch.ones(8, 2, 3)
         >>> F.conv_lstm(rv.Input("batch seq 1 w"), None, *weights)[0].shape
         (batch, seq, 2, w)

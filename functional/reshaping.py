@@ -47,7 +47,7 @@ def flatten_shape(x: Any) -> tuple[Any, ...]:
 def flatten(x: Tensor) -> Tensor:
     """Merge every axis but the batch: `(batch, ...)` gives `(batch, features)`.
 
-    Example:
+    Examples:
         >>> F.flatten(torch.ones(2, 3, 4)).shape
         torch.Size([2, 12])
     """
@@ -61,14 +61,15 @@ def reshape_shape(x: Any, shape: Sequence[int]) -> tuple[Any, ...]:
         return (x.shape[0], *reshaped(x.shape[1:], shape))
     except ShapeError as error:
         fact = f"for each sample of {format_shape(x.shape)}, {error.fact}"
-        raise ShapeError(fact, blame=[(x, 1)] if x.ndim == 2 else []) from None
+    # Raised out here because torch 2.11 cannot compile `raise ShapeError(...) from None`.
+    raise ShapeError(fact, blame=[(x, 1)] if x.ndim == 2 else [])
 
 
 @operation(reshape_shape)
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Reshape each sample: `(batch, ...)` gives `(batch, *shape)`, so samples never mix.
 
-    Example:
+    Examples:
         >>> F.reshape(torch.ones(2, 12), (3, -1)).shape
         torch.Size([2, 3, 4])
     """
@@ -88,7 +89,7 @@ def permute_shape(x: Any, dims: Sequence[int]) -> tuple[Any, ...]:
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     """Reorder the axes. As in torch, `dims` lists them all, the batch included.
 
-    Example:
+    Examples:
         >>> F.permute(torch.ones(2, 3, 4), (0, 2, 1)).shape
         torch.Size([2, 4, 3])
     """
@@ -112,7 +113,7 @@ def squeeze_shape(x: Any, dim: int | Sequence[int]) -> tuple[Any, ...]:
 def squeeze(x: Tensor, dim: int | Sequence[int]) -> Tensor:
     """Remove one axis of size 1, or several. Unlike in torch, any other size is an error.
 
-    Example:
+    Examples:
         >>> F.squeeze(torch.ones(1, 1), -1).shape
         torch.Size([1])
     """
@@ -140,7 +141,7 @@ def split_shape(x: Any, parts: int | Sequence[int], dim: int) -> tuple[Spec, ...
 def split(x: Tensor, parts: int | Sequence[int], dim: int) -> tuple[Tensor, ...]:
     """Cut `dim` into parts of the given sizes, or, unlike in torch, into that many equal ones.
 
-    Example:
+    Examples:
         >>> F.split(torch.arange(6), 2, 0)
         (tensor([0, 1, 2]), tensor([3, 4, 5]))
     """
@@ -162,7 +163,7 @@ def stack_shape(tensors: Sequence[Any], dim: int) -> Spec:
 def stack(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """Join tensors of one shape along a new axis.
 
-    Example:
+    Examples:
         >>> F.stack([torch.ones(4, 3), torch.ones(4, 3)], 1).shape
         torch.Size([4, 2, 3])
     """
@@ -192,7 +193,7 @@ def concatenate_shape(tensors: Sequence[Any], dim: int) -> Spec:
 def concatenate(tensors: Sequence[Tensor], dim: int) -> Tensor:
     """Join tensors along `dim`. Every other axis must agree.
 
-    Example:
+    Examples:
         >>> F.concatenate([torch.ones(2, 3), torch.ones(2, 1)], 1).shape
         torch.Size([2, 4])
     """

@@ -84,7 +84,7 @@ def pad(
         padding: A size, or a size or `(before, after)` for each axis. Unlike torch's, it goes in
             the order of the axes, as for `conv`.
 
-    Example:
+    Examples:
         >>> F.pad(torch.tensor([[[1.0, 2, 3]]]), [(2, 0)], mode="reflect")
         tensor([[[3., 2., 1., 2., 3.]]])
     """
@@ -156,7 +156,7 @@ def resize(
         scale: Only chooses the size, rounding down, as torch's `recompute_scale_factor` does.
         mode: One of torch's. `"linear"` serves any number of axes.
 
-    Example:
+    Examples:
         >>> F.resize(torch.tensor([[[1.0, 2]]]), scale=2)
         tensor([[[1., 1., 2., 2.]]])
     """

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..shapes.compiling import is_exporting
 from .cells import apply_gates
 
 # Every state is a list here: [h], or [h, c]. The first part is the output.
@@ -71,7 +72,7 @@ def run_kernel(kind: str, x: Tensor, state: Sequence[Tensor], weights: Sequence[
 
 
 def _run(kind: str, x: Tensor, state: list[Tensor], weights: list[Tensor]) -> Scanned:
-    if not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_compiling() or is_exporting():
         return run_kernel(kind, x, state, weights)
     from .scanning_compiled import recur
 

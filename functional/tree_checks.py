@@ -31,7 +31,7 @@ def assert_trees_equal_shapes(actual: Any, expected: Any) -> None:
         ShapeError: With the path of each leaf that differs.
         ValueError: If the containers themselves differ.
 
-    Example:
+    Examples:
         >>> F.assert_trees_equal_shapes({"w": torch.ones(2), "b": 0}, {"b": 1, "w": torch.zeros(2)})
     """
     _check_shapes("assert_trees_equal_shapes", actual, expected)
@@ -54,7 +54,7 @@ def assert_trees_close(
     Raises:
         ValueError: With the path of each leaf that differs, and its worst element.
 
-    Example:
+    Examples:
         >>> F.assert_trees_close({"w": torch.tensor([1.0, 2.0])}, {"w": torch.tensor([1.0, 2.5])})
         Traceback (most recent call last):
         ValueError: assert_trees_close: at ['w'], 1 of 2 values differ; the worst is 2.0 against 2.5 at (1,)

@@ -59,7 +59,7 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
         seed: With it, values depend only on the seed and each weight's path.
         device: By default a weight stays where it is, and a meta one goes to the default device.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 4", L.Dense(2), device="meta")
         >>> rv.initialize(model, seed=0).dense_0.weight.device
         device(type='cpu')

@@ -58,7 +58,7 @@ def build(
     Raises:
         ValueError: If the call does not reach every layer that needs weights.
 
-    Example:
+    Examples:
         >>> net = rv.build(nn.Sequential(L.Dense(8), nn.ReLU(), L.Dense(2)), "batch 4")
         >>> net[0].weight.shape
         torch.Size([8, 4])

@@ -91,7 +91,7 @@ def _trace(
     node = composing.stack[-1]
     random_state = torch.get_rng_state()
     try:
-        with _symbolic_weights(layer, node):
+        with symbolic_weights(layer, node):
             return deep_new(body(*args, **kwargs), _as_spec)
     except ShapeError:
         raise
@@ -116,7 +116,7 @@ def _fake(
 
 
 @contextmanager
-def _symbolic_weights(layer: Layer | None, node: Node) -> Iterator[None]:
+def symbolic_weights(layer: Layer | None, node: Node) -> Iterator[None]:
     """Put symbols in place of the weights, so that tracing neither computes nor changes them."""
     modules: list[nn.Module] = [] if layer is None else [layer]
     for module in modules:  # a sublayer does this for itself, when it is called

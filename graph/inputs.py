@@ -30,7 +30,7 @@ class Input(Symbol):
         default: Makes the input optional. A number or a tensor is broadcast to the input's shape,
             in which a name that no given input binds is 0. `None` reaches layers as it is.
 
-    Example:
+    Examples:
         >>> rv.Input("batch seq: int64", name="tokens")
         Input((batch, seq), int64)
     """

@@ -65,7 +65,7 @@ class Layer(nn.Module):
     - `output_shape` raises `ShapeError` if the input does not fit, and returns the output's shape
       (`rv.Spec`s for another dtype or several outputs). Without it, `forward` is traced.
 
-    Example:
+    Examples:
         >>> class Scale(rv.Layer):
         ...     def declare(self, x):
         ...         self.gain = rv.Weight(x.shape[-1:], "ones")

@@ -43,7 +43,7 @@ class Model(Layer):
         device: Where new weights go; `"meta"` allocates nothing. Built layers stay as they are.
         dtype: The dtype of new weights. It and `device` default to those of any built layer.
 
-    Example:
+    Examples:
         >>> x = rv.Input("batch 4")
         >>> model = rv.Model(x, x + L.Dense(4, name="update")(x), seed=0)
         >>> model(torch.ones(3, 4)).shape, list(model.state_dict())

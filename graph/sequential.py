@@ -30,7 +30,7 @@ def Sequential(
 
     This is a function, so test for `rv.Model` with `isinstance`. The options are `Model`'s.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 4", L.Dense(8), nn.GELU(), L.Dense(2))
         >>> model(torch.ones(3, 4)).shape
         torch.Size([3, 2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from operator import attrgetter
 from types import FunctionType
@@ -45,15 +45,22 @@ class Step:
     is_container: bool = False
     is_simple: bool = True  # its arguments are exactly the slots in `reads`
     releases: tuple[int, ...] = ()
+    # `function` again, since torch 2.11 compiles a tensor method in an attribute as the step's own.
+    boxed: tuple[Callable[..., Any] | None] = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["boxed"] = (self.function,)
 
     def __getstate__(self) -> dict[str, Any]:
         # Some of torch's functions are closures, which pickle finds only by their public name.
-        return {**vars(self), "function": _public_names().get(id(self.function), self.function)}
+        function = _public_names().get(id(self.function), self.function)
+        return {**vars(self), "function": function, "boxed": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(state["function"], str):
             vars(self)["function"] = attrgetter(state["function"])(torch)
+        self.__post_init__()
 
 
 @cache
@@ -81,7 +88,7 @@ def with_releases(steps: Sequence[Step], kept: Iterable[int]) -> tuple[Step, ...
 def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
     """Fill in `values`, which starts with the inputs and ends with the outputs."""
     for step in steps:
-        function = step.function if step.function is not None else layers[step.name]
+        function = step.boxed[0] if step.boxed[0] is not None else layers[step.name]
         try:
             if not step.is_simple:
                 result = function(*fill(step.args, values), **fill(step.kwargs, values))

@@ -22,7 +22,7 @@ class Weight:
         dtype: By default, the model's.
         buffer: Makes it a buffer, which is saved but not trained.
 
-    Example:
+    Examples:
         >>> rv.Weight((4, 3), "he_normal")
         Weight((4, 3), he_normal())
     """

@@ -18,7 +18,7 @@ class Wrap(Layer):
         output_shape: For a module that cannot be traced. It takes the call's arguments and returns
             the output's shape, or `rv.Spec`s.
 
-    Example:
+    Examples:
         >>> L.Wrap(nn.Linear(4, 2))(rv.Input("batch 4")).shape
         (batch, 2)
     """

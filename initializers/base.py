@@ -51,7 +51,7 @@ class Initializer:
 
     A built-in initializer is plain data: `get(init.name, **init.arguments) == init`.
 
-    Example:
+    Examples:
         >>> init = initializers.normal(0.02)
         >>> init, init.name, init.arguments
         (normal(std=0.02), 'normal', {'std': 0.02, 'mean': 0.0})

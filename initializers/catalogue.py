@@ -24,7 +24,7 @@ _TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(math.tau) / math.erf
 class full(Initializer):
     """Fill with `value`.
 
-    Example:
+    Examples:
         >>> initializers.full(0.5)((3,))
         tensor([0.5000, 0.5000, 0.5000])
     """
@@ -70,7 +70,7 @@ class identity(Initializer):
     A matrix gets `gain` on its diagonal. A convolution gets that matrix at the centre of its
     kernel, once for each group.
 
-    Example:
+    Examples:
         >>> initializers.identity()((2, 3))
         tensor([[1., 0., 0.],
                 [0., 1., 0.]])
@@ -124,7 +124,7 @@ class truncated_normal(Initializer):
         lower: The lower bound, in standard deviations from the mean. (torch's are absolute.)
         upper: The upper bound, likewise.
 
-    Example:
+    Examples:
         >>> bool(initializers.truncated_normal(0.02)((1000,)).abs().max() <= 0.04)
         True
     """
@@ -163,7 +163,7 @@ class variance_scaling(Initializer):
         distribution: `"uniform"`, `"normal"`, or `"truncated_normal"`, which is cut at two
             standard deviations and widened to keep the variance.
 
-    Example:
+    Examples:
         >>> weight = initializers.variance_scaling(4.0, mode="fan_out")((400, 300))
         >>> round(weight.std().item(), 2)
         0.1
@@ -254,7 +254,7 @@ class orthogonal(Initializer):
 
     Axes after the first are flattened into the columns.
 
-    Example:
+    Examples:
         >>> weight = initializers.orthogonal()((2, 5))
         >>> torch.allclose(weight @ weight.T, torch.eye(2), atol=1e-5)
         True

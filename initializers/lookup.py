@@ -32,7 +32,7 @@ def get(initializer: InitializerLike, /, **arguments: Any) -> Initializer:
         initializer: For example `"he_normal"`, `he_normal`, `he_normal()` or `torch.randn`.
         **arguments: For a built-in initializer that is given by name or uncalled.
 
-    Example:
+    Examples:
         >>> initializers.get("normal", std=0.02)
         normal(std=0.02)
         >>> initializers.get(nn.init.eye_)((1, 2))

@@ -24,7 +24,7 @@ class Activation(Layer):
         activation: Any in `functional`, `"gelu_tanh"`, or `"linear"` for none.
         options: The function's own, such as `dim` or `negative_slope`.
 
-    Example:
+    Examples:
         >>> L.Activation("leaky_relu", negative_slope=0.5)(torch.tensor([-2.0, 2.0]))
         tensor([-1.,  2.])
     """
@@ -49,7 +49,7 @@ class PReLU(Layer):
         channels: Where the channels are, to learn a slope for each. As in torch, the default is
             one slope for all.
 
-    Example:
+    Examples:
         >>> rv.build(L.PReLU(channels="first"), "batch 3 h w").weight.data
         tensor([0.2500, 0.2500, 0.2500])
     """

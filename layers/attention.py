@@ -37,7 +37,7 @@ class MultiHeadAttention(Layer):
         dropout: The share of the attention weights dropped in training.
         bias: Whether the projections have biases, or the names of those that do.
 
-    Example:
+    Examples:
         >>> attention = L.MultiHeadAttention(8, kv_heads=2, causal=True, rotary=10_000)
         >>> cache = rv.Input("batch 2 past 8"), rv.Input("batch 2 past 8")
         >>> y, (keys, values) = attention(rv.Input("batch seq 64"), cache=cache)

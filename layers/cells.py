@@ -65,7 +65,7 @@ def map_features(x: Any, kernel_size: PerAxis, channels: Channels) -> tuple[Any,
 class RNNCell(Gated):
     """One step of `RNN`: `(batch, features)` and a `(batch, units)` state give the next state.
 
-    Example:
+    Examples:
         >>> L.RNNCell(8)(rv.Input("batch 4")).shape
         (batch, 8)
     """
@@ -101,7 +101,7 @@ class RNNCell(Gated):
 class GRUCell(Gated):
     """One step of `GRU`: `(batch, features)` and a `(batch, units)` state give the next state.
 
-    Example:
+    Examples:
         >>> L.GRUCell(8)(rv.Input("batch 4"), rv.Input("batch 8")).shape
         (batch, 8)
     """
@@ -115,7 +115,7 @@ class GRUCell(Gated):
 class LSTMCell(Gated):
     """One step of `LSTM`: `(batch, features)` and `(h, c)` give the next `(h, c)`.
 
-    Example:
+    Examples:
         >>> h, c = L.LSTMCell(8)(rv.Input("batch 4"))
         >>> h.shape
         (batch, 8)
@@ -130,7 +130,7 @@ class LSTMCell(Gated):
 class ConvLSTMCell(Gated):
     """One step of `ConvLSTM`: `(batch, channels, *spatial)` and `(h, c)` give the next `(h, c)`.
 
-    Example:
+    Examples:
         >>> h, c = L.ConvLSTMCell(8, 3)(rv.Input("batch 1 h w"))
         >>> h.shape
         (batch, 8, h, w)

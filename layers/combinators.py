@@ -20,7 +20,7 @@ class Lambda(Layer):
         output_shape: For a function that cannot be traced. It takes the call's arguments and
             returns the output's shape, or `rv.Spec`s.
 
-    Example:
+    Examples:
         >>> L.Lambda(lambda x: x[:, 0])(rv.Input("batch seq 64")).shape
         (batch, 64)
     """
@@ -84,7 +84,7 @@ class Chain(_Group):
     The first layer gets all of the call's arguments. Torch modules and functions are wrapped for
     you. Weights are kept under each layer's name, or else its position, as in `nn.Sequential`.
 
-    Example:
+    Examples:
         >>> mlp = L.Chain(L.Dense(8), nn.GELU(), L.Dense(2, bias=False, name="out"), name="mlp")
         >>> list(rv.Sequential("batch 4", mlp).state_dict())
         ['mlp.0.weight', 'mlp.0.bias', 'mlp.out.weight']
@@ -107,7 +107,7 @@ class Residual(_Group):
         shortcut: Projects the input, for a chain that changes its shape.
         activation: Applied to the sum.
 
-    Example:
+    Examples:
         >>> block = L.Residual(L.Dense(32, activation="relu"), L.Dense(8), shortcut=L.Dense(8))
         >>> block(rv.Input("batch 4")).shape
         (batch, 8)
@@ -145,7 +145,7 @@ class Residual(_Group):
 class Parallel(_Group):
     """Gives the same arguments to each of `layers`, and returns a tuple of their outputs.
 
-    Example:
+    Examples:
         >>> branches = L.Parallel(L.Conv(8, 1), L.Conv(4, 3, padding="same"))
         >>> L.Chain(branches, L.Concatenate(1))(rv.Input("batch 3 h w")).shape
         (batch, 12, h, w)
@@ -168,7 +168,7 @@ class Cond(Layer):
 
     Both must give the same shapes and dtypes. The other does not run, and gets no gradient.
 
-    Example:
+    Examples:
         >>> x = rv.Input("batch 4")
         >>> L.Cond(L.Dense(4), L.Chain())(x.abs().amax() > 1, x).shape
         (batch, 4)

@@ -115,7 +115,7 @@ class Conv(_Convolution):
         activation: A name, a function or a module. Softmax is over the channels.
         channels: Where the channel axis is, in the input and the output.
 
-    Example:
+    Examples:
         >>> L.Conv(32, 3, stride=2, padding="same")(rv.Input("batch 3 h 28")).shape
         (batch, 32, (h+1)//2, 14)
     """
@@ -136,7 +136,7 @@ class ConvTranspose(_Convolution):
             `weight_init`, `bias_init`, `channels` and `name`. As in torch, `padding` is cut from
             the output. `"same"` and `"causal"` give `size * stride` outputs.
 
-    Example:
+    Examples:
         >>> L.ConvTranspose(16, 3, stride=2, padding="same")(rv.Input("batch 2 h 7")).shape
         (batch, 16, 2*h, 14)
     """
@@ -172,7 +172,7 @@ class DepthwiseConv(Conv):
         options: As for `Conv`: `stride`, `padding`, `dilation`, `activation`, `bias`,
             `weight_init`, `bias_init`, `channels` and `name`.
 
-    Example:
+    Examples:
         >>> L.DepthwiseConv(5, multiplier=2, padding="same")(rv.Input("batch 8 h w")).shape
         (batch, 16, h, w)
     """
@@ -196,7 +196,7 @@ class SeparableConv(Layer):
         options: As for `Conv`: `stride`, `padding`, `dilation`, `activation`, `bias`,
             `weight_init`, `bias_init`, `channels` and `name`.
 
-    Example:
+    Examples:
         >>> list(rv.build(L.SeparableConv(16, 3), "batch 8 h w").state_dict())
         ['depthwise.weight', 'pointwise.weight', 'pointwise.bias']
     """

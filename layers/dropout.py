@@ -27,7 +27,7 @@ class _ChannelDropout(_Dropout):
 class Dropout(_Dropout):
     """Zeroes each element with probability `rate`, and scales the rest to keep the mean.
 
-    Example:
+    Examples:
         >>> L.Dropout(0.5).eval()(torch.ones(2))
         tensor([1., 1.])
     """
@@ -39,7 +39,7 @@ class Dropout(_Dropout):
 class AlphaDropout(_Dropout):
     """Dropout for `selu`: it keeps a zero mean and a unit variance.
 
-    Example:
+    Examples:
         >>> L.AlphaDropout(0.1)(rv.Input("batch 8")).shape
         (batch, 8)
     """
@@ -51,7 +51,7 @@ class AlphaDropout(_Dropout):
 class SpatialDropout(_ChannelDropout):
     """`Dropout` of whole channels of each sample of `(batch, channels, ...)`.
 
-    Example:
+    Examples:
         >>> L.SpatialDropout(0.1)(rv.Input("batch 8 h w")).shape
         (batch, 8, h, w)
     """
@@ -66,7 +66,7 @@ class SpatialDropout(_ChannelDropout):
 class FeatureAlphaDropout(_ChannelDropout):
     """`AlphaDropout` of whole channels of each sample of `(batch, channels, ...)`.
 
-    Example:
+    Examples:
         >>> L.FeatureAlphaDropout(0.1, channels="last")(rv.Input("batch seq 8")).shape
         (batch, seq, 8)
     """
@@ -81,7 +81,7 @@ class FeatureAlphaDropout(_ChannelDropout):
 class DropPath(_Dropout):
     """`Dropout` of whole samples. At the end of a residual branch, this is stochastic depth.
 
-    Example:
+    Examples:
         >>> L.Residual(L.Dense(8), L.DropPath(0.1))(rv.Input("batch 8")).shape
         (batch, 8)
     """

@@ -48,7 +48,7 @@ class Dense(_Projection):
     Args:
         activation: A name, a function or a module, applied to the result.
 
-    Example:
+    Examples:
         >>> L.Dense(10, activation="relu")(rv.Input("batch 784")).shape
         (batch, 10)
     """
@@ -73,7 +73,7 @@ class Dense(_Projection):
 class Bilinear(_Projection):
     """A map that is linear in each of two inputs: `(..., m)` and `(..., n)` give `(..., units)`.
 
-    Example:
+    Examples:
         >>> L.Bilinear(5)(rv.Input("batch 3"), rv.Input("batch 4")).shape
         (batch, 5)
     """
@@ -92,7 +92,7 @@ class Bilinear(_Projection):
 class Bias(Layer):
     """Adds a learned value to each position along `dim`.
 
-    Example:
+    Examples:
         >>> rv.Sequential("batch 3 h w", L.Bias(dim=1)).bias_0.bias.shape
         torch.Size([3])
     """
@@ -116,7 +116,7 @@ class Bias(Layer):
 class Parameter(Layer):
     """A learned tensor, such as a class token: any `(batch, ...)` gives `(batch, *shape)`.
 
-    Example:
+    Examples:
         >>> patches = rv.Input("batch n 64")
         >>> torch.cat([L.Parameter((1, 64))(patches), patches], 1).shape
         (batch, n+1, 64)
@@ -140,7 +140,7 @@ class Embedding(Layer):
     Args:
         padding_idx: As in torch, a row that starts at zero and gets no gradient from look-ups.
 
-    Example:
+    Examples:
         >>> L.Embedding(1000, 64)(rv.Input("batch seq: int64")).shape
         (batch, seq, 64)
     """
@@ -177,7 +177,7 @@ def _with_zero_row(
 class TiedHead(Layer):
     """Logits from an embedding's own table: `(..., features)` gives `(..., vocabulary)`.
 
-    Example:
+    Examples:
         >>> table = L.Embedding(1000, 64)
         >>> model = rv.Sequential("batch seq: int64", table, L.TiedHead(table, name="head"))
         >>> model.head.weight is table.weight

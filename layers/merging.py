@@ -25,7 +25,7 @@ class _Merge(Layer):
 class Add(_Merge):
     """The sum of a list of tensors.
 
-    Example:
+    Examples:
         >>> L.Add()([rv.Input("batch seq 8"), rv.Input("1 seq 8")]).shape
         (batch, seq, 8)
     """
@@ -36,7 +36,7 @@ class Add(_Merge):
 class Subtract(_Merge):
     """The first of a pair of tensors minus the second.
 
-    Example:
+    Examples:
         >>> L.Subtract()([torch.tensor([3.0]), torch.tensor([1.0])])
         tensor([2.])
     """
@@ -47,7 +47,7 @@ class Subtract(_Merge):
 class Multiply(_Merge):
     """The product of a list of tensors.
 
-    Example:
+    Examples:
         >>> L.Multiply()([rv.Input("batch 8 h w"), rv.Input("batch 8 1 1")]).shape
         (batch, 8, h, w)
     """

@@ -47,7 +47,7 @@ class BatchNorm(_Norm):
         momentum: The share of each training batch in the running statistics, as in torch.
         channels: `"first"`, `"last"` or the number of the channel axis.
 
-    Example:
+    Examples:
         >>> L.BatchNorm()(rv.Input("batch 8 h w")).shape
         (batch, 8, h, w)
     """
@@ -104,7 +104,7 @@ class BatchNorm(_Norm):
 class LayerNorm(_Norm):
     """Normalizes each sample over `dim`, one axis or several.
 
-    Example:
+    Examples:
         >>> L.LayerNorm()(rv.Input("batch seq 64")).shape
         (batch, seq, 64)
     """
@@ -139,7 +139,7 @@ class RMSNorm(_Norm):
     Args:
         eps: By default, as in torch, the machine epsilon.
 
-    Example:
+    Examples:
         >>> L.RMSNorm(eps=1e-5)(rv.Input("batch seq 64")).shape
         (batch, seq, 64)
     """
@@ -169,7 +169,7 @@ class RMSNorm(_Norm):
 class GroupNorm(_Norm):
     """Normalizes each sample of `(batch, channels, ...)` within each group of channels.
 
-    Example:
+    Examples:
         >>> L.GroupNorm(4)(rv.Input("batch 8 h w")).shape
         (batch, 8, h, w)
     """
@@ -201,7 +201,7 @@ class GroupNorm(_Norm):
 class InstanceNorm(_Norm):
     """Normalizes each channel of each sample. As in torch, it learns nothing unless `affine`.
 
-    Example:
+    Examples:
         >>> L.InstanceNorm(affine=True)(rv.Input("batch 8 h w")).shape
         (batch, 8, h, w)
     """

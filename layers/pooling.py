@@ -57,7 +57,7 @@ class MaxPool(_Pool):
         stride: By default the kernel's size.
         padding: As for `Conv`. It never wins a window.
 
-    Example:
+    Examples:
         >>> L.MaxPool(2)(rv.Input("batch 8 h 28")).shape
         (batch, 8, h//2, 14)
     """
@@ -102,7 +102,7 @@ class AvgPool(_Pool):
         stride: By default the kernel's size.
         padding: As for `Conv`. Unlike in torch, it never enters an average.
 
-    Example:
+    Examples:
         >>> L.AvgPool(3, stride=2, padding="same")(rv.Input("batch 8 7")).shape
         (batch, 8, 4)
     """
@@ -124,7 +124,7 @@ class AvgPool(_Pool):
 class LpPool(_Pool):
     """The `p`-norm of each window. Unlike torch's, it takes absolute values, so odd `p` work.
 
-    Example:
+    Examples:
         >>> L.LpPool(2, p=1)(torch.tensor([[[3.0, -4]]]))
         tensor([[[7.]]])
     """
@@ -148,7 +148,7 @@ class LpPool(_Pool):
 class BlurPool(_Pool):
     """Anti-aliased downsampling: a binomial blur that reflects at the edges, then a stride.
 
-    Example:
+    Examples:
         >>> L.BlurPool()(rv.Input("batch 8 h 28")).shape
         (batch, 8, (h+1)//2, 14)
     """
@@ -177,7 +177,7 @@ class _AdaptivePool(_Pool):
 class AdaptiveMaxPool(_AdaptivePool):
     """The largest value in each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> L.AdaptiveMaxPool((2, 3))(rv.Input("batch 8 h w")).shape
         (batch, 8, 2, 3)
     """
@@ -188,7 +188,7 @@ class AdaptiveMaxPool(_AdaptivePool):
 class AdaptiveAvgPool(_AdaptivePool):
     """The mean of each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> L.AdaptiveAvgPool(7)(rv.Input("batch 8 h w")).shape
         (batch, 8, 7, 7)
     """
@@ -199,7 +199,7 @@ class AdaptiveAvgPool(_AdaptivePool):
 class AdaptiveLpPool(_Pool):
     """The `p`-norm of each of `output_size` windows that cover each spatial axis.
 
-    Example:
+    Examples:
         >>> L.AdaptiveLpPool(4, p=3)(rv.Input("batch 8 time")).shape
         (batch, 8, 4)
     """
@@ -227,7 +227,7 @@ class _GlobalPool(_Pool):
 class GlobalMaxPool(_GlobalPool):
     """The maximum over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> L.GlobalMaxPool(channels="last")(rv.Input("batch seq 8")).shape
         (batch, 8)
     """
@@ -238,7 +238,7 @@ class GlobalMaxPool(_GlobalPool):
 class GlobalAvgPool(_GlobalPool):
     """The mean over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> L.GlobalAvgPool()(rv.Input("batch 8 h w")).shape
         (batch, 8)
     """
@@ -249,7 +249,7 @@ class GlobalAvgPool(_GlobalPool):
 class GlobalLpPool(_Pool):
     """The `p`-norm over all spatial axes: `(batch, channels, *spatial)` gives `(batch, channels)`.
 
-    Example:
+    Examples:
         >>> L.GlobalLpPool(keepdim=True)(rv.Input("batch 8 h w")).shape
         (batch, 8, 1, 1)
     """

@@ -26,7 +26,7 @@ class SinusoidalPositions(Layer):
         interleaved: Alternates sines and cosines. Otherwise all the sines come first. The default
             is the original Transformer's layout, where `Rotary`'s is that of most checkpoints.
 
-    Example:
+    Examples:
         >>> L.SinusoidalPositions()(rv.Input("batch seq 64")).shape
         (batch, seq, 64)
     """
@@ -50,7 +50,7 @@ class LearnedPositions(Layer):
     A call takes integer `positions`, `(batch, seq)` or `(seq,)`, or else counts from `start`. A
     model refuses at its entry a sequence that would count past `max_length`.
 
-    Example:
+    Examples:
         >>> L.LearnedPositions(512)(rv.Input("batch seq 64")).shape
         (batch, seq, 64)
     """
@@ -84,7 +84,7 @@ class Rotary(Layer):
         interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
             and most checkpoints. That is why the default is not that of `SinusoidalPositions`.
 
-    Example:
+    Examples:
         >>> attention = L.MultiHeadAttention(4, rotary=L.Rotary(features=8, interleaved=True))
         >>> attention(rv.Input("batch seq 64")).shape
         (batch, seq, 64)

@@ -78,7 +78,7 @@ class RNN(_Recurrent):
 
     It is called as `LSTM` is, and its state is one `(batch, units)` tensor.
 
-    Example:
+    Examples:
         >>> L.RNN(8, activation="relu")(rv.Input("batch seq 4")).shape
         (batch, seq, 8)
     """
@@ -120,7 +120,7 @@ class GRU(_Recurrent):
 
     It is called as `LSTM` is, and its state is one `(batch, units)` tensor.
 
-    Example:
+    Examples:
         >>> L.GRU(8, return_sequences=False)(rv.Input("batch seq 4")).shape
         (batch, 8)
     """
@@ -141,7 +141,7 @@ class LSTM(_Recurrent):
         return_sequences: If False, the output is that of each sample's last kept step.
         recurrent_init: For `weight_hh_l0`, as `weight_init` is for `weight_ih_l0`.
 
-    Example:
+    Examples:
         >>> y, (h, c) = L.LSTM(8, return_state=True)(rv.Input("batch seq 4"))
         >>> y.shape, h.shape
         ((batch, seq, 8), (batch, 8))
@@ -158,7 +158,7 @@ class ConvLSTM(_Recurrent):
 
     `(batch, seq, channels, *spatial)` gives `(batch, seq, filters, *spatial)`.
 
-    Example:
+    Examples:
         >>> L.ConvLSTM(8, 3)(rv.Input("batch seq 1 h w")).shape
         (batch, seq, 8, h, w)
     """
@@ -214,7 +214,7 @@ class Bidirectional(Layer):
         layer: A new `RNN`, `GRU`, `LSTM` or `ConvLSTM`, which gives the options. The weights are
             this layer's own, with torch's names: `weight_ih_l0`, `weight_ih_l0_reverse` and so on.
 
-    Example:
+    Examples:
         >>> L.Bidirectional(L.LSTM(8))(rv.Input("batch seq 4")).shape
         (batch, seq, 16)
     """

@@ -15,7 +15,7 @@ from ..graph.layer import Layout
 class Flatten(Layer):
     """Merges every axis but the batch: `(batch, ...)` gives `(batch, features)`.
 
-    Example:
+    Examples:
         >>> L.Flatten()(rv.Input("batch 2 6 6")).shape
         (batch, 72)
     """
@@ -30,7 +30,7 @@ class Flatten(Layer):
 class Reshape(Layer):
     """Reshapes each sample: `(batch, ...)` gives `(batch, *shape)`. One size may be -1.
 
-    Example:
+    Examples:
         >>> L.Reshape((2, -1))(rv.Input("batch 12")).shape
         (batch, 2, 6)
     """
@@ -54,7 +54,7 @@ class Reshape(Layer):
 class Permute(Layer):
     """Reorders the axes. As in torch, `dims` lists them all, the batch included.
 
-    Example:
+    Examples:
         >>> L.Permute((0, 2, 3, 1))(rv.Input("batch 3 h w")).shape
         (batch, h, w, 3)
     """
@@ -81,7 +81,7 @@ class Rearrange(Layer):
         pattern: Names, `(groups of names)`, `1` and `...`, on each side of `->`.
         sizes: The sizes of all but one name in each group on the left, and any others to check.
 
-    Example:
+    Examples:
         >>> patches = L.Rearrange("b c (h p) (w q) -> b (h w) (p q c)", p=4, q=4)
         >>> patches(rv.Input("batch 3 32 32")).shape
         (batch, 64, 48)
@@ -106,7 +106,7 @@ class Rearrange(Layer):
 class Squeeze(Layer):
     """Removes one axis of size 1, or several. Unlike in torch, any other size is an error.
 
-    Example:
+    Examples:
         >>> L.Squeeze(-1)(rv.Input("batch 1")).shape
         (batch,)
     """
@@ -127,7 +127,7 @@ class Squeeze(Layer):
 class Split(Layer):
     """Cuts `dim` into a tuple of parts: that many equal ones, or of the sizes listed.
 
-    Example:
+    Examples:
         >>> [part.shape for part in L.Split(2, -1)(rv.Input("batch 6"))]
         [(batch, 3), (batch, 3)]
     """
@@ -154,7 +154,7 @@ class _Join(Layer):
 class Concatenate(_Join):
     """Joins a list of tensors along `dim`. Every other axis must agree.
 
-    Example:
+    Examples:
         >>> L.Concatenate(1)([rv.Input("batch 3"), rv.Input("batch n")]).shape
         (batch, n+3)
     """
@@ -169,7 +169,7 @@ class Concatenate(_Join):
 class Stack(_Join):
     """Joins a list of tensors of one shape along a new axis.
 
-    Example:
+    Examples:
         >>> L.Stack(1)([rv.Input("batch 3"), rv.Input("batch 3")]).shape
         (batch, 2, 3)
     """

@@ -20,7 +20,7 @@ class Pad(Layer):
         padding: A size, or a size or `(before, after)` for each axis, in their order.
         value: What `mode="constant"` fills with.
 
-    Example:
+    Examples:
         >>> L.Pad([(1, 0), 2], mode="reflect")(rv.Input("batch 3 h 28")).shape
         (batch, 3, h+1, 32)
     """
@@ -53,7 +53,7 @@ class Resize(Layer):
         scale: The new sizes are rounded down.
         mode: One of torch's. `"linear"` serves any number of axes.
 
-    Example:
+    Examples:
         >>> L.Resize(scale=(2, 0.5), mode="linear")(rv.Input("batch 3 h w")).shape
         (batch, 3, 2*h, w//2)
     """

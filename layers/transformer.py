@@ -28,7 +28,7 @@ class FeedForward(Layer):
             with `"silu"`, and GEGLU with `"gelu"`.
         dropout: The share of the hidden units dropped in training.
 
-    Example:
+    Examples:
         >>> L.FeedForward(256, activation="silu", gated=True)(rv.Input("batch seq 64")).shape
         (batch, seq, 64)
     """
@@ -87,7 +87,7 @@ class TransformerBlock(Layer):
             normalized, as in BERT. Unlike torch's, it is True by default.
         dropout: The share of each branch's output dropped in training.
 
-    Example:
+    Examples:
         >>> block = L.TransformerBlock(L.MultiHeadAttention(4, causal=True), L.FeedForward(256))
         >>> block(rv.Input("batch seq 64")).shape
         (batch, seq, 64)

@@ -31,7 +31,7 @@ def lora(
         only: A glob or several that pick the layers, as for `freeze`. By default all are.
         alpha: By default, `rank`.
 
-    Example:
+    Examples:
         >>> tuned = rv.lora(rv.Sequential("batch 64", L.Dense(64, name="head")), rank=2)
         >>> {name: p.numel() for name, p in tuned.named_parameters() if p.requires_grad}
         {'head.lora_a': 128, 'head.lora_b': 128}
@@ -61,7 +61,7 @@ def merge_lora(model: Model) -> Model:
 
     The weights stay frozen. A quantized one comes back as floating point.
 
-    Example:
+    Examples:
         >>> tuned = rv.lora(rv.Sequential("batch 64", L.Dense(64, name="head")))
         >>> list(rv.merge_lora(tuned).state_dict())
         ['head.weight', 'head.bias']
@@ -95,7 +95,7 @@ def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
     Args:
         only: A glob or several that pick the layers, as for `freeze`. By default all are.
 
-    Example:
+    Examples:
         >>> rv.quantize(rv.Sequential("batch 64", L.Dense(8, name="head"))).head.weight_int8.dtype
         torch.int8
     """

@@ -26,7 +26,7 @@ def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
         after: A layer's path, or a container of paths, whose outputs to return.
         before: Likewise, but for the layer's first argument. Give one of the two.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head"))
         >>> rv.cut(model, before="head")(torch.ones(1, 4)).shape
         torch.Size([1, 8])

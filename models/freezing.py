@@ -21,7 +21,7 @@ def freeze(model: Module, *patterns: str) -> Module:
         patterns: Globs over the paths of layers and weights, such as `"encoder"`, `"block_[01]*"`
             or `"*.bias"`. With none, everything is frozen. One that matches nothing is an error.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head"))
         >>> [name for name, p in rv.freeze(model, "dense_*").named_parameters() if p.requires_grad]
         ['head.weight', 'head.bias']
@@ -38,7 +38,7 @@ def freeze(model: Module, *patterns: str) -> Module:
 def unfreeze(model: Module, *patterns: str) -> Module:
     """Undo `freeze` for the matching weights, or for all, in place, and return `model`.
 
-    Example:
+    Examples:
         >>> model = rv.freeze(rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head")))
         >>> rv.unfreeze(model, "head").head.weight.requires_grad
         True

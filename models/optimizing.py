@@ -49,7 +49,7 @@ def optimize(model: Model) -> Model:
     layer before, joins dense layers that read one tensor, pools before activating, adds and
     activates in place, and runs small dense layers as one. A layer with a hook is left as it is.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 1 8 8", L.Conv(4, 3), L.BatchNorm(), L.Dropout(0.5))
         >>> [name for name, _ in rv.optimize(model).named_children()]
         ['conv_0']

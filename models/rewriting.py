@@ -33,7 +33,7 @@ def rewrite(model: Model, fn: Callable[[str, Any], Replacement]) -> Model:
             takes its name; a list of layers to run in turn, which may hold `layer` or be empty;
             or a function that takes the call's symbols and returns its result.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head"))
         >>> def new_head(path, layer):
         ...     return [L.Dropout(0.5), L.Dense(3, name="head")] if path == "head" else None

@@ -37,7 +37,7 @@ def save(model: Model, path: PathLike) -> None:
     Raises:
         ValueError: If the model holds code, as a `Lambda` or a `Wrap` does.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     rv.save(rv.Sequential("batch 4", L.Dense(2)), f"{folder}/model.safetensors")
@@ -90,7 +90,7 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
     Raises:
         ValueError: If the file is damaged, is not Ranvier's, or is from a later release.
 
-    Example:
+    Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     rv.save(rv.Sequential("batch 4", L.Dense(2)), f"{folder}/model.safetensors")

@@ -46,7 +46,7 @@ def load_weights(
     Raises:
         ValueError: Listing every missing, extra and misshapen entry.
 
-    Example:
+    Examples:
         >>> model = rv.Sequential("batch 2", L.Dense(1, bias=False, name="head"), device="meta")
         >>> _ = rv.load_weights(model, {"head.weight": torch.tensor([[1.0, 2.0]])})
         >>> model(torch.ones(1, 2)).item()

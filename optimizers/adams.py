@@ -27,7 +27,7 @@ def adam(
 ) -> GradientTransformationExtraArgs:
     """Adam (Kingma and Ba, 2014). `scale_by_adam` describes the arguments.
 
-    Example:
+    Examples:
         >>> tx, params = optimizers.adam(0.1), {"w": torch.tensor([1.0, -1.0])}
         >>> updates, state = tx.update({"w": 2 * params["w"]}, tx.init(params))
         >>> optimizers.apply_updates(params, updates)
@@ -56,7 +56,7 @@ def adamw(
 
     The default decay is Optax's, a hundredth of `torch.optim.AdamW`'s.
 
-    Example:
+    Examples:
         >>> def matrices(params):
         ...     return F.deep_new(params, lambda param: param.ndim > 1)
         >>> tx = optimizers.adamw(1e-3, weight_decay=0.1, mask=matrices)

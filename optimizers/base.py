@@ -69,7 +69,7 @@ class GradientTransformation(_Functions):
         init: `init(params)` returns the first state.
         update: `update(updates, state, params=None)` returns new updates and the next state.
 
-    Example:
+    Examples:
         >>> halve = optimizers.GradientTransformation(
         ...     init=lambda params: optimizers.EmptyState(),
         ...     update=lambda updates, state, params=None: (updates / 2, state),
@@ -94,7 +94,7 @@ class GradientTransformationExtraArgs(GradientTransformation):
 def with_extra_args_support(tx: GradientTransformation) -> GradientTransformationExtraArgs:
     """Make `tx` accept and ignore extra keywords. One that takes them already is returned as it is.
 
-    Example:
+    Examples:
         >>> tx = optimizers.with_extra_args_support(optimizers.scale(2.0))
         >>> tx.update(1.0, tx.init(None), loss=0.3)
         (tensor(2.), EmptyState())
@@ -117,7 +117,7 @@ def apply_updates(params: Any, updates: Any) -> Any:
     Raises:
         ShapeError: If an update is neither a scalar nor shaped like its parameter.
 
-    Example:
+    Examples:
         >>> optimizers.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
         {'w': tensor([1.5000, 0.0000])}
     """

@@ -33,7 +33,7 @@ def as_optimizer(
         module_or_parameters: A module, a dict of tensors, or whatever torch's optimizers take.
             Nested keys are joined with dots. Given names, `load_state_dict` matches by them.
 
-    Example:
+    Examples:
         >>> model = nn.Linear(4, 2)
         >>> optimizer = optimizers.as_optimizer(optimizers.adamw(1e-3), model)
         >>> model(torch.ones(4)).sum().backward()

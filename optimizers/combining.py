@@ -26,7 +26,7 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     Extra keywords go to every member that takes them, and `params` is left out when it is `None`.
     Half-precision updates stay in float32 from the first member to the last.
 
-    Example:
+    Examples:
         >>> tx = optimizers.chain(optimizers.clip(1.0), optimizers.scale(-0.5))
         >>> tx.update(torch.tensor([4.0, -0.5]), tx.init(None))[0]
         tensor([-0.5000,  0.2500])

@@ -57,7 +57,7 @@ def apply_if_finite(
     After `max_consecutive_errors` skips in a row, such gradients are let through, so that the
     failure shows. The state has `last_finite`, `notfinite_count` (in a row) and `total_notfinite`.
 
-    Example:
+    Examples:
         >>> tx = optimizers.apply_if_finite(optimizers.sgd(0.1), 3)
         >>> updates, state = tx.update([1.0, float("nan")], tx.init([0.0, 0.0]))
         >>> updates, state.total_notfinite
@@ -99,7 +99,7 @@ class MultiSteps(GradientTransformationExtraArgs):
         accumulator_dtype: The dtype of the sum. The default is the parameter's, and at least
             float32.
 
-    Example:
+    Examples:
         >>> tx = optimizers.MultiSteps(optimizers.sgd(1.0), 2)
         >>> first, state = tx.update(1.0, tx.init(0.0))
         >>> second, state = tx.update(3.0, state)

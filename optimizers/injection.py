@@ -46,7 +46,7 @@ def inject_hyperparams(
         hyperparam_dtype: The dtype of floating hyperparameters. The default, float64, keeps their
             values exact, and as scalars they do not widen the updates.
 
-    Example:
+    Examples:
         >>> tx = optimizers.inject_hyperparams(optimizers.sgd)(learning_rate=1.0)
         >>> state = tx.init(0.0)
         >>> state.hyperparams["learning_rate"] *= 0.5

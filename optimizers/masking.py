@@ -45,7 +45,7 @@ def masked(
             from the parameters to such a container.
         mask_compatible_extra_args: Whether to mask extra arguments shaped like the updates too.
 
-    Example:
+    Examples:
         >>> tx = optimizers.masked(optimizers.scale(10.0), {"w": True, "b": False})
         >>> gradients = {"w": torch.tensor(1.0), "b": torch.tensor(1.0)}
         >>> tx.update(gradients, tx.init(gradients))[0]
@@ -72,7 +72,7 @@ def freeze(mask: Mask) -> GradientTransformation:
 
     Unlike Optax's, this holds wherever it stands in a chain: weight decay after it moves nothing.
 
-    Example:
+    Examples:
         >>> tx = optimizers.chain(optimizers.freeze([True, False]), optimizers.adamw(0.5))
         >>> params = [torch.tensor(1.0), torch.tensor(0.0)]
         >>> tx.update([1.0, 1.0], tx.init(params), params)[0]
@@ -101,7 +101,7 @@ def partition(
         param_labels: As the mask of `masked`, with labels in place of bools.
         mask_compatible_extra_args: As in `masked`.
 
-    Example:
+    Examples:
         >>> rates = {"slow": optimizers.sgd(0.1), "fast": optimizers.sgd(1.0)}
         >>> tx = optimizers.partition(rates, {"body": "slow", "head": "fast"})
         >>> gradients = {"body": [1.0, 2.0], "head": 1.0}

@@ -43,7 +43,7 @@ def trace(
 ) -> GradientTransformation:
     """Heavy-ball momentum: `trace = gradient + decay * trace`.
 
-    Example:
+    Examples:
         >>> tx = optimizers.trace(0.5)
         >>> _, state = tx.update(1.0, tx.init(0.0))
         >>> tx.update(1.0, state)[0]
@@ -93,7 +93,7 @@ def scale_by_adam(
         mu_dtype: The dtype that `mu` is stored in, to save memory.
         nesterov: Whether `mu` looks one step ahead, as in NAdam.
 
-    Example:
+    Examples:
         >>> tx = optimizers.scale_by_adam()
         >>> gradient = torch.tensor([-3.0, 0.0, 20.0])
         >>> tx.update(gradient, tx.init(gradient))[0]

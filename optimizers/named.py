@@ -50,7 +50,7 @@ def sgd(
 ) -> GradientTransformationExtraArgs:
     """Gradient descent, with heavy-ball or Nesterov momentum if `momentum` is given.
 
-    Example:
+    Examples:
         >>> tx = optimizers.sgd(0.1, momentum=0.9)
         >>> tx.update({"w": 2.0}, tx.init({"w": 0.0}))[0]
         {'w': tensor(-0.2000)}

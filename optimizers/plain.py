@@ -27,7 +27,7 @@ from .recipes import recorded
 def stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:
     """Make a transformation of `f(updates, params)`, where `params` may be `None`.
 
-    Example:
+    Examples:
         >>> @optimizers.stateless
         ... def signs(updates, params):
         ...     return F.deep_new(updates, torch.sign)
@@ -45,7 +45,7 @@ def stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:
 def stateless_with_tree_map(f: Callable[[Tensor, Any], Any]) -> GradientTransformation:
     """Make a transformation of `f(update, param)` on each leaf, where `param` may be `None`.
 
-    Example:
+    Examples:
         >>> decay = optimizers.stateless_with_tree_map(lambda update, param: update + 0.1 * param)
         >>> decay.update([1.0], decay.init(None), [5.0])[0]
         [tensor(1.5000)]
@@ -121,7 +121,7 @@ def centralize() -> GradientTransformation:
 
     Vectors and scalars are left as they are.
 
-    Example:
+    Examples:
         >>> optimizers.centralize().update(torch.tensor([[1.0, 3.0], [5.0, 5.0]]), None)[0]
         tensor([[-1.,  1.],
                 [ 0.,  0.]])
@@ -149,7 +149,7 @@ def clip_by_block_rms(threshold: Scalar) -> GradientTransformation:
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     """Shrink all the updates by one factor, so that their joint norm is at most `max_norm`.
 
-    Example:
+    Examples:
         >>> optimizers.clip_by_global_norm(1.0).update([300.0, 400.0], None)[0]
         [tensor(0.6000), tensor(0.8000)]
     """

@@ -37,7 +37,7 @@ def scale_by_learning_rate(
 
     With `None`, the updates and their sign are left as they are.
 
-    Example:
+    Examples:
         >>> optimizers.scale_by_learning_rate(0.5).update(3.0, None)[0]
         tensor(-1.5000)
     """
@@ -59,7 +59,7 @@ def add_decayed_weights(
 
     Before an adaptive step this is L2 regularization, and after one it is decoupled decay.
 
-    Example:
+    Examples:
         >>> optimizers.add_decayed_weights(0.1).update(1.0, None, 5.0)[0]
         tensor(1.5000)
     """

@@ -59,7 +59,7 @@ def linear_schedule(
 ) -> Schedule:
     """A straight line to `end_value` over `transition_steps`, starting at `transition_begin`.
 
-    Example:
+    Examples:
         >>> schedule = optimizers.linear_schedule(1.0, 0.0, 4)
         >>> [schedule(step) for step in range(6)]
         [1.0, 0.75, 0.5, 0.25, 0.0, 0.0]
@@ -146,7 +146,7 @@ def warmup_cosine_decay_schedule(
 ) -> Schedule:
     """A straight line to `peak_value`, then a cosine. `decay_steps` includes the warm-up.
 
-    Example:
+    Examples:
         >>> schedule = optimizers.warmup_cosine_decay_schedule(0.0, 1.0, 2, 4)
         >>> [schedule(step) for step in range(5)]
         [0.0, 0.5, 1.0, 0.5, 0.0]
@@ -205,7 +205,7 @@ def piecewise_constant_schedule(
 ) -> Schedule:
     """Multiply the value by each scale when its step is reached.
 
-    Example:
+    Examples:
         >>> schedule = optimizers.piecewise_constant_schedule(8.0, {1: 0.5, 3: 0.25})
         >>> [schedule(step) for step in range(4)]
         [8.0, 4.0, 4.0, 1.0]

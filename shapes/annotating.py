@@ -22,7 +22,7 @@ class Shape:
             `n`, and `{self.features}`, an attribute of an argument.
         dtype: A dtype, a kind (`"float"`, `"int"`, `"bool"`), or a tuple of them.
 
-    Example:
+    Examples:
         >>> from typing import Annotated
         >>> Image = Annotated[torch.Tensor, rv.Shape("batch 3 h w", dtype="float")]
         >>> Image.__metadata__
@@ -75,7 +75,7 @@ def checks(enabled: bool) -> Iterator[None]:
     `RANVIER_CHECKS=0` in the environment starts every thread with them off. Assertions and a
     model's entry check always run.
 
-    Example:
+    Examples:
         >>> @rv.checked
         ... def double(n: int):
         ...     return 2 * n

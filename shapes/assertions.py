@@ -54,7 +54,7 @@ def assert_shape(
 ) -> Sizes:
     """Check `x` against a pattern, and return the sizes of the pattern's names.
 
-    Example:
+    Examples:
         >>> rv.assert_shape(torch.ones(8, 12, 64), "batch seq 64: float")
         {'batch': 8, 'seq': 12}
     """
@@ -65,7 +65,7 @@ def assert_shape(
 def assert_shapes(*, caller: str | None = None, **pairs: tuple[Any, PatternLike]) -> Sizes:
     """Check `name=(value, pattern)` pairs whose axis names must agree, and return their sizes.
 
-    Example:
+    Examples:
         >>> rv.assert_shapes(q=(torch.ones(2, 5), "t d"), k=(torch.ones(3, 5), "s d"))
         {'t': 2, 'd': 5, 's': 3}
     """
@@ -81,7 +81,7 @@ def assert_equal_shape(
 ) -> None:
     """Check that every value has the same shape.
 
-    Example:
+    Examples:
         >>> rv.assert_equal_shape(torch.ones(6, 1), torch.ones(6), names=["y", "t"], caller="loss")
         Traceback (most recent call last):
         ShapeError: loss: y has shape (6, 1) but t has shape (6,); they must be equal
@@ -146,7 +146,7 @@ def assert_broadcastable(
 ) -> tuple[Size, ...]:
     """Check that the values broadcast together, and return the shape they broadcast to.
 
-    Example:
+    Examples:
         >>> rv.assert_broadcastable(torch.ones(4, 1), (3,))
         (4, 3)
     """
@@ -171,7 +171,7 @@ def assert_divisible(
 ) -> None:
     """Check that a size, or axis `dim` of `x`, is a multiple of `divisor`.
 
-    Example:
+    Examples:
         >>> rv.assert_divisible(torch.ones(2, 64), 8, dim=-1)
     """
     if not at_least(divisor, 1):

@@ -15,7 +15,7 @@ def shape_of(value: Any) -> tuple[Any, ...]:
 def broadcast(*values: Any) -> tuple[Any, ...]:
     """The shape that tensors, symbols or shapes broadcast to. Only a literal 1 stretches.
 
-    Example:
+    Examples:
         >>> rv.shapes.broadcast(rv.Input("batch 1 8"), (5, 1))
         (batch, 5, 8)
     """
@@ -49,7 +49,7 @@ def _alignment(short: Sequence[Any], long: Sequence[Any]) -> str | None:
 def axis_index(dim: int, shape: Sequence[Any], *, spare: int = 0) -> int:
     """Count `dim` from the front of `shape`, to which `spare` axes are about to be added.
 
-    Example:
+    Examples:
         >>> rv.shapes.axis_index(-1, (2, 3, 4))
         2
     """

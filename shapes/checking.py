@@ -34,7 +34,7 @@ def checked(target: Target) -> Target:
         ShapeError: From the call, for a wrong shape or dtype.
         typeguard.TypeCheckError: From the call, for a wrong type.
 
-    Example:
+    Examples:
         >>> from typing import Annotated
         >>> Vector = Annotated[torch.Tensor, rv.Shape("n")]
         >>> @rv.checked

@@ -50,7 +50,7 @@ class Dim(Symbolic):
     It supports `+`, `-`, `*`, `//` and `%`. `==` compares formulas, and refuses a question such as
     `n % 2 == 0` that only the data can answer.
 
-    Example:
+    Examples:
         >>> batch, h = rv.Input("batch h").shape
         >>> (h - 1) // 2 + 1
         (h+1)//2

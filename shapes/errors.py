@@ -22,7 +22,7 @@ class ShapeError(ValueError):
         hint: The likely fix.
         blame: `(tensor, axis)` pairs at fault. While composing, each is traced to its origin.
 
-    Example:
+    Examples:
         >>> print(rv.ShapeError("expected 3 channels, got 1", who="stem", hint="repeat it"))
         stem: expected 3 channels, got 1
           hint: repeat it

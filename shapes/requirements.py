@@ -94,7 +94,7 @@ def note(requirement: Requirement) -> bool:
 def agree(left: Size, right: Size) -> bool:
     """Whether two sizes can be equal. Names act as types: `seq` never agrees with `d` or 64.
 
-    Example:
+    Examples:
         >>> h, w = rv.Input("h w").shape
         >>> rv.shapes.agree(2 * (h // 2), h), rv.shapes.agree(h, w)
         (True, False)

@@ -36,7 +36,7 @@ class Symbolic:
 class Spec:
     """A shape and a dtype with no data: what a shape rule returns when the dtype matters.
 
-    Example:
+    Examples:
         >>> rv.Spec((2, 3), torch.int64)
         Spec((2, 3), int64)
     """

@@ -88,7 +88,7 @@ def fit(
     Raises:
         FloatingPointError: If a loss or a gradient is not finite. The message gives the step.
 
-    Example:
+    Examples:
         >>> x = torch.randn(64, 3)
         >>> history = rv.fit(
         ...     nn.Linear(3, 1), (x, x.sum(1, keepdim=True)), loss="mean_squared_error",

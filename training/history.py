@@ -14,7 +14,7 @@ class History(Mapping[str, list[float]]):
 
     Validation's names start with `val_`.
 
-    Example:
+    Examples:
         >>> history = rv.training.History([{"loss": 0.9}, {"loss": 0.4}])
         >>> history["loss"]
         [0.9, 0.4]

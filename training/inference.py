@@ -40,7 +40,7 @@ def evaluate(
     The values are those of the whole data, whatever the batch size. Under `torchrun` the processes
     share the work, so all of them must make this call, and all get the same result.
 
-    Example:
+    Examples:
         >>> logits, labels = torch.eye(3), torch.tensor([0, 1, 1])
         >>> rv.evaluate(nn.Identity(), (logits, labels), metrics=["accuracy"], batch_size=2)
         {'accuracy': 0.6666666666666666}
@@ -105,7 +105,7 @@ def predict(
     Returns:
         The model's output, containers included, with every sample along the first axis.
 
-    Example:
+    Examples:
         >>> rv.predict(nn.Linear(4, 2), torch.ones(100, 4)).shape
         torch.Size([100, 2])
     """

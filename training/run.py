@@ -52,7 +52,7 @@ class Run:
 class Callback:
     """Code that `fit` calls as it goes. Override the hooks that you need.
 
-    Example:
+    Examples:
         >>> class GoodEnough(rv.training.Callback):
         ...     def on_epoch_end(self, run):
         ...         if run.logs["loss"] < 0.01:

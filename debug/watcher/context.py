@@ -62,7 +62,7 @@ def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = 
             result, so it is slow.
         quiet: Print nothing.
 
-    Example:
+    Examples:
         >>> counts = torch.rand(3, 3)
         >>> with rv.watch(quiet=True) as watcher:
         ...     shares = counts / counts.sum(1)

@@ -32,6 +32,12 @@ def test_a_dozen_models_each_compile_as_one_graph_in_one_process():
     assert len(graphs) == 12
 
 
+def test_tensor_methods_compile_as_one_graph():
+    x = rv.Input("batch 4")
+    model, given = rv.Model(x, x.transpose(0, 1)[1:].sum(0)), vectors()
+    assert_same(torch.compile(model, fullgraph=True, backend="eager")(given), model(given))
+
+
 def test_a_compiled_model_trains_as_the_eager_one_does():
     model, x = roughened(nested()), vectors()
     twin = copy.deepcopy(model)
@@ -46,7 +52,8 @@ def test_export_keeps_the_named_axes_dynamic(form):
     model = FORMS[form](roughened(cnn())).eval()
     axes = {0: Dim("batch"), 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
     exported = torch.export.export(model, (images(),), dynamic_shapes={"image": axes}).module()
-    x = torch.randn(5, 2, 9, 12)
+    # torch 2.11 exports any max pool, nn.MaxPool2d too, only for sizes of the example's parity.
+    x = torch.randn(5, 2, 9 if torch.__version__ >= "2.13" else 10, 12)
     torch.testing.assert_close(exported(x), model(x), atol=1e-4, rtol=1e-4)
 
 
