@@ -19,6 +19,7 @@ from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
 from .axes import Dims, reduced_axes, reduced_shape
 from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
+from .eager import is_eager
 from .operation import operation
 
 _LOG2_E = math.log2(math.e)
@@ -51,7 +52,7 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     axes = reduced_axes(dim, values.shape)
     if not axes:
         return values.to(dtype, copy=True)
-    size, eager = values.numel(), _is_eager(values)
+    size, eager = values.numel(), is_eager(values)
     # torch's own gives the right values. It is its derivatives that fail.
     if size == 0 or values.is_complex() or (eager and size <= _SMALL and _is_constant(values)):
         return _cast(torch.logsumexp(values, axes, keepdim), dtype)
@@ -74,24 +75,13 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _cast(result if keepdim else result.squeeze(axes), dtype)
 
 
-def _is_eager(x: Tensor) -> bool:
-    """Whether nothing traces or transforms this call, so that `x` may choose the method."""
-    return not (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-    )
-
-
 def _is_constant(x: Tensor) -> bool:
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
 
 
 def _is_moderate(x: Tensor) -> bool:
     """Whether `exp(x)`, and the powers of it that derivatives hold, are well inside float32."""
-    return x.abs().max().item() < 20
+    return bool(torch.linalg.vector_norm(x, math.inf).item() < 20)
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
@@ -114,7 +104,7 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     axes = reduced_axes(dim, values.shape)
     if not axes:  # torch would reduce every axis, so give it one of size 1.
         values, axes, keepdim = values.unsqueeze(0), [0], False
-    if dtype.is_complex or (_is_eager(values) and 0 < values.numel() <= _SMALL):
+    if dtype.is_complex or (is_eager(values) and 0 < values.numel() <= _SMALL):
         mean, variance = values.mean(axes, keepdim), values.var(axes, correction=0, keepdim=keepdim)
     else:
         mean = values.mean(axes, keepdim=True)
