@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -19,3 +21,15 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the layers' contract suite runs")
+
+
+@pytest.fixture
+def device(request):
+    """Makes the chosen device torch's default."""
+    chosen = request.config.getoption("--device")
+    with contextlib.nullcontext() if chosen == "cpu" else torch.device(chosen):
+        yield torch.device(chosen)

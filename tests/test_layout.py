@@ -61,3 +61,9 @@ print(sorted({"sympy", "torch._dynamo", "rich", "typeguard", "safetensors"} & se
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.stdout.split() == ["[]", "[]"], result.stderr
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_every_exported_name_exists(folder):
+    module = importlib.import_module(module_name(ROOT / folder / "__init__.py"))
+    assert [name for name in module.__all__ if not hasattr(module, name)] == []

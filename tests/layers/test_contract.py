@@ -15,6 +15,8 @@ from .cases import every_case
 
 CASES = every_case()
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def leaves(tree):
     return list(F.deep_flatten(tree)[0].values())
@@ -96,9 +98,9 @@ def test_values_and_gradients_agree_with_the_oracle_in_float64(subject, training
     floats = [x.requires_grad_() for x in leaves(sample) if x.is_floating_point()]
 
     def results(run, layer):
-        torch.default_generator.manual_seed(1)
+        torch.manual_seed(1)
         outputs = leaves(run())
-        mix = torch.Generator().manual_seed(2)
+        mix = torch.Generator(outputs[0].device).manual_seed(2)
         loss = sum((y * torch.randn(y.shape, generator=mix)).sum() for y in outputs)
         wanted = [*floats, *layer.parameters()]
         if not loss.requires_grad:
