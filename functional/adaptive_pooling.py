@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as nn_functional
 
+from ..shapes.dims import product
 from .operation import operation
 from .options import Channels, channel_axis, require_floating
 from .pooling import norm_order, powers, root
@@ -112,7 +113,11 @@ def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "f
         >>> F.global_avg_pool(torch.tensor([[[1.0, 3], [4, 4]]]))
         tensor([[2., 4.]])
     """
-    return x.mean(list(spatial_axes(x, channels)), keepdim)
+    axes = list(spatial_axes(x, channels))
+    if x.dtype not in (torch.float32, torch.float64):  # the sum itself could overflow or round
+        return x.mean(axes, keepdim)
+    # The gradient of a sum is a view, where that of a mean is written out in full.
+    return x.sum(axes, keepdim) / product([x.shape[axis] for axis in axes])
 
 
 @operation(global_pool_shape)

@@ -37,7 +37,7 @@ _KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 
 # With this many weights to an input value, rearranging the input is cheaper than the weights.
-_HEAVY = 4
+_HEAVY = 2
 
 
 def conv_shape(
