@@ -57,7 +57,7 @@ class Ledger:
 def ratio(numerator: Tensor, count: Tensor | int) -> Tensor:
     """`numerator / count`, which is 0 when nothing was counted."""
     if not isinstance(count, Tensor):
-        divisor = max(count, 1)
+        divisor: Tensor | int = max(count, 1)
     elif count.is_floating_point():
         divisor = count.masked_fill(count == 0, 1)
     else:
