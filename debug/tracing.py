@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-from ..graph.inference import symbolic_weights
+from ..graph.inference import NEEDS_TENSORS, symbolic_weights
 from ..graph.layer import Layer, tracing
 from ..graph.model import Model
 from ..graph.recording import record
@@ -14,7 +14,7 @@ from ..graph.steps import DEVICE, DTYPE, FIRST_VALUE, SIZES, fill
 from ..graph.symbol import INPUT_DEVICE, Node, Symbol, composing
 from ..graph.wrap import Wrap
 from ..shapes.callsite import user_site
-from ..shapes.dims import Dim, evaluate
+from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
 from .calls import Call, Recorder, specs_in
@@ -79,21 +79,11 @@ def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> None:
     model = call.target
     graph, entry = model._graph, model._entry
     given = entry.gather(args, kwargs)
-    sizes = entry.check(given, model._current_dtype())
-    ports = list(zip(entry.ports, given, strict=True))
-    floats = {port.spec.dtype: x.dtype for port, x in ports if port.follows_model and x is not None}
-
+    sizes, spec_of = model._bind(given)
     origin = Node(None, (), {}, user_site())
-    values: list[Any] = [
-        spec
-        and Symbol(
-            Spec([evaluate(n, sizes) for n in spec.shape], floats.get(spec.dtype, spec.dtype)),
-            origin,
-        )
-        for spec in graph.specs
-    ]
+    values: list[Any] = [spec and Symbol(spec_of(spec), origin) for spec in graph.specs]
     values[SIZES], values[DEVICE], values[DTYPE] = sizes, INPUT_DEVICE, model._current_dtype()
-    for index, (port, x) in enumerate(ports):
+    for index, (port, x) in enumerate(zip(entry.ports, given, strict=True)):
         if x is None and port.default is None:
             values[FIRST_VALUE + index] = None
     for step in graph.steps:
@@ -127,7 +117,7 @@ def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
     except ShapeError:
         _adopt(call, node.inner)
         raise
-    except (TypeError, AttributeError, RuntimeError, AssertionError):
+    except NEEDS_TENSORS:
         return False
     _adopt(call, node.inner)
     return True

@@ -19,6 +19,9 @@ from .rules import rule_for
 from .symbol import Node, Symbol, composing, leaves_of
 from .wrap import Wrap
 
+# What code raises when it is given symbols and wants true tensors.
+NEEDS_TENSORS = (TypeError, AttributeError, RuntimeError, AssertionError)
+
 
 def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of `target(*args, **kwargs)`, with a `Spec` in place of each tensor."""
@@ -95,7 +98,7 @@ def _trace(
             return deep_new(body(*args, **kwargs), _as_spec)
     except ShapeError:
         raise
-    except (TypeError, AttributeError, RuntimeError, AssertionError):
+    except NEEDS_TENSORS:
         # It wants true tensors, or has a fault that fake ones will show again.
         node.inner.clear()
         node.requirements.clear()

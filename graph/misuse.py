@@ -76,6 +76,13 @@ def explain_call(layer: Any, args: Any, kwargs: Any, error: Exception) -> None:
         raise TypeError(f"{call}, and got a {type(culprit).__name__} for one tensor") from None
 
 
+def require_callable(item: Any, what: str) -> None:
+    """Refuse a class, a list or a value where a layer, a module or a function belongs."""
+    if isinstance(item, type) or not callable(item):
+        fix = "unpack it with *" if isinstance(item, list | tuple) else "construct one"
+        raise TypeError(f"{what} is {item!r}, not a layer; {fix}")
+
+
 def usage(signature: inspect.Signature) -> str:
     """A signature's names alone: `(units, *, bias, name)`."""
     bare = [p.replace(annotation=p.empty, default=p.empty) for p in signature.parameters.values()]

@@ -122,17 +122,20 @@ class Model(Layer):
 
     def output_shape(self, *args: Any, **kwargs: Any) -> Any:
         """The outputs for the given symbols, to whose sizes the axis names bind anew."""
-        given = self._entry.gather(args, kwargs)
+        _, spec_of = self._bind(self._entry.gather(args, kwargs))
+        return deep_new(self._graph.outputs, lambda slot: spec_of(self._graph.specs[slot.index]))
+
+    def _bind(self, given: Sequence[Any]) -> tuple[Sizes, Callable[[Any], Spec]]:
+        """Check symbols at the entry. Returns the sizes, and what a spec becomes for them."""
         sizes = self._entry.check(given, self._current_dtype())
         ports = zip(self._entry.ports, given, strict=True)
         floats = {p.spec.dtype: x.dtype for p, x in ports if p.follows_model and x is not None}
 
-        def spec_of(slot: Any) -> Spec:
-            spec: Any = self._graph.specs[slot.index]
+        def spec_of(spec: Spec) -> Spec:
             shape = [evaluate(size, sizes) for size in spec.shape]
             return Spec(shape, floats.get(spec.dtype, spec.dtype))
 
-        return deep_new(self._graph.outputs, spec_of)
+        return sizes, spec_of
 
     def _within_plan(self, takes_loose: bool) -> tuple[Callable[..., Any], bool]:
         """How another model's plan calls this one, and whether its outputs may be channels-last."""

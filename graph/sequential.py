@@ -11,6 +11,7 @@ from torch import nn
 from ..shapes.patterns import PatternLike
 from .inputs import Input
 from .layer import Layer
+from .misuse import require_callable
 from .model import Model
 from .recording import record
 from .symbol import Symbol
@@ -42,9 +43,7 @@ def Sequential(
     start = x = input if isinstance(input, Symbol) else Input(input)
     wrapped: dict[nn.Module, Wrap] = {}
     for position, layer in enumerate(layers):
-        if isinstance(layer, type) or not callable(layer):
-            fix = "unpack it with *" if isinstance(layer, list | tuple) else "construct one"
-            raise TypeError(f"item {position} of Sequential is {layer!r}, not a layer; {fix}")
+        require_callable(layer, f"item {position} of Sequential")
         if isinstance(layer, nn.Module) and not isinstance(layer, Layer):
             layer = wrapped.setdefault(layer, Wrap(layer))
         # Every call is made on one line of the user's, so each layer's own line says more.

@@ -11,6 +11,7 @@ from .. import functional as F
 from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..graph import Layer, Wrap
 from ..graph.layer import Layout
+from ..graph.misuse import require_callable
 
 
 class Lambda(Layer):
@@ -200,9 +201,7 @@ def _identity(*args: Any) -> Any:
 
 
 def _as_layer(item: Any, what: str) -> Layer:
-    if isinstance(item, type) or not callable(item):
-        fix = "unpack it with *" if isinstance(item, list | tuple) else "construct one"
-        raise TypeError(f"{what} is {item!r}, not a layer; {fix}")
+    require_callable(item, what)
     if isinstance(item, nn.Module):
         return item if isinstance(item, Layer) else Wrap(item)
     return Lambda(item)
