@@ -21,11 +21,16 @@ from .axes import Dims, reduced_axes, reduced_shape
 from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
 from .eager import is_eager
 from .operation import operation
+from .summing import sum_of
 
 _LOG2_E = math.log2(math.e)
 
 # Up to the first size, time goes on calls into torch. From the second, on passes over memory.
 _SMALL, _LARGE = 2**11, 2**18
+
+# Below it, `exp(x)` and the powers of it that derivatives hold are well inside float32.
+_MODERATE = 20
+_SAMPLE = 16
 
 
 def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
@@ -58,20 +63,21 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return _cast(torch.logsumexp(values, axes, keepdim), dtype)
 
     # The shift costs two passes, and is not needed if the result is moderate. Only on the CPU is
-    # that free to read. A sample, at a prime stride so that its columns vary, avoids vain attempts.
+    # that free to read.
     worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
-    if worth_trying and _is_moderate(values.view(-1)[::4093]):
-        result = (values * _LOG2_E).exp2_().sum(axes, keepdim=keepdim).log()
-        if _is_moderate(result):
-            return _cast(result, dtype)
+    if worth_trying and _seems_moderate(values):
+        result = sum_of(lambda x: (x * _LOG2_E).exp2_(), axes, values).log()
+        if torch.linalg.vector_norm(result, math.inf).item() < _MODERATE:
+            return _cast(result if keepdim else result.squeeze(axes), dtype)
+
+    def powers(x: Tensor, shift: Tensor) -> Tensor:
+        # Most of the time goes on the exponential, and on a CPU base 2 takes less.
+        return (x - shift).mul_(_LOG2_E).exp2_() if eager and size > _SMALL else (x - shift).exp_()
 
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
-    shifted = values - peak.nan_to_num()
-    # Most of the time goes on the exponential, and on a CPU base 2 takes less.
-    powers = shifted.mul_(_LOG2_E).exp2_() if eager and size > _SMALL else shifted.exp_()
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
-    result = powers.sum(axes, keepdim=True).clamp(min=0.5).log() + peak
+    result = sum_of(powers, axes, values, peak.nan_to_num()).clamp(min=0.5).log() + peak
     return _cast(result if keepdim else result.squeeze(axes), dtype)
 
 
@@ -79,9 +85,10 @@ def _is_constant(x: Tensor) -> bool:
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
 
 
-def _is_moderate(x: Tensor) -> bool:
-    """Whether `exp(x)`, and the powers of it that derivatives hold, are well inside float32."""
-    return bool(torch.linalg.vector_norm(x, math.inf).item() < 20)
+def _seems_moderate(x: Tensor) -> bool:
+    """A sample avoids vain attempts. Its stride is odd, so that its columns vary."""
+    sample: list[float] = x.as_strided([_SAMPLE], [(x.numel() // _SAMPLE - 1) | 1]).tolist()
+    return -_MODERATE < min(sample) <= max(sample) < _MODERATE
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
@@ -108,8 +115,10 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
         mean, variance = values.mean(axes, keepdim), values.var(axes, correction=0, keepdim=keepdim)
     else:
         mean = values.mean(axes, keepdim=True)
-        variance = (values - mean).pow_(2).mean(axes, keepdim=keepdim)
-        mean = mean if keepdim else mean.squeeze(axes)
+        count = math.prod([values.shape[axis] for axis in axes])
+        variance = sum_of(lambda x, mean: (x - mean).pow_(2), axes, values, mean) / count
+        if not keepdim:
+            mean, variance = mean.squeeze(axes), variance.squeeze(axes)
     return _cast(mean, dtype), variance if dtype.is_complex else _cast(variance, dtype)
 
 

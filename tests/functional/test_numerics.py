@@ -112,6 +112,19 @@ def test_every_method_of_reducing_gives_the_same_values(columns, tracked):
     assert_allclose(actual.detach(), expected, rtol=1e-10)
 
 
+@pytest.mark.parametrize("offset", [0, 300])
+@pytest.mark.parametrize("shape", [(1100, 40, 30), (3, 700, 700), (768, 20, 20)])
+@pytest.mark.parametrize("dim", [None, 0, 1, -1, (0, 1), (0, 2)])
+def test_reductions_hold_when_summed_in_blocks(offset, shape, dim):
+    x = torch.randn(shape) + offset
+    exact = x.double()
+    axes = (0, 1, 2) if dim is None else dim
+    assert_close(F.logsumexp(x, dim), exact.logsumexp(axes).float())
+    variance, mean = torch.var_mean(exact, axes, correction=0)
+    moments = F.mean_and_variance(x, dim, keepdim=False)
+    assert_close(moments, (mean.float(), variance.float()), atol=1e-5, rtol=1e-5)
+
+
 def test_a_dual_tensor_gets_logsumexps_own_derivative():
     with forward_ad.dual_level():
         x = forward_ad.make_dual(torch.tensor([[-INF, -INF], [1e10, 1e10]]), torch.ones(2, 2))
