@@ -58,6 +58,17 @@ def _fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
+def _unshared(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> list[Tensor]:
+    """As `_fresh`, but it copies only what is part of, or shares memory with, something else."""
+    taken, results = {other.untyped_storage().data_ptr() for other in others}, []
+    for tensor in tensors:
+        memory = tensor.untyped_storage()
+        is_whole = tensor.is_contiguous() and tensor.nbytes == memory.nbytes()
+        results += [tensor] if is_whole and memory.data_ptr() not in taken else _fresh([tensor])
+        taken.add(memory.data_ptr())
+    return results
+
+
 @torch.library.custom_op("ranvier::recur", mutates_args=(), tags=_TAGS)
 def recur(kind: str, inputs: list[Tensor], for_backward: bool) -> list[Tensor]:
     """`[x, *state, *weights]` gives `[y, *state, ticket]`, with the sequence axis first."""
@@ -75,7 +86,8 @@ def _recur_backward(
     key = ticket.untyped_storage()
     outputs, leaves = _passes.pop(key) if key in _passes else _record(kind, inputs)
     with _with_autograd():
-        return _fresh(torch.autograd.grad(outputs, leaves, gradients))
+        results = torch.autograd.grad(outputs, leaves, gradients)
+    return _unshared(results, [*inputs, *gradients])
 
 
 @recur.register_fake
