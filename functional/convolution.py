@@ -11,6 +11,7 @@ from torch import Tensor
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
+from . import winograd
 from .operation import operation, trust
 from .options import (
     Channels,
@@ -94,8 +95,11 @@ def conv(
         x = pad_spatial(x, left)
     if _breaks_onednn(weight, window):
         x, steps = x[tuple([slice(None, None, step) for step in (1, 1, *steps)])], (1,)
-    y = _run(_KERNELS[x.ndim - 3], x, weight, bias, steps, even, window.dilation, groups)
-    return from_first(y, channels)
+    arguments = x, weight, bias, steps, even, window.dilation, groups
+    is_candidate = _is_planned(x) and _is_plain_3x3(window, pads, groups)
+    if is_candidate and winograd.is_faster(x, weight, bias, even[0]):
+        return from_first(winograd.conv2d(*arguments), channels)
+    return from_first(_run(_KERNELS[x.ndim - 3], *arguments), channels)
 
 
 @operation()
@@ -289,9 +293,20 @@ def _breaks_onednn(weight: Tensor, window: Window) -> bool:
     )
 
 
+def _is_plain_3x3(window: Window, pads: Pads, groups: int) -> bool:
+    """Padding must be even, since a causal output should owe nothing to later inputs."""
+    is_dense = window.kernel == window.extents == (3, 3) and window.stride == (1, 1)
+    return is_dense and groups == 1 and pads in (((0, 0), (0, 0)), ((1, 1), (1, 1)))
+
+
+def _is_planned(x: Tensor) -> bool:
+    """Whether a model's plan is running, and `x` is channels-last."""
+    return trust.shapes and x.stride(1) == 1
+
+
 def _run(kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, *options: Any) -> Tensor:
     """Call a kernel, minding the weight's gradient if a model has made `x` channels-last."""
-    if not (trust.shapes and weight.requires_grad and torch.is_grad_enabled() and x.stride(1) == 1):
+    if not (_is_planned(x) and weight.requires_grad and torch.is_grad_enabled()):
         return kernel(x, weight, *options)
     # `torch.autograd.grad` would return it channels-last, which fused optimizers silently misread.
     weight = weight.view_as(weight)

@@ -12,10 +12,21 @@ def is_eager(x: Tensor) -> bool:
         torch.compiler.is_compiling()
         or type(x) is not Tensor
         or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        or is_mapped(x)
         or torch._C._len_torch_dispatch_stack()
     )
 
 
+def is_mapped(x: Tensor) -> bool:
+    """Whether `x` may stand for many tensors. A gradient can, even after a plain forward pass."""
+    is_legacy = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched`
+    return torch._C._are_functorch_transforms_active() or is_legacy(x)
+
+
 def is_eager_on_cpu(x: Tensor) -> bool:
     return is_eager(x) and x.is_cpu
+
+
+def is_unwatched_on_cpu(x: Tensor) -> bool:
+    """Whether, besides, no torch function mode would see other calls than it expects."""
+    return is_eager_on_cpu(x) and not torch._C._is_torch_function_mode_enabled()

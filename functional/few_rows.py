@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .eager import is_eager_on_cpu
+from .eager import is_unwatched_on_cpu
 
 LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
 _FEW = 4  # MKL shares out more rows by itself
@@ -21,7 +21,7 @@ _FEW = 4  # MKL shares out more rows by itself
 def slices_for(x: Tensor, weight: Tensor) -> int:
     """How many slices to cut a large `weight` into. With 1, torch's own product is the best."""
     if not (
-        is_eager_on_cpu(x)
+        is_unwatched_on_cpu(x)
         and 0 < x.numel() <= _FEW * weight.shape[1]
         and _is_mkl_on_amd()
         and type(weight) in (nn.Parameter, Tensor)
@@ -29,7 +29,6 @@ def slices_for(x: Tensor, weight: Tensor) -> int:
         and x.layout == weight.layout == torch.strided
         and weight.is_contiguous()
         and not torch.is_autocast_enabled("cpu")
-        and not torch._C._is_torch_function_mode_enabled()
     ):
         return 1
     return math.gcd(weight.shape[0], torch.get_num_threads())

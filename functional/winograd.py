@@ -1,0 +1,163 @@
+"""A 3x3 convolution and its gradients, in a quarter of the multiplications.
+
+cuDNN has this algorithm, and oneDNN for x86 does not. `tiling.py` holds its mathematics.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from .eager import is_eager_on_cpu
+from .tiling import MOST_TILES, POINTS, TILE, Piece, count_tiles, kernel_mix, pieces
+
+# Costs, counted in multiplications of the direct kernel. They are fitted to timings with AVX2.
+_PRODUCT, _MIX, _CALL = 1.25, 44, 2**24
+_KERNEL_TILES = 20  # mixing the kernels costs as much as the products of this many tiles
+
+# How many kernels are mixed at once. A training step's memory peaks in its backward pass.
+_FORWARD_KERNELS, _BACKWARD_KERNELS = 2**16, 2**14
+_FEWEST_FILTERS = 64
+_MOST_THREADS = 16  # a piece has too little work for more
+
+_KERNEL_MIX = kernel_mix()
+
+
+def is_faster(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> bool:
+    """Whether `conv2d` here can stand for torch's, and gains, on channels-last `x` at stride 1.
+
+    Timing the two would choose better, but a program would then not repeat bit for bit.
+    """
+    if not is_eager_on_cpu(x):
+        return False
+    (batch, channels, height, width), filters = x.shape, len(weight)
+    rows, columns = height + 2 * padding - 2, width + 2 * padding - 2
+    tiles = count_tiles(batch, height, width, padding)
+    mixings = len(_parts(filters, channels, tiles, _FORWARD_KERNELS)) if tiles > MOST_TILES else 1
+    products = _PRODUCT * (tiles + _KERNEL_TILES) * channels * filters
+    cost = POINTS * (products + _MIX * tiles * (mixings * channels + filters)) + _CALL
+    return (
+        cost < _worthwhile_share() * 9 * batch * rows * columns * channels * filters
+        and columns <= TILE * MOST_TILES
+        and torch.get_num_threads() <= _MOST_THREADS
+        and _is_plain_float32([x, weight] if bias is None else [x, weight, bias])
+    )
+
+
+@torch.overrides.wrap_torch_function(lambda x, weight, *_: (x, weight))
+def conv2d(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Sequence[int], *_: Any
+) -> Tensor:
+    """It takes `torch.conv2d`'s arguments, and a torch function mode sees it as one call."""
+    y: Tensor = _Convolution.apply(x, weight, bias, padding[0])  # type: ignore[no-untyped-call]
+    return y
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.padding = padding
+        return _convolve(x, weight, bias, padding)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        padding, wanted = ctx.padding, ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled() or not _is_plain_float32([dy]):
+            # Torch's own can be differentiated again, mapped and traced.
+            options = [len(weight)], [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1, wanted
+            dx, dw, db = torch.ops.aten.convolution_backward(dy, x, weight, *options)
+            return dx, None if dw is None else dw.contiguous(), db, None
+
+        dy = dy.contiguous(memory_format=torch.channels_last)
+        dw = _weight_gradient(x, dy, padding) if wanted[1] else None
+        dx = _convolve(dy, weight, None, 2 - padding, transposed=True) if wanted[0] else None
+        return dx, dw, _pixels(dy).sum(0) if wanted[2] else None, None
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, padding: int, *, transposed: bool = False
+) -> Tensor:
+    mix, at_once = _KERNEL_MIX, _FORWARD_KERNELS
+    if transposed:  # the input's gradient is a convolution with each kernel turned half round
+        weight, mix, at_once = weight.transpose(0, 1), mix.flip(1), _BACKWARD_KERNELS
+    (batch, channels, height, width), filters = x.shape, len(weight)
+    shape = batch, filters, height + 2 * padding - 2, width + 2 * padding - 2
+    y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+    inputs, outputs = _MixedInputs(x, padding), _pixels(y)
+    for part in _parts(filters, channels, inputs.tiles, at_once):
+        kernels = (mix @ weight[part].reshape(-1, 9).T).view(POINTS, -1, channels).mT
+        for piece, factors in inputs:
+            sums = piece.tiling.outputs(torch.bmm(factors, kernels))
+            torch.add(sums, 0 if bias is None else bias[part], out=outputs[piece.outputs, part])
+        del kernels  # before the next are made
+    return y
+
+
+def _weight_gradient(x: Tensor, dy: Tensor, padding: int) -> Tensor:
+    channels, filters = x.shape[1], dy.shape[1]
+    dw = x.new_empty(filters, channels, 3, 3)
+    inputs, outputs = _MixedInputs(x, padding), _pixels(dy)
+    for part in _parts(filters, channels, inputs.tiles, _BACKWARD_KERNELS):
+        total = x.new_empty(POINTS, len(dw[part]), channels)
+        for index, (piece, factors) in enumerate(inputs):
+            gradients = piece.tiling.product_gradients(outputs[piece.outputs, part].contiguous())
+            total.baddbmm_(gradients.mT, factors, beta=min(index, 1))
+            del gradients
+        total = torch.bmm(_KERNEL_MIX.T.expand(total.shape[1], -1, -1), total.transpose(0, 1))
+        dw[part] = total.mT.unflatten(2, (3, 3))
+    return dw
+
+
+class _MixedInputs:
+    """Each piece of `x` with its factors. They are mixed anew each time, unless there is one."""
+
+    def __init__(self, x: Tensor, padding: int) -> None:
+        batch, _, height, width = x.shape
+        self.tiles = count_tiles(batch, height, width, padding)
+        self._pixels, self._pieces = _pixels(x), list(pieces(batch, height, width, padding))
+        self._kept = list(self._mix()) if len(self._pieces) == 1 else None
+
+    def __iter__(self) -> Iterator[tuple[Piece, Tensor]]:
+        return iter(self._kept or self._mix())
+
+    def _mix(self) -> Iterator[tuple[Piece, Tensor]]:
+        return ((p, p.tiling.factors(self._pixels[p.inputs])) for p in self._pieces)
+
+
+def _pixels(x: Tensor) -> Tensor:
+    """`(batch * height * width, channels)`, which is a view if `x` is channels-last."""
+    return x.detach().permute(0, 2, 3, 1).contiguous().view(-1, x.shape[1])
+
+
+def _parts(filters: int, channels: int, tiles: int, kernels: int) -> list[slice]:
+    """Runs of filters with that many kernels, or more while they take less room than the input."""
+    step = max(kernels // max(channels, 1), tiles // 2, _FEWEST_FILTERS)
+    return [slice(first, first + step) for first in range(0, filters, step)]
+
+
+def _is_plain_float32(tensors: Sequence[Tensor]) -> bool:
+    """Whether products of `tensors` will be exact float32, with no tangent to carry forward."""
+    onednn: Any = torch.backends.mkldnn
+    return (
+        all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 for t in tensors)
+        and is_eager_on_cpu(tensors[0])
+        and not torch.is_autocast_enabled("cpu")
+        and forward_ad._current_level < 0
+        and onednn.enabled
+        and {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
+    )
+
+
+@functools.cache
+def _worthwhile_share() -> float:
+    """The most that the estimate may be of the direct kernel's cost. It is 0 off x86."""
+    # Wider vectors help the direct kernel more than the mixes, which wait on memory.
+    shares = {"AVX2": 0.8, "AVX512": 0.6} if torch.backends.mkl.is_available() else {}
+    return shares.get(torch.backends.cpu.get_cpu_capability(), 0.0)
