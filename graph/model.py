@@ -115,7 +115,7 @@ class Model(Layer):
         else:
             trusted, trust.shapes = trust.shapes, True
             try:
-                run(plan.steps, values, self._modules)
+                run(plan.steps_for(self), values, self._modules)
             finally:
                 trust.shapes = trusted
         return fill(self._graph.outputs, values)

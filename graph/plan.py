@@ -8,24 +8,28 @@ A layer may also offer the plan these methods. A subclass with its own `forward`
 - `_in_sequence()`: the layers that it runs in turn, which the plan then runs itself.
 - `_after(previous)`: one function that does the work of `previous` and then its own, or None.
 - `_within_plan(takes_loose)`: a nested model's own plan.
+- `_is_per_sample()`: whether it treats each sample alone in any mode, keeps nothing, and gives its
+  result in new memory. It may then be run on slices of a batch, an empty one included.
+- `_overwriting()`: a `forward` that may put its result in the memory of its second argument.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ..functional.containers import deep_new
 from .graph import Graph
 from .layer import Layer, attachments
+from .layouts import into_channels_last, to_contiguous
 from .rules import ignores_layout
+from .slicing import sliced
 from .steps import FIRST_VALUE, Step, with_releases
 
 _forward = attrgetter("forward")
@@ -53,6 +57,8 @@ class Plan:
 
         self._steps: list[Step] = []
         self._previous: Any = None
+        self._per_sample: set[Any] = {into_channels_last}
+        self._overwriting: dict[Any, Callable[..., Any]] = {}
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._loose = set(inputs if takes_loose else ())
         for step in graph.steps:
@@ -61,6 +67,14 @@ class Plan:
             self._make_contiguous(graph.output_slots, graph.steps[-1])
         self.gives_loose = not self._loose.isdisjoint(graph.output_slots)
         self.steps = with_releases(self._steps, graph.output_slots)
+        inferring = sliced([*self._reusing_memory()], lambda s: s.function in self._per_sample)
+        self._inferring = None if inferring == self.steps else inferring
+
+    def steps_for(self, model: nn.Module) -> tuple[Step, ...]:
+        """Steps that slice the batch and reuse memory, unless a backward pass needs the maps."""
+        if self._inferring is None or (torch.is_grad_enabled() and _learns(model)):
+            return self.steps
+        return self._inferring
 
     def is_current(self, model: nn.Module) -> bool:
         """Whether the model still holds the layers that this plan calls."""
@@ -84,12 +98,12 @@ class Plan:
             self._tables.append(parent._modules)
         for child in parent.children():
             self._watched.append(child)
-            opened = _offer(child, "_within_plan") or _offer(child, "_in_sequence")
+            opened = offer(child, "_within_plan") or offer(child, "_in_sequence")
             if opened or _layout(child) != "contiguous":
                 self._watch(child)
 
     def _add(self, step: Step, target: Any) -> None:
-        parts = _offer(target, "_in_sequence")
+        parts = offer(target, "_in_sequence")
         if parts and parts() and not step.is_container:
             for part in parts():  # each after the first works on the result's slot
                 self._add(step, part)
@@ -98,7 +112,7 @@ class Plan:
 
         gives_loose = not self._loose.isdisjoint(step.reads)
         function = target.forward if isinstance(target, Layer) else target
-        if within_plan := _offer(target, "_within_plan"):
+        if within_plan := offer(target, "_within_plan"):
             function, gives_loose = within_plan(gives_loose)
         elif _layout(target) == "contiguous":
             self._make_contiguous(step.reads, step)
@@ -110,19 +124,39 @@ class Plan:
 
         written = {slot for slot in step.writes if slot is not None}
         (self._loose.update if gives_loose else self._loose.difference_update)(written)
+        if (is_per_sample := offer(target, "_is_per_sample")) and is_per_sample():
+            self._per_sample.add(function)
+            if overwriting := offer(target, "_overwriting"):
+                self._overwriting[function] = overwriting()
+                self._per_sample.add(self._overwriting[function])
         self._append(replace(step, function=function), target)
 
     def _append(self, step: Step, target: Any) -> None:
         """Add a step, or join it to the one before if nothing else reads that one's result."""
         last, previous, self._previous = self._steps[-1:], self._previous, target
-        after = _offer(target, "_after")
+        after = offer(target, "_after")
         if after and last and last[0].is_simple and step.is_simple and last[0].writes == step.reads:
             is_last_use = step.reads[0] in (*step.releases, *step.writes)
             if is_last_use and last[0].function == getattr(previous, "forward", previous):
                 joined = None if _is_patched(previous) else after(previous)
                 if joined is not None:
+                    if self._per_sample >= {last[0].function, step.function}:
+                        self._per_sample.add(joined)
                     step = replace(self._steps.pop(), function=joined, writes=step.writes)
         self._steps.append(step)
+
+    def _reusing_memory(self) -> Iterator[Step]:
+        """The steps, overwriting at its last use a value of which nothing else can hold a view."""
+        private: set[int | None] = set()
+        for step in self.steps:
+            takes_two = step.is_simple and len(set(step.reads)) == 2
+            if takes_two and step.reads[1] in private.intersection(step.releases):
+                step = replace(step, function=self._overwriting.get(step.function, step.function))
+            if step.function not in self._per_sample:
+                private.difference_update(step.reads, step.writes)
+            elif step.function is not into_channels_last:  # which may return its argument
+                private.update(step.writes)
+            yield step
 
     def _make_contiguous(self, slots: Iterable[int], near: Step) -> None:
         for slot in self._loose.intersection(slots):
@@ -134,11 +168,15 @@ def _on_slot(slot: Any, near: Step) -> Step:
     return Step(near.name, None, (), {}, (slot,), (slot,), near.site)
 
 
+def _learns(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
+
+
 def _is_patched(target: Any) -> bool:
     return isinstance(target, nn.Module) and "forward" in vars(target)
 
 
-def _offer(target: Any, name: str) -> Callable[..., Any] | None:
+def offer(target: Any, name: str) -> Callable[..., Any] | None:
     return getattr(target, name, None) if not _is_patched(target) else None
 
 
@@ -146,35 +184,3 @@ def _layout(target: Any) -> str:
     if isinstance(target, Layer):
         return "contiguous" if _is_patched(target) else target.memory_layout()
     return "any" if ignores_layout(target) else "contiguous"
-
-
-def to_channels_last(x: Any) -> Any:
-    # Only oneDNN's 2-D convolutions are measured to gain.
-    if (
-        type(x) is Tensor
-        and x.ndim == 4
-        and x.is_cpu
-        and x.dtype in (torch.float32, torch.bfloat16)
-    ):
-        return x.to(memory_format=torch.channels_last)  # `contiguous` would skip a single channel
-    return x
-
-
-def into_channels_last(x: Any) -> Any:
-    y = to_channels_last(x)
-    if y is not x and y.requires_grad:
-        y.register_hook(to_contiguous)  # the gradient goes back in the layout that it had
-    return y
-
-
-def to_contiguous(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return deep_new(x, lambda leaf: to_contiguous(leaf) if torch.is_tensor(leaf) else leaf)
-    if x.ndim != 4:
-        return x.contiguous()
-    if x.is_contiguous():
-        # Both layouts may count as contiguous, but a convolution still tells them by the strides.
-        return x.view(-1).view(x.shape) if 1 in x.shape[1:] else x
-    if x.grad_fn is not None:
-        x.register_hook(to_channels_last)  # on mixed layouts, backward kernels make large copies
-    return x.contiguous()

@@ -105,6 +105,9 @@ class _Convolution(Layer):
             return "contiguous"
         return "channels_last" if self.channels == "first" else "any"
 
+    def _is_per_sample(self) -> bool:
+        return is_elementwise(self.activation) and not self._modules  # as a parametrization is
+
 
 class Conv(_Convolution):
     """A convolution: `(batch, channels, *spatial)` gives `(batch, filters, *spatial)`.

@@ -77,6 +77,9 @@ class MaxPool(_Pool):
         window = _window(kernel_size, stride, padding, dilation)
         super().__init__(name, dilation=dilation, channels=channels, **window)
 
+    def _is_per_sample(self) -> bool:
+        return True
+
     def _after(self, previous: Any) -> Callable[[Tensor], Tensor] | None:
         """Pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
         if self.dilation != 1:  # a dilated window may be all padding
@@ -119,6 +122,9 @@ class AvgPool(_Pool):
         name: str | None = None,
     ) -> None:
         super().__init__(name, channels=channels, **_window(kernel_size, stride, padding))
+
+    def _is_per_sample(self) -> bool:
+        return True
 
 
 class LpPool(_Pool):

@@ -11,11 +11,14 @@ from torch import Tensor
 from torch.nn import functional as nn_functional
 
 from .. import functional as F, layers as L
+from ..functional import pointwise
 from ..functional.combining import residual_shape
 from ..functional.linear import dense_shape
+from ..functional.operation import trust
 from ..functional.options import positive
 from ..graph import Layer, Weight
-from ..graph.layer import Layout
+from ..graph.layer import Layout, attachments
+from ..graph.plan import offer
 from ..shapes import Spec
 from ..shapes.errors import unknown_name
 
@@ -67,12 +70,37 @@ class Fused(Layer):
         self.layer, self.activation = layer, _checked(activation)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._run(x, residual, overwrite=False)
+
+    def _overwriting(self) -> Callable[..., Tensor]:
+        return partial(self._run, overwrite=True)
+
+    def _run(self, x: Tensor, residual: Tensor | None, *, overwrite: bool) -> Tensor:
+        if trust.shapes and self._is_one_product(x, residual):
+            conv: Any = self.layer
+            y = pointwise.convolve(x, conv.weight, conv.bias, residual, overwrite=overwrite)
+            return finish(y, None, self.activation)
         y = self.layer(x)
         # A rewrite may have put in a layer that returns its input, or something that it keeps.
         return finish(y if is_fusable(self.layer) else y.clone(), residual, self.activation)
 
     def memory_layout(self) -> Layout:
         return self.layer.memory_layout()
+
+    def _is_per_sample(self) -> bool:
+        is_per_sample = offer(self.layer, "_is_per_sample")
+        return bool(is_per_sample and is_per_sample())
+
+    def _is_one_product(self, x: Tensor, residual: Tensor | None) -> bool:
+        conv = self.layer
+        return (
+            type(conv) is L.Conv
+            and (conv.stride, conv.groups, conv.activation, conv.channels) == (1, 1, None, "first")
+            and conv.padding in (0, "valid", "same")
+            and not (any(attachments(conv)) or "forward" in vars(conv))
+            and (residual is None or residual.dtype == x.dtype)
+            and pointwise.is_faster(x, conv.weight)
+        )
 
 
 class DenseStack(Layer):

@@ -132,6 +132,21 @@ def test_per_sample_gradients_work():
     torch.testing.assert_close(grads["conv_0.weight"][1], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("channels", [1, 3])
+def test_several_gradients_can_go_back_at_once(channels):
+    model, x = network(channels), torch.randn(2, channels, 8, 8, requires_grad=True)
+    y, leaves = model(x), [x, model.conv_0.weight]
+    directions = torch.randn(3, *y.shape)
+
+    def back(direction, **options):
+        return torch.autograd.grad(y, leaves, direction, retain_graph=True, **options)
+
+    expected = [torch.stack(each) for each in zip(*map(back, directions), strict=True)]
+    for actual in (back(directions, is_grads_batched=True), torch.vmap(back)(directions)):
+        torch.testing.assert_close(list(actual), expected, atol=1e-3, rtol=1e-3)
+
+
 def test_gradients_that_are_asked_for_directly_are_contiguous():
     model = rv.Sequential("b 3 8 8", L.Conv(4, 3), L.ConvTranspose(4, 3), L.DepthwiseConv(3))
     x = torch.randn(2, 3, 8, 8, requires_grad=True)

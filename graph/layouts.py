@@ -1,0 +1,48 @@
+"""Moves feature maps into and out of channels-last, and their gradients the other way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.containers import deep_new
+from ..functional.eager import is_mapped
+
+
+def into_channels_last(x: Any) -> Any:
+    y = _to_channels_last(x)
+    if y is not x and y.requires_grad:
+        _lay_out_gradient(y, to_contiguous)  # it goes back in the layout that it had
+    return y
+
+
+def to_contiguous(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return deep_new(x, lambda leaf: to_contiguous(leaf) if torch.is_tensor(leaf) else leaf)
+    if x.ndim != 4:
+        return x.contiguous()
+    if x.is_contiguous():
+        # Both layouts may count as contiguous, but a convolution still tells them by the strides.
+        return x.view(-1).view(x.shape) if 1 in x.shape[1:] else x
+    if x.grad_fn is not None:
+        _lay_out_gradient(x, _to_channels_last)  # mixed layouts cost the backward pass copies
+    return x.contiguous()
+
+
+def _to_channels_last(x: Any) -> Any:
+    # Only oneDNN's 2-D convolutions are measured to gain.
+    if (
+        type(x) is Tensor
+        and x.ndim == 4
+        and x.is_cpu
+        and x.dtype in (torch.float32, torch.bfloat16)
+    ):
+        return x.to(memory_format=torch.channels_last)  # `contiguous` would skip a single channel
+    return x
+
+
+def _lay_out_gradient(x: Any, lay_out: Callable[[Tensor], Tensor]) -> None:
+    x.register_hook(lambda dx: dx if dx is None or is_mapped(dx) else lay_out(dx))
