@@ -30,6 +30,24 @@ class InjectHyperparamsState(NamedTuple):
     inner_state: Any
 
 
+class _Injected(GradientTransformationExtraArgs):
+    """Its functions are closures, so it is pickled as the two calls that made it."""
+
+    made_by: tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]
+
+    def __repr__(self) -> str:
+        (factory, *_), args, kwargs = self.made_by
+        listed = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
+        return f"inject_hyperparams({getattr(factory, '__name__', factory)})({', '.join(listed)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _remade, self.made_by
+
+
+def _remade(options: Any, args: Any, kwargs: Any) -> GradientTransformationExtraArgs:
+    return inject_hyperparams(*options)(*args, **kwargs)
+
+
 def inject_hyperparams(
     inner_factory: Callable[P, GradientTransformation],
     static_args: str | Iterable[str] = (),
@@ -95,7 +113,9 @@ def inject_hyperparams(
             updates, inner_state = run(inner, updates, state.inner_state, params, extra)
             return updates, InjectHyperparamsState(state.count + 1, values, inner_state)
 
-        return GradientTransformationExtraArgs(init, compiled_apart(update))
+        tx = _Injected(init, compiled_apart(update))
+        tx.made_by = (inner_factory, static, hyperparam_dtype), args, kwargs
+        return tx
 
     return make
 

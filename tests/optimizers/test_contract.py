@@ -216,7 +216,7 @@ def test_as_optimizer_gives_the_pure_results_and_resumes_exactly(row):
     assert_close(drive(resumed, copies, gradients[3:]), params, rtol=0, atol=0)
 
 
-@each([row for row in plainest(ROWS) if row.descends and row.name != "inject_hyperparams"])
+@each([row for row in plainest(ROWS) if row.descends])
 def test_optimizer_can_be_pickled(row):
     tx, params, gradients = row.make(optimizers), random_tree(), [random_tree(), random_tree()]
     restored = pickle.loads(pickle.dumps(tx))
