@@ -24,7 +24,9 @@ def seeded():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where the layers' contract suite runs")
+    parser.addoption(
+        "--device", default="cpu", help="where the layers' contract and test_devices.py run"
+    )
 
 
 @pytest.fixture
