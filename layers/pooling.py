@@ -92,7 +92,7 @@ class MaxPool(_Pool):
         def both(x: Tensor) -> Tensor:
             if previous.activation not in _RELUS:  # it has been changed since
                 return self.forward(previous.forward(x))
-            x = previous._before_activation(x) if type(previous) is Conv else x
+            x = previous._before_activation(x) if isinstance(previous, Conv) else x
             return torch.relu(self.forward(x))
 
         return both
