@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import functional as F, layers as L
+from ..graph.rules.reshaping import MOST_PARTS
 from ..graph.symbol import leaves_of
 from ..shapes.dims import Dim, Floor
 from ..shapes.patterns import Formula, Pattern
@@ -17,7 +18,6 @@ CALLS = 100_000  # steps and layers, counting a nested one at each use
 NESTING = 32  # layers within layers
 RANK = 32
 TERMS = 256  # in the product of a tensor's sizes, multiplied out
-PARTS = 10_000  # from one split
 
 
 class LimitError(ValueError):
@@ -62,13 +62,13 @@ def parts(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Check how many outputs `F.split` would make. Torch's splits are checked by their rules."""
     count = args[1] if len(args) > 1 else kwargs.get("parts")
     if target is F.split and isinstance(count, int):
-        at_most(count, PARTS, "parts in a split")
+        at_most(count, MOST_PARTS, "parts in a split")
 
 
 def layer(made: Any) -> None:
     """Check the options that are counts, not sizes, and so have no tensor to answer to."""
     if isinstance(made, L.Split) and isinstance(made.parts, int):
-        at_most(made.parts, PARTS, "parts in a split")
+        at_most(made.parts, MOST_PARTS, "parts in a split")
 
 
 def _check_shape(shape: Iterable[Any]) -> None:

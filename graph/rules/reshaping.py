@@ -12,7 +12,7 @@ from ...shapes.requirements import agree, divisible
 from ...shapes.spec import Spec
 from .table import Shape, axes_in, counts_in, replaced, rule, sizes_in
 
-_MOST_PARTS = 10_000
+MOST_PARTS = 10_000
 
 
 @rule("reshape view")
@@ -189,6 +189,6 @@ def _count(parts: Any, x: Any) -> int:
         raise TypeError(
             f"{format_shape(x.shape)} would split into {parts} parts; that must be fixed"
         )
-    if parts > _MOST_PARTS:
-        raise ShapeError(f"{format_shape(x.shape)} would split into over {_MOST_PARTS:,} parts")
+    if parts > MOST_PARTS:
+        raise ShapeError(f"{format_shape(x.shape)} would split into over {MOST_PARTS:,} parts")
     return int(parts)
