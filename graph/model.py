@@ -174,7 +174,7 @@ class Model(Layer):
         return values
 
     def _checked_sizes(self, given: Sequence[Any], dtype: torch.dtype) -> Sizes:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch._C._get_tracing_state():  # sizes are not numbers
             return self._entry.check(given, dtype)
         key = (dtype, *[(x.shape, x.dtype) if type(x) is Tensor else x is None for x in given])
         sizes = self._passed.get(key)
