@@ -7,6 +7,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
+import ranvier as rv
+from examples import resnet
+
+from . import twins
 from .harness import Cost, Work
 from .workloads import agreeing, workloads
 
@@ -43,3 +47,8 @@ def comparisons(device: torch.device) -> Iterator[Cost]:
         for kind, pair in pairs.items():
             take = partial(peaks, *pair, device)
             yield Cost(f"{load.name}, peak memory in {kind}", "torch.nn", take, "MB", 1.05)
+
+    x = torch.randn(8, 3, 224, 224, device=device)
+    models = rv.optimize(resnet.resnet(device=device)), twins.resnet().to(device)
+    take = partial(peaks, *(partial(infer, model, x) for model in models), device)
+    yield Cost("ResNet-50, optimized, peak memory in inference", "torch.nn", take, "MB", 1.05)

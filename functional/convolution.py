@@ -294,7 +294,7 @@ def _breaks_onednn(weight: Tensor, window: Window) -> bool:
 
 
 def _is_plain_3x3(window: Window, pads: Pads, groups: int) -> bool:
-    """Padding must be even, since a causal output should owe nothing to later inputs."""
+    """Padding must be symmetric, since a causal output should owe nothing to later inputs."""
     is_dense = window.kernel == window.extents == (3, 3) and window.stride == (1, 1)
     return is_dense and groups == 1 and pads in (((0, 0), (0, 0)), ((1, 1), (1, 1)))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,20 @@ def is_eager(x: Tensor) -> bool:
 
 def is_mapped(x: Tensor) -> bool:
     """Whether `x` may stand for many tensors. A gradient can, even after a plain forward pass."""
-    is_legacy = torch._C._functorch.is_legacy_batchedtensor  # under `is_grads_batched`
-    return torch._C._are_functorch_transforms_active() or is_legacy(x)
+    return torch._C._are_functorch_transforms_active() or (
+        not torch.compiler.is_compiling()
+        and torch._C._functorch.is_legacy_batchedtensor(x)  # as under `is_grads_batched`
+    )
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def has_full_float32() -> bool:
+    """Whether the CPU's products and convolutions are both left at full precision."""
+    onednn: Any = torch.backends.mkldnn
+    return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
 
 
 def is_eager_on_cpu(x: Tensor) -> bool:

@@ -30,7 +30,7 @@ _SMALL, _LARGE = 2**11, 2**18
 
 # Below it, `exp(x)` and the powers of it that derivatives hold are well inside float32.
 _MODERATE = 20
-_SAMPLE = 16
+_SAMPLE = 16  # values read to guess whether all are
 
 
 def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:

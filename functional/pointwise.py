@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from .eager import is_unwatched_on_cpu
+from .eager import has_full_float32, is_unwatched_on_cpu, needs_gradient
 
 _FEWEST_FILTERS = 256  # below it oneDNN is ahead
 _FEWEST_PIXELS = 32
@@ -28,6 +28,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
         and type(weight) in (Tensor, nn.Parameter)
         and x.dtype == weight.dtype == torch.float32
         and not torch.is_autocast_enabled("cpu")
+        and has_full_float32()
         and _is_mkl_with_avx2()
     )
 
@@ -40,7 +41,8 @@ def convolve(
     if residual is None:
         return nn.functional.linear(pixels, matrix, bias).movedim(-1, 1)
     y, shift = residual.movedim(1, -1), 0 if bias is None else bias
-    y = (y.add_(shift) if overwrite and not y.requires_grad else y + shift).contiguous()
+    overwrite = overwrite and not needs_gradient(x, residual)
+    y = (y.add_(shift) if overwrite else y + shift).contiguous()
     y.view(-1, len(matrix)).addmm_(pixels.flatten(0, 2), matrix.T)
     return y.movedim(-1, 1)
 

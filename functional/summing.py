@@ -12,7 +12,7 @@ from .eager import is_eager_on_cpu
 
 # Terms in a block. The allocator reuses this much, and would ask the system afresh for much more.
 _BLOCK = 2**20
-_STRIPES = 16
+_STRIPES = 16  # at least one for each thread
 
 
 def sum_of(terms: Callable[..., Tensor], axes: list[int], x: Tensor, *others: Tensor) -> Tensor:

@@ -22,7 +22,9 @@ Array: TypeAlias = NDArray[Any]
 
 TILE, SPAN = 4, 6  # the side of a tile's outputs, and of its inputs
 POINTS = SPAN * SPAN
-MOST_TILES = 256  # in hand at once, which bounds the tables and the memory between the steps
+
+# In hand at once. It bounds the memory between the steps, and keeps a table's rows within 16 bits.
+MOST_TILES = 256
 
 # Where polynomials are evaluated, besides infinity. The usual 0, ±1, ±2 round twice as badly.
 _NODES = np.array([0, 5 / 8, -5 / 8, 3 / 2, -3 / 2])

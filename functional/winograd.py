@@ -1,6 +1,9 @@
 """A 3x3 convolution and its gradients, in a quarter of the multiplications.
 
 cuDNN has this algorithm, and oneDNN for x86 does not. `tiling.py` holds its mathematics.
+
+A forward pass that will be differentiated keeps the direct kernel. This one turns exact zeros and
+ties into rounding noise, and a ReLU or a max pool would then send the gradient another way.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from .eager import is_eager_on_cpu
+from .eager import has_full_float32, is_eager_on_cpu, needs_gradient
 from .tiling import MOST_TILES, POINTS, TILE, Piece, count_tiles, kernel_mix, pieces
 
 # Costs, counted in multiplications of the direct kernel. They are fitted to timings with AVX2.
@@ -21,7 +24,7 @@ _PRODUCT, _MIX, _CALL = 1.25, 44, 2**24
 _KERNEL_TILES = 20  # mixing the kernels costs as much as the products of this many tiles
 
 # How many kernels are mixed at once. A training step's memory peaks in its backward pass.
-_FORWARD_KERNELS, _BACKWARD_KERNELS = 2**16, 2**14
+_FORWARD_KERNELS, _BACKWARD_KERNELS = 2**15, 2**14
 _FEWEST_FILTERS = 64
 _MOST_THREADS = 16  # a piece has too little work for more
 
@@ -33,7 +36,7 @@ def is_faster(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> b
 
     Timing the two would choose better, but a program would then not repeat bit for bit.
     """
-    if not is_eager_on_cpu(x):
+    if not _can_run(x, weight, bias):
         return False
     (batch, channels, height, width), filters = x.shape, len(weight)
     rows, columns = height + 2 * padding - 2, width + 2 * padding - 2
@@ -45,7 +48,6 @@ def is_faster(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> b
         cost < _worthwhile_share() * 9 * batch * rows * columns * channels * filters
         and columns <= TILE * MOST_TILES
         and torch.get_num_threads() <= _MOST_THREADS
-        and _is_plain_float32([x, weight] if bias is None else [x, weight, bias])
     )
 
 
@@ -53,7 +55,12 @@ def is_faster(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> b
 def conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Sequence[int], *_: Any
 ) -> Tensor:
-    """It takes `torch.conv2d`'s arguments, and a torch function mode sees it as one call."""
+    """An ungrouped 3x3 convolution at stride and dilation 1, padded by 0 or 1 on every side.
+
+    It takes `torch.conv2d`'s arguments so that a torch function mode can treat it as that call.
+    """
+    if not needs_gradient(x, weight, bias):
+        return _convolve(x, weight, bias, padding[0])
     y: Tensor = _Convolution.apply(x, weight, bias, padding[0])  # type: ignore[no-untyped-call]
     return y
 
@@ -63,13 +70,13 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.padding = padding
-        return _convolve(x, weight, bias, padding)
+        return torch.conv2d(x, weight, bias, 1, padding)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         padding, wanted = ctx.padding, ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled() or not _is_plain_float32([dy]):
+        if torch.is_grad_enabled() or not _can_run(dy):
             # Torch's own can be differentiated again, mapped and traced.
             options = [len(weight)], [1, 1], [padding] * 2, [1, 1], False, [0, 0], 1, wanted
             dx, dw, db = torch.ops.aten.convolution_backward(dy, x, weight, *options)
@@ -92,7 +99,8 @@ def _convolve(
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     inputs, outputs = _MixedInputs(x, padding), _pixels(y)
     for part in _parts(filters, channels, inputs.tiles, at_once):
-        kernels = (mix @ weight[part].reshape(-1, 9).T).view(POINTS, -1, channels).mT
+        kernels = weight[part].flatten(2).mT
+        kernels = torch.bmm(mix.expand(len(kernels), -1, -1), kernels).permute(1, 2, 0)
         for piece, factors in inputs:
             sums = piece.tiling.outputs(torch.bmm(factors, kernels))
             torch.add(sums, 0 if bias is None else bias[part], out=outputs[piece.outputs, part])
@@ -142,16 +150,16 @@ def _parts(filters: int, channels: int, tiles: int, kernels: int) -> list[slice]
     return [slice(first, first + step) for first in range(0, filters, step)]
 
 
-def _is_plain_float32(tensors: Sequence[Tensor]) -> bool:
-    """Whether products of `tensors` will be exact float32, with no tangent to carry forward."""
-    onednn: Any = torch.backends.mkldnn
+def _can_run(x: Tensor, *others: Tensor | None) -> bool:
+    """Whether this is eager code on plain tensors, with no tangent and full float32 products."""
+    tensors = [t for t in (x, *others) if t is not None]
     return (
-        all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 for t in tensors)
-        and is_eager_on_cpu(tensors[0])
+        is_eager_on_cpu(x)
+        and all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 for t in tensors)
         and not torch.is_autocast_enabled("cpu")
         and forward_ad._current_level < 0
-        and onednn.enabled
-        and {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
+        and bool(torch.backends.mkldnn.enabled)
+        and has_full_float32()
     )
 
 

@@ -24,8 +24,13 @@ Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
 
 # What a class says about its own forward, which a subclass with another forward does not inherit.
 PROMISES = (
-    *("output_shape", "memory_layout"),
-    *("_in_sequence", "_after", "_within_plan", "_is_per_sample", "_overwriting"),
+    "output_shape",
+    "memory_layout",
+    "_in_sequence",
+    "_after",
+    "_within_plan",
+    "_is_per_sample",
+    "_overwriting",
 )
 
 # What makes calling a module more than calling its forward.

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -57,7 +58,7 @@ class Plan:
 
         self._steps: list[Step] = []
         self._previous: Any = None
-        self._per_sample: set[Any] = {into_channels_last}
+        self._per_sample: dict[Any, Callable[[], bool]] = {into_channels_last: lambda: True}
         self._overwriting: dict[Any, Callable[..., Any]] = {}
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._loose = set(inputs if takes_loose else ())
@@ -67,11 +68,11 @@ class Plan:
             self._make_contiguous(graph.output_slots, graph.steps[-1])
         self.gives_loose = not self._loose.isdisjoint(graph.output_slots)
         self.steps = with_releases(self._steps, graph.output_slots)
-        inferring = sliced([*self._reusing_memory()], lambda s: s.function in self._per_sample)
+        inferring = sliced([*self._reusing_memory()], partial(_holds, self._per_sample))
         self._inferring = None if inferring == self.steps else inferring
 
     def steps_for(self, model: nn.Module) -> tuple[Step, ...]:
-        """Steps that slice the batch and reuse memory, unless a backward pass needs the maps."""
+        """Steps that slice the batch and reuse memory, unless the weights are being trained."""
         if self._inferring is None or (torch.is_grad_enabled() and _learns(model)):
             return self.steps
         return self._inferring
@@ -124,11 +125,11 @@ class Plan:
 
         written = {slot for slot in step.writes if slot is not None}
         (self._loose.update if gives_loose else self._loose.difference_update)(written)
-        if (is_per_sample := offer(target, "_is_per_sample")) and is_per_sample():
-            self._per_sample.add(function)
+        if is_per_sample := offer(target, "_is_per_sample"):
+            self._per_sample[function] = is_per_sample
             if overwriting := offer(target, "_overwriting"):
                 self._overwriting[function] = overwriting()
-                self._per_sample.add(self._overwriting[function])
+                self._per_sample[self._overwriting[function]] = is_per_sample
         self._append(replace(step, function=function), target)
 
     def _append(self, step: Step, target: Any) -> None:
@@ -140,19 +141,19 @@ class Plan:
             if is_last_use and last[0].function == getattr(previous, "forward", previous):
                 joined = None if _is_patched(previous) else after(previous)
                 if joined is not None:
-                    if self._per_sample >= {last[0].function, step.function}:
-                        self._per_sample.add(joined)
+                    both, known = (last[0], step), self._per_sample
+                    known[joined] = lambda: all(_holds(known, each) for each in both)
                     step = replace(self._steps.pop(), function=joined, writes=step.writes)
         self._steps.append(step)
 
     def _reusing_memory(self) -> Iterator[Step]:
         """The steps, overwriting at its last use a value of which nothing else can hold a view."""
-        private: set[int | None] = set()
+        private: set[int | None] = set()  # made by a per-sample layer, and read only by such
         for step in self.steps:
             takes_two = step.is_simple and len(set(step.reads)) == 2
             if takes_two and step.reads[1] in private.intersection(step.releases):
                 step = replace(step, function=self._overwriting.get(step.function, step.function))
-            if step.function not in self._per_sample:
+            if not _holds(self._per_sample, step):
                 private.difference_update(step.reads, step.writes)
             elif step.function is not into_channels_last:  # which may return its argument
                 private.update(step.writes)
@@ -166,6 +167,10 @@ class Plan:
 
 def _on_slot(slot: Any, near: Step) -> Step:
     return Step(near.name, None, (), {}, (slot,), (slot,), near.site)
+
+
+def _holds(promises: dict[Any, Callable[[], bool]], step: Step) -> bool:
+    return step.function in promises and promises[step.function]()
 
 
 def _learns(model: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..functional.eager import is_unwatched_on_cpu
+from ..functional.eager import is_unwatched_on_cpu, needs_gradient
 from .steps import Step, run
 
 _BYTES_PER_THREAD = 2**22  # in the largest map of a slice
@@ -35,7 +35,7 @@ def sliced(steps: Sequence[Step], is_per_sample: Callable[[Step], bool]) -> tupl
         if count >= _FEWEST_STEPS:
             reads, writes = step.reads[:1], blocks[-1][-1].writes
             slots: Any = {"reads": reads, "writes": writes, "releases": tuple({*reads} - {*writes})}
-            step = replace(step, function=_Stack(blocks).run, **slots)
+            step = replace(step, function=_Stack(blocks, is_per_sample).run, **slots)
         result.append(step)
         start += count if count >= _FEWEST_STEPS else 1
     return tuple(result)
@@ -59,14 +59,14 @@ def _blocks(
 
 
 class _Stack:
-    def __init__(self, blocks: Sequence[Block]) -> None:
-        self._blocks = blocks
+    def __init__(self, blocks: Sequence[Block], is_per_sample: Callable[[Step], bool]) -> None:
+        self._blocks, self._is_per_sample = blocks, is_per_sample
         self._whole = [step for block in blocks for step in block]
         self._sizes: dict[torch.Size, list[int]] = {}
 
     def run(self, x: Tensor) -> Tensor:
         limited: Limited = [(self._whole, x.shape[0])]
-        if is_unwatched_on_cpu(x) and x.ndim > 2 and len(x) > 1:
+        if self._may_slice(x):
             most = _BYTES_PER_THREAD * torch.get_num_threads() // x.itemsize
             sizes = self._sample_sizes(x)
             if len(x) * max(sizes) > most:
@@ -75,6 +75,11 @@ class _Stack:
         held = [x]
         del x
         return _run_limited(limited, held)
+
+    def _may_slice(self, x: Tensor) -> bool:
+        if not is_unwatched_on_cpu(x) or needs_gradient(x) or len(x) < 2:
+            return False
+        return all(map(self._is_per_sample, self._whole))  # a layer may have been changed since
 
     def _sample_sizes(self, x: Tensor) -> list[int]:
         """How many values one sample has in each block's largest map. An empty batch tells."""
@@ -85,7 +90,8 @@ class _Stack:
             for block in self._blocks:
                 sizes.append(1)
                 for step in block:
-                    run([replace(step, releases=())], values, None)
+                    with torch.no_grad():
+                        run([replace(step, releases=())], values, None)
                     shapes = [values[slot].shape[1:] for slot in (*step.reads, *step.writes)]
                     sizes[-1] = max(sizes[-1], *map(math.prod, shapes))
             if len(self._sizes) >= _REMEMBERED_SHAPES:

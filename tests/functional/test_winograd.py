@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
-from ranvier import layers as L
+from ranvier import functional as F, layers as L
 from ranvier.functional import tiling, winograd
 
 
@@ -21,7 +21,9 @@ def error(actual, expected):
 def results(convolve, tensors, padding, dy):
     tensors = [None if t is None else t.detach().to(dy.dtype).requires_grad_() for t in tensors]
     y = convolve(*tensors, 1, [padding] * 2)
-    return y.detach(), *torch.autograd.grad(y, [t for t in tensors if t is not None], dy)
+    gradients = torch.autograd.grad(y, [t for t in tensors if t is not None], dy)
+    with torch.no_grad():
+        return convolve(*tensors, 1, [padding] * 2), *gradients
 
 
 def errors(batch, channels, filters, height, width, padding, has_bias=True):
@@ -70,10 +72,14 @@ def test_a_nan_shows_wherever_it_should_and_stays_near():
 @pytest.fixture
 def calls(monkeypatch):
     """Makes the algorithm worthwhile at any size, and lists the convolutions that take it."""
-    seen, forward = [], winograd._Convolution.forward
+    seen, is_faster = [], winograd.is_faster
+
+    def noting(x, *others):
+        seen.extend([x.shape] if is_faster(x, *others) else [])
+        return is_faster(x, *others)
+
     monkeypatch.setattr(winograd, "_worthwhile_share", lambda: torch.inf)
-    noting = staticmethod(lambda *args: seen.append(args[1].shape) or forward(*args))
-    monkeypatch.setattr(winograd._Convolution, "forward", noting)
+    monkeypatch.setattr(winograd, "is_faster", noting)
     return seen
 
 
@@ -146,6 +152,18 @@ def test_it_stands_aside(calls, context):
     assert calls == []
 
 
+def test_zeros_and_ties_send_the_gradient_where_the_direct_kernel_does(calls):
+    x, outcomes = torch.zeros(2, 4, 9, 10), []
+    x[:, :, 3:5, 3:5] = torch.rand(2, 4, 2, 2)
+    for prepare in (lambda model: model, plain):
+        layers = L.Conv(4, 3, padding=1, activation="relu"), L.Conv(4, 3), L.MaxPool(2)
+        model = prepare(rv.Sequential("batch 4 9 10", *layers, seed=0))
+        leaves = [x.requires_grad_(), *model.parameters()]
+        outcomes.append(torch.autograd.grad(model(x).sum(), leaves))
+    assert len(calls) == 2
+    torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
+
+
 def penalty(model, x):
     (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
     return torch.autograd.grad(slope.square().sum(), model.conv_0.weight)
@@ -206,8 +224,9 @@ def test_the_watcher_follows_axes_through_it(calls):
 
 
 def test_its_rounding_is_not_taken_for_a_leak(calls):
-    x = rv.Input("batch 4 9 10")
-    model = rv.Model(x, L.Conv(4, 3)(torch.nn.functional.pad(x, (1, 1, 2, 0))))
-    rv.assert_causal(model, torch.randn(2, 4, 9, 10), dim=2, tolerance=0)
-    model(torch.randn(2, 4, 9, 10))
+    x, weight = rv.Input("batch 9 10 4"), torch.randn(4, 4, 3, 3)
+    weight[:, :, 2] = 0
+    model = rv.Model(x, F.conv(x, weight, padding=1, channels="last"))
+    rv.assert_causal(model, torch.randn(2, 9, 10, 4), tolerance=0)
+    model(torch.randn(2, 9, 10, 4))
     assert len(calls) == 1

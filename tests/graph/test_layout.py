@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch.overrides import TorchFunctionMode
 
 import ranvier as rv
@@ -113,6 +114,14 @@ def test_a_replaced_layer_or_forward_is_what_runs():
     assert model(x).isnan().all()
 
 
+def test_a_convolution_before_a_pool_can_be_parametrized_after_a_call():
+    model = rv.Sequential("b 3 8 8", L.Conv(3, 1, activation="relu"), L.MaxPool(2))
+    x = torch.randn(2, 3, 8, 8)
+    expected = model(x)
+    nn.utils.parametrizations.weight_norm(model.conv_0)
+    torch.testing.assert_close(model(x), expected)
+
+
 def test_dropout_draws_the_mask_that_torch_would():
     model, x = rv.Sequential("b 3 6 6", L.Conv(4, 3), L.Dropout(0.5)), torch.randn(2, 3, 6, 6)
     torch.manual_seed(0)
@@ -145,6 +154,22 @@ def test_several_gradients_can_go_back_at_once(channels):
     expected = [torch.stack(each) for each in zip(*map(back, directions), strict=True)]
     for actual in (back(directions, is_grads_batched=True), torch.vmap(back)(directions)):
         torch.testing.assert_close(list(actual), expected, atol=1e-3, rtol=1e-3)
+
+
+def test_the_backward_pass_compiles_whole():
+    model, x = network(), torch.randn(2, 3, 8, 8, requires_grad=True)
+    (expected,) = torch.autograd.grad(model(x).square().sum(), x)
+    loss = model(x).square().sum()
+    with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(x.grad, expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_leaves_nothing_behind_for_an_export_to_meet():
+    model, x = network().eval(), torch.randn(2, 3, 8, 8)
+    torch.jit.trace(model, x, check_trace=False)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 def test_gradients_that_are_asked_for_directly_are_contiguous():

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
@@ -67,16 +68,21 @@ def test_a_model_that_learns_gets_the_whole_batch():
 
 
 @pytest.mark.parametrize(
-    "mixer",
+    "change",
     [
-        L.BatchNorm,
-        lambda: L.Conv(4, 1, activation=lambda x: x - x.mean(0)),
-        lambda: nn.utils.parametrizations.spectral_norm(rv.build(L.Conv(4, 1), "b 4 h w")),
+        lambda conv: setattr(conv, "activation", nn.BatchNorm2d(8)),
+        lambda conv: setattr(conv, "activation", lambda x: x - x.mean(0)),
+        nn.utils.parametrizations.spectral_norm,
     ],
 )
-def test_a_layer_that_mixes_samples_or_keeps_state_runs_once_on_all(mixer):
-    layers = L.Conv(4, 1), L.Conv(4, 1), mixer(), L.Conv(4, 1), L.Conv(4, 1)
-    model, x = rv.Sequential(("batch", *SHAPE), *layers), torch.randn(6, *SHAPE)
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_layer_that_mixes_samples_or_keeps_state_runs_once_on_all(change, has_run):
+    model, x = funnel(), torch.randn(6, *SHAPE)
+    if has_run:
+        with torch.no_grad():
+            model(x)
+    change(model.conv_0)
+    roughened(model)
     twin = copy.deepcopy(model)
     with torch.no_grad():
         torch.testing.assert_close(model(x), plainly(twin, x), atol=1e-5, rtol=1e-5)
@@ -138,7 +144,7 @@ def test_the_input_of_a_frozen_model_still_gets_its_gradient():
     x = rv.Input(("batch", *SHAPE))
     model = roughened(rv.Model(x, bottleneck(bottleneck(L.Conv(4, 1, activation="tanh")(x)))))
     data = torch.randn(5, *SHAPE, requires_grad=True)
-    outputs = rv.optimize(model)(data), plainly(model, data)
+    outputs = checkpoint(rv.optimize(model), data, use_reentrant=False), plainly(model, data)
     gradients = [torch.autograd.grad(y.square().sum(), data) for y in outputs]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
