@@ -30,7 +30,7 @@ _SMALL, _LARGE = 2**11, 2**18
 
 # Below it, `exp(x)` and the powers of it that derivatives hold are well inside float32.
 _MODERATE = 20
-_SAMPLE = 16  # values read to guess whether all are
+_SAMPLE = 8  # values read to guess whether all are
 
 
 def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
@@ -66,9 +66,9 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     # that free to read.
     worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
     if worth_trying and _seems_moderate(values):
-        result = sum_of(lambda x: (x * _LOG2_E).exp2_(), axes, values).log()
+        result = sum_of(lambda x: (x * _LOG2_E).exp2_(), axes, keepdim, values).log()
         if torch.linalg.vector_norm(result, math.inf).item() < _MODERATE:
-            return _cast(result if keepdim else result.squeeze(axes), dtype)
+            return _cast(result, dtype)
 
     def powers(x: Tensor, shift: Tensor) -> Tensor:
         # Most of the time goes on the exponential, and on a CPU base 2 takes less.
@@ -77,7 +77,7 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
-    result = sum_of(powers, axes, values, peak.nan_to_num()).clamp(min=0.5).log() + peak
+    result = sum_of(powers, axes, True, values, peak.nan_to_num()).clamp(min=0.5).log() + peak
     return _cast(result if keepdim else result.squeeze(axes), dtype)
 
 
@@ -116,9 +116,8 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     else:
         mean = values.mean(axes, keepdim=True)
         count = math.prod([values.shape[axis] for axis in axes])
-        variance = sum_of(lambda x, mean: (x - mean).pow_(2), axes, values, mean) / count
-        if not keepdim:
-            mean, variance = mean.squeeze(axes), variance.squeeze(axes)
+        variance = sum_of(lambda x, mean: (x - mean).pow_(2), axes, keepdim, values, mean) / count
+        mean = mean if keepdim else mean.squeeze(axes)
     return _cast(mean, dtype), variance if dtype.is_complex else _cast(variance, dtype)
 
 
@@ -274,6 +273,8 @@ def _is_array(value: Any) -> bool:
 def _widened(x: Any) -> tuple[Tensor, torch.dtype]:
     """`x` in float32 or wider, and the dtype that results should have."""
     tensor = as_tensor(x)
+    if tensor.dtype is torch.float32:
+        return tensor, torch.float32
     dtype = floating(tensor.dtype)
     return _cast(tensor, torch.promote_types(dtype, torch.float32)), dtype
 

@@ -15,20 +15,28 @@ _BLOCK = 2**20
 _STRIPES = 16  # at least one for each thread
 
 
-def sum_of(terms: Callable[..., Tensor], axes: list[int], x: Tensor, *others: Tensor) -> Tensor:
-    """`terms(x, *others).sum(axes, keepdim=True)`. `others` have the rank of `x`, and broadcast."""
+def sum_of(
+    terms: Callable[..., Tensor], axes: list[int], keepdim: bool, x: Tensor, *others: Tensor
+) -> Tensor:
+    """`terms(x, *others).sum(axes, keepdim)`. `others` have the rank of `x`, and broadcast."""
+    is_by_column = 0 in axes and x.ndim - 1 not in axes
     if not is_eager_on_cpu(x) or x.numel() < _BLOCK // 4 or x.requires_grad:
-        return terms(x, *others).sum(axes, keepdim=True)
-    rows = max(_BLOCK * len(x) // x.numel(), 1)
-    if rows >= len(x):
-        return _sum(terms(x, *others), axes)
+        return terms(x, *others).sum(axes, keepdim)
+    if x.numel() <= _BLOCK:
+        whole = terms(x, *others)
+        return (_striped(whole) if is_by_column else whole).sum(axes, keepdim)
+    rows, sums = max(_BLOCK * len(x) // x.numel(), 1), []
     blocks = [tensor.expand(len(x), *tensor.shape[1:]).split(rows) for tensor in (x, *others)]
-    sums = torch.cat([_sum(terms(*block), axes) for block in zip(*blocks, strict=True)])
-    return sums.sum(0, keepdim=True) if 0 in axes else sums
+    for block in zip(*blocks, strict=True):
+        part = terms(*block)
+        sums.append((_striped(part) if is_by_column else part).sum(axes, keepdim=True))
+        del part  # so that the next takes its memory
+    return torch.cat(sums).sum(axes, keepdim)
 
 
-def _sum(x: Tensor, axes: list[int]) -> Tensor:
-    """Columns are first summed in stripes of rows, so that each thread reads what it wrote."""
-    if 0 in axes and x.ndim - 1 not in axes and len(x) >= 8 * _STRIPES:
-        x = x.unflatten(0, (math.gcd(len(x), _STRIPES), -1)).sum(1)
-    return x.sum(axes, keepdim=True)
+def _striped(x: Tensor) -> Tensor:
+    """Fewer rows with the same sum, added up so that each thread reads the rows that it wrote."""
+    rows = x.shape[0]
+    if rows < 8 * _STRIPES:
+        return x
+    return x.reshape(math.gcd(rows, _STRIPES), -1, *x.shape[1:]).sum(1)
