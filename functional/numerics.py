@@ -66,19 +66,24 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     # that free to read.
     worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
     if worth_trying and _seems_moderate(values):
-        result = sum_of(lambda x: (x * _LOG2_E).exp2_(), axes, keepdim, values).log()
+        result = sum_of(_exp, axes, keepdim, values).log()
         if torch.linalg.vector_norm(result, math.inf).item() < _MODERATE:
             return _cast(result, dtype)
 
-    def powers(x: Tensor, shift: Tensor) -> Tensor:
-        # Most of the time goes on the exponential, and on a CPU base 2 takes less.
-        return (x - shift).mul_(_LOG2_E).exp2_() if eager and size > _SMALL else (x - shift).exp_()
+    def powers(x: Tensor, shift: Tensor, **out: Any) -> Tensor:
+        shifted = torch.sub(x, shift, **out)
+        return shifted.mul_(_LOG2_E).exp2_() if eager and size > _SMALL else shifted.exp_()
 
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
     result = sum_of(powers, axes, True, values, peak.nan_to_num()).clamp(min=0.5).log() + peak
     return _cast(result if keepdim else result.squeeze(axes), dtype)
+
+
+def _exp(x: Tensor, **out: Any) -> Tensor:
+    """Most of the time goes on the exponential, and on a CPU base 2 takes less."""
+    return torch.mul(x, _LOG2_E, **out).exp2_()
 
 
 def _is_constant(x: Tensor) -> bool:
@@ -116,9 +121,13 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     else:
         mean = values.mean(axes, keepdim=True)
         count = math.prod([values.shape[axis] for axis in axes])
-        variance = sum_of(lambda x, mean: (x - mean).pow_(2), axes, keepdim, values, mean) / count
+        variance = sum_of(_squared_distance, axes, keepdim, values, mean) / count
         mean = mean if keepdim else mean.squeeze(axes)
     return _cast(mean, dtype), variance if dtype.is_complex else _cast(variance, dtype)
+
+
+def _squared_distance(x: Tensor, mean: Tensor, **out: Any) -> Tensor:
+    return torch.sub(x, mean, **out).pow_(2)
 
 
 def _normalized(

@@ -125,6 +125,13 @@ def test_reductions_hold_when_summed_in_blocks(offset, shape, dim):
     assert_close(moments, (mean.float(), variance.float()), atol=1e-5, rtol=1e-5)
 
 
+def test_a_tensor_of_several_blocks_carries_its_tangent():
+    x = torch.randn(1100, 1000)
+    with forward_ad.dual_level():
+        y = F.logsumexp(forward_ad.make_dual(x, torch.ones_like(x)), 1)
+        assert_close(forward_ad.unpack_dual(y).tangent, torch.ones(1100))
+
+
 def test_a_dual_tensor_gets_logsumexps_own_derivative():
     with forward_ad.dual_level():
         x = forward_ad.make_dual(torch.tensor([[-INF, -INF], [1e10, 1e10]]), torch.ones(2, 2))
