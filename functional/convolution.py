@@ -12,6 +12,7 @@ from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
 from . import winograd
+from .eager import needs_gradient
 from .operation import operation, trust
 from .options import (
     Channels,
@@ -306,7 +307,7 @@ def _is_planned(x: Tensor) -> bool:
 
 def _run(kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, *options: Any) -> Tensor:
     """Call a kernel, minding the weight's gradient if a model has made `x` channels-last."""
-    if not (_is_planned(x) and weight.requires_grad and torch.is_grad_enabled()):
+    if not (_is_planned(x) and needs_gradient(weight)):
         return kernel(x, weight, *options)
     # `torch.autograd.grad` would return it channels-last, which fused optimizers silently misread.
     weight = weight.view_as(weight)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 
 def is_eager(x: Tensor) -> bool:
@@ -29,6 +30,19 @@ def is_mapped(x: Tensor) -> bool:
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether `x` carries neither a gradient nor a tangent."""
+    return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
+
+
+def are_plain_float32(*tensors: Tensor | None) -> bool:
+    """Whether those given are float32 and of no subclass, and the CPU's autocast leaves them so."""
+    return not torch.is_autocast_enabled("cpu") and all(
+        x is None or (type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32)
+        for x in tensors
+    )
 
 
 def has_full_float32() -> bool:

@@ -10,9 +10,9 @@ import functools
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .eager import is_unwatched_on_cpu
+from .eager import are_plain_float32, is_unwatched_on_cpu
 
 LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
 _FEW = 4  # MKL shares out more rows by itself
@@ -24,11 +24,9 @@ def slices_for(x: Tensor, weight: Tensor) -> int:
         is_unwatched_on_cpu(x)
         and 0 < x.numel() <= _FEW * weight.shape[1]
         and _is_mkl_on_amd()
-        and type(weight) in (nn.Parameter, Tensor)
-        and x.dtype == weight.dtype == torch.float32
+        and are_plain_float32(x, weight)
         and x.layout == weight.layout == torch.strided
         and weight.is_contiguous()
-        and not torch.is_autocast_enabled("cpu")
     ):
         return 1
     return math.gcd(weight.shape[0], torch.get_num_threads())

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..shapes.broadcasting import broadcast
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
 from .axes import Dims, reduced_axes, reduced_shape
 from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
-from .eager import is_eager
+from .eager import is_constant, is_eager
 from .operation import operation
 from .summing import sum_of
 
@@ -59,7 +58,7 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return values.to(dtype, copy=True)
     size, eager = values.numel(), is_eager(values)
     # torch's own gives the right values. It is its derivatives that fail.
-    if size == 0 or values.is_complex() or (eager and size <= _SMALL and _is_constant(values)):
+    if size == 0 or values.is_complex() or (eager and size <= _SMALL and is_constant(values)):
         return _cast(torch.logsumexp(values, axes, keepdim), dtype)
 
     # The shift costs two passes, and is not needed if the result is moderate. Only on the CPU is
@@ -84,10 +83,6 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
 def _exp(x: Tensor, **out: Any) -> Tensor:
     """Most of the time goes on the exponential, and on a CPU base 2 takes less."""
     return torch.mul(x, _LOG2_E, **out).exp2_()
-
-
-def _is_constant(x: Tensor) -> bool:
-    return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
 
 
 def _seems_moderate(x: Tensor) -> bool:

@@ -10,7 +10,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from .eager import has_full_float32, is_unwatched_on_cpu, needs_gradient
+from .eager import are_plain_float32, has_full_float32, is_unwatched_on_cpu, needs_gradient
 
 _FEWEST_FILTERS = 256  # below it oneDNN is ahead
 _FEWEST_PIXELS = 32
@@ -25,9 +25,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
         and len(weight) >= _FEWEST_FILTERS
         and x.numel() >= _FEWEST_PIXELS * x.shape[1] > 0
         and x.is_contiguous(memory_format=torch.channels_last)
-        and type(weight) in (Tensor, nn.Parameter)
-        and x.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and are_plain_float32(x, weight)
         and has_full_float32()
         and _is_mkl_with_avx2()
     )

@@ -7,9 +7,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .eager import is_eager_on_cpu
+from .eager import is_constant, is_eager_on_cpu
 
 # Terms in a block. Room for many more would be paged in afresh at every call.
 _BLOCK = 2**20
@@ -23,24 +22,22 @@ def sum_of(
 
     `others` have the rank of `x`, and broadcast. `terms` takes the keyword `out`, as torch does.
     """
-    is_by_column = 0 in axes and x.ndim - 1 not in axes
-    if not is_eager_on_cpu(x) or x.numel() < _BLOCK // 4 or x.requires_grad:
+    if not is_eager_on_cpu(x) or x.numel() < _BLOCK // 4 or not is_constant(x):
         return terms(x, *others).sum(axes, keepdim)
-    if x.numel() <= _BLOCK or forward_ad.unpack_dual(x).tangent is not None:
-        whole = terms(x, *others)
-        return (_striped(whole) if is_by_column else whole).sum(axes, keepdim)
-    rows, sums = max(_BLOCK * len(x) // x.numel(), 1), []
+    if x.numel() <= _BLOCK:
+        return _sum(terms(x, *others), axes, keepdim)
+    rows = max(_BLOCK * len(x) // x.numel(), 1)
     blocks = [tensor.expand(len(x), *tensor.shape[1:]).split(rows) for tensor in (x, *others)]
     room = torch.empty_like(blocks[0][0])
-    for block in zip(*blocks, strict=True):
-        part = terms(*block, out=room[: len(block[0])])
-        sums.append((_striped(part) if is_by_column else part).sum(axes, keepdim=True))
+    sums = [
+        _sum(terms(*block, out=room[: len(block[0])]), axes, keepdim=True)
+        for block in zip(*blocks, strict=True)
+    ]
     return torch.cat(sums).sum(axes, keepdim)
 
 
-def _striped(x: Tensor) -> Tensor:
-    """Fewer rows with the same sum, added up so that each thread reads the rows that it wrote."""
-    rows = x.shape[0]
-    if rows < 8 * _STRIPES:
-        return x
-    return x.reshape(math.gcd(rows, _STRIPES), -1, *x.shape[1:]).sum(1)
+def _sum(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    """Columns are first summed in stripes, so that each thread reads the rows that it wrote."""
+    if 0 in axes and x.ndim - 1 not in axes and x.shape[0] >= 8 * _STRIPES:
+        x = x.reshape(math.gcd(x.shape[0], _STRIPES), -1, *x.shape[1:]).sum(1)
+    return x.sum(axes, keepdim)

@@ -18,6 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .axes import even_share
+
 Array: TypeAlias = NDArray[Any]
 
 TILE, SPAN = 4, 6  # the side of a tile's outputs, and of its inputs
@@ -50,8 +52,12 @@ def kernel_mix() -> Tensor:
     return torch.from_numpy(np.kron(_OF_KERNEL, _OF_KERNEL).astype(np.float32))
 
 
+def output_sides(height: int, width: int, padding: int) -> tuple[int, int]:
+    return height + 2 * padding - 2, width + 2 * padding - 2
+
+
 def count_tiles(batch: int, height: int, width: int, padding: int) -> int:
-    return batch * _tiles_along(height + 2 * padding - 2) * _tiles_along(width + 2 * padding - 2)
+    return batch * math.prod(map(_tiles_along, output_sides(height, width, padding)))
 
 
 def _tiles_along(size: int) -> int:
@@ -68,10 +74,10 @@ class Piece(NamedTuple):
 
 def pieces(batch: int, height: int, width: int, padding: int) -> Iterator[Piece]:
     """Cover the outputs of a batch of padded maps, with at most `MOST_TILES` in each piece."""
-    rows, columns = height + 2 * padding - 2, width + 2 * padding - 2
+    rows, columns = output_sides(height, width, padding)
     down, across = _tiles_along(rows), _tiles_along(columns)
-    images = _even_share(batch, MOST_TILES // (down * across))
-    band = TILE * _even_share(down, MOST_TILES // across)
+    images = even_share(batch, MOST_TILES // (down * across))
+    band = TILE * even_share(down, MOST_TILES // across)
     for first in range(0, batch, images):
         last = min(first + images, batch) - 1
         for top in range(0, rows, band):
@@ -83,10 +89,6 @@ def pieces(batch: int, height: int, width: int, padding: int) -> Iterator[Piece]
                 slice((first * height + start) * width, (last * height + stop) * width),
                 slice((first * rows + top) * columns, (last * rows + bottom) * columns),
             )
-
-
-def _even_share(total: int, most: int) -> int:
-    return math.ceil(total / math.ceil(total / max(most, 1)))
 
 
 class _Axis(NamedTuple):

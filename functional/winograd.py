@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import forward_ad
 
-from .eager import has_full_float32, is_eager_on_cpu, needs_gradient
-from .tiling import MOST_TILES, POINTS, TILE, Piece, count_tiles, kernel_mix, pieces
+from .eager import are_plain_float32, has_full_float32, is_eager_on_cpu, needs_gradient
+from .tiling import MOST_TILES, POINTS, TILE, Piece, count_tiles, kernel_mix, output_sides, pieces
 
 # Costs, counted in multiplications of the direct kernel. They are fitted to timings with AVX2.
 _PRODUCT, _MIX, _CALL = 1.25, 44, 2**24
@@ -39,7 +39,7 @@ def is_faster(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> b
     if not _can_run(x, weight, bias):
         return False
     (batch, channels, height, width), filters = x.shape, len(weight)
-    rows, columns = height + 2 * padding - 2, width + 2 * padding - 2
+    rows, columns = output_sides(height, width, padding)
     tiles = count_tiles(batch, height, width, padding)
     mixings = len(_parts(filters, channels, tiles, _FORWARD_KERNELS)) if tiles > MOST_TILES else 1
     products = _PRODUCT * (tiles + _KERNEL_TILES) * channels * filters
@@ -95,7 +95,7 @@ def _convolve(
     if transposed:  # the input's gradient is a convolution with each kernel turned half round
         weight, mix, at_once = weight.transpose(0, 1), mix.flip(1), _BACKWARD_KERNELS
     (batch, channels, height, width), filters = x.shape, len(weight)
-    shape = batch, filters, height + 2 * padding - 2, width + 2 * padding - 2
+    shape = batch, filters, *output_sides(height, width, padding)
     y = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
     inputs, outputs = _MixedInputs(x, padding), _pixels(y)
     for part in _parts(filters, channels, inputs.tiles, at_once):
@@ -152,11 +152,9 @@ def _parts(filters: int, channels: int, tiles: int, kernels: int) -> list[slice]
 
 def _can_run(x: Tensor, *others: Tensor | None) -> bool:
     """Whether this is eager code on plain tensors, with no tangent and full float32 products."""
-    tensors = [t for t in (x, *others) if t is not None]
     return (
         is_eager_on_cpu(x)
-        and all(type(t) in (Tensor, nn.Parameter) and t.dtype == torch.float32 for t in tensors)
-        and not torch.is_autocast_enabled("cpu")
+        and are_plain_float32(x, *others)
         and forward_ad._current_level < 0
         and bool(torch.backends.mkldnn.enabled)
         and has_full_float32()

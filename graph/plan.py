@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -68,8 +68,6 @@ class Plan:
             self._make_contiguous(graph.output_slots, graph.steps[-1])
         self.gives_loose = not self._loose.isdisjoint(graph.output_slots)
         self.steps = with_releases(self._steps, graph.output_slots)
-        inferring = sliced([*self._reusing_memory()], partial(_holds, self._per_sample))
-        self._inferring = None if inferring == self.steps else inferring
 
     def steps_for(self, model: nn.Module) -> tuple[Step, ...]:
         """Steps that slice the batch and reuse memory, unless the weights are being trained."""
@@ -139,12 +137,18 @@ class Plan:
         if after and last and last[0].is_simple and step.is_simple and last[0].writes == step.reads:
             is_last_use = step.reads[0] in (*step.releases, *step.writes)
             if is_last_use and last[0].function == getattr(previous, "forward", previous):
-                joined = None if _is_patched(previous) else after(previous)
+                joined = None if is_patched(previous) else after(previous)
                 if joined is not None:
                     both, known = (last[0], step), self._per_sample
                     known[joined] = lambda: all(_holds(known, each) for each in both)
                     step = replace(self._steps.pop(), function=joined, writes=step.writes)
         self._steps.append(step)
+
+    @cached_property
+    def _inferring(self) -> tuple[Step, ...] | None:
+        """The steps for inference, if they differ. A nested model's plan is never asked."""
+        steps = sliced([*self._reusing_memory()], partial(_holds, self._per_sample))
+        return None if steps == self.steps else steps
 
     def _reusing_memory(self) -> Iterator[Step]:
         """The steps, overwriting at its last use a value of which nothing else can hold a view."""
@@ -177,15 +181,16 @@ def _learns(model: nn.Module) -> bool:
     return any(parameter.requires_grad for parameter in model.parameters())
 
 
-def _is_patched(target: Any) -> bool:
+def is_patched(target: Any) -> bool:
+    """Whether `target` is a module that has been given a `forward` of its own."""
     return isinstance(target, nn.Module) and "forward" in vars(target)
 
 
 def offer(target: Any, name: str) -> Callable[..., Any] | None:
-    return getattr(target, name, None) if not _is_patched(target) else None
+    return getattr(target, name, None) if not is_patched(target) else None
 
 
 def _layout(target: Any) -> str:
     if isinstance(target, Layer):
-        return "contiguous" if _is_patched(target) else target.memory_layout()
+        return "contiguous" if is_patched(target) else target.memory_layout()
     return "any" if ignores_layout(target) else "contiguous"

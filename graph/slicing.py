@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from ..functional.axes import even_share
 from ..functional.eager import is_unwatched_on_cpu, needs_gradient
 from .steps import Step, run
 
@@ -116,8 +117,7 @@ def _run_limited(limited: Limited, held: list[Tensor]) -> Tensor:
 
 def _run_in_slices(limited: Limited, x: Tensor) -> Tensor:
     """The slices suit the block that takes most, and are sliced again for those that take fewer."""
-    count = math.ceil(len(x) / max(limit for _, limit in limited))
-    size, whole = math.ceil(len(x) / count), None
+    size, whole = even_share(len(x), max(limit for _, limit in limited)), None
     for start in range(0, len(x), size):
         y = _run_limited(limited, [x[start : start + size]])
         if whole is None:

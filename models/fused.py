@@ -18,7 +18,7 @@ from ..functional.operation import trust
 from ..functional.options import positive
 from ..graph import Layer, Weight
 from ..graph.layer import Layout, attachments
-from ..graph.plan import offer
+from ..graph.plan import is_patched, offer
 from ..shapes import Spec
 from ..shapes.errors import unknown_name
 
@@ -97,7 +97,7 @@ class Fused(Layer):
             type(conv) is L.Conv
             and (conv.stride, conv.groups, conv.activation, conv.channels) == (1, 1, None, "first")
             and conv.padding in (0, "valid", "same")
-            and not (any(attachments(conv)) or "forward" in vars(conv))
+            and not (any(attachments(conv)) or is_patched(conv))
             and (residual is None or residual.dtype == x.dtype)
             and pointwise.is_faster(x, conv.weight)
         )

@@ -14,6 +14,7 @@ from .. import functional as F, layers as L
 from ..functional.attention import split_heads
 from ..functional.normalization import channel_index
 from ..graph import Layer, Model, Symbol
+from ..graph.plan import is_patched
 from ..graph.steps import FIRST_VALUE, Step
 from ..graph.symbol import Node
 from .adapted import LoRAConv, LoRADense
@@ -71,7 +72,7 @@ def _is_plain(target: Any, kinds: Sequence[type] | None = None) -> bool:
     """Whether `target` is a layer, exactly of one of `kinds`, with no hook or patch."""
     if not isinstance(target, Layer) or (kinds is not None and type(target) not in kinds):
         return False
-    return not (target._forward_hooks or target._forward_pre_hooks or "forward" in vars(target))
+    return not (target._forward_hooks or target._forward_pre_hooks or is_patched(target))
 
 
 class _Stage(Replay):
