@@ -6,6 +6,7 @@ a batch without asking the others.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ from torch.utils.data import (
 
 from ..functional.containers import deep_flatten, deep_new
 from .batches import Batch, count_samples, halves, mover
+from .checksums import checksum_of
 from .randomness import RandomStream, derive, isolated
 
 Part = tuple[Any, Any, int]
@@ -65,10 +67,15 @@ class Source:
         layout: What must not change for a position in an epoch to mean the same.
     """
 
-    def __init__(self, reader: Reader, length: int | None, **layout: object) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, data: Any, length: int | None, **layout: object) -> None:
+        self.reader, self._data = reader, data
         self.length = length
         self.layout = {"batches": length, **layout}
+
+    @functools.cached_property
+    def checksum(self) -> str | None:
+        """Identifies data that is in memory, on any device. It is `None` for other data."""
+        return checksum_of(self._data)
 
     def batches(self, epoch: int = 0, skip: int = 0) -> Iterator[Batch]:
         """This process's part of each batch of `epoch` after the first `skip`."""
@@ -105,7 +112,8 @@ class Arrays(Source):
         self._batch_size, self._shuffle = batch_size, shuffle
         self._used = self._samples - (self._samples % batch_size if drop_last else 0)
         length = len(range(0, self._used, batch_size))
-        super().__init__(reader, length, samples=self._samples, size=batch_size, shuffle=shuffle)
+        layout = {"samples": self._samples, "size": batch_size, "shuffle": shuffle}
+        super().__init__(reader, self._pair, length, **layout)
 
     def tiny_last_batch(self) -> Batch | None:
         if not self._is_tiny(self._used, self._batch_size):
@@ -137,8 +145,8 @@ class Indexed(Source):
     """A loader with a batch sampler, rebuilt so that a process loads only its own samples."""
 
     def __init__(self, reader: Reader, loader: DataLoader[Any]) -> None:
-        sampler = type(loader.sampler).__name__
-        super().__init__(reader, _length(loader), size=loader.batch_size, sampler=sampler)
+        layout = {"size": loader.batch_size, "sampler": type(loader.sampler).__name__}
+        super().__init__(reader, loader.dataset, _length(loader), **layout)
         self._original = loader
         self._plan = _Plan()
         self._generator = torch.Generator()
@@ -211,7 +219,8 @@ class Stream(Source):
     """Any other iterable of batches. Every process reads all of it and keeps its own rows."""
 
     def __init__(self, reader: Reader, batches: Iterable[Any]) -> None:
-        super().__init__(reader, _length(batches), size=getattr(batches, "batch_size", None))
+        data = batches.dataset if isinstance(batches, DataLoader) else batches
+        super().__init__(reader, data, _length(batches), size=getattr(batches, "batch_size", None))
         self._batches = batches
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
