@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..functional.conversion import plain
 from ..shapes.errors import unknown_name
+from ..shapes.signatures import signature_of
 from .base import GradientTransformation, GradientTransformationExtraArgs, compiled_apart, run
 from .leaves import zero_count
 
@@ -71,7 +72,7 @@ def inject_hyperparams(
         >>> tx.update(1.0, state)[0]
         tensor(-0.5000)
     """
-    signature = inspect.signature(inner_factory)
+    signature = signature_of(inner_factory)
     static = {static_args} if isinstance(static_args, str) else set(static_args)
     if unknown := static.difference(signature.parameters):
         raise unknown_name("static argument", min(unknown), signature.parameters)
