@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := shapes functional initializers optimizers graph layers models debug training
+FOLDERS := shapes functional initializers optimizers graph layers runtime models debug training
 
 .PHONY: demo test test-interop lint types docs wheel bench linked
 .PRECIOUS: $(VENV)/with-%

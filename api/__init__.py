@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from . import functional, initializers, layers, shapes
+from . import functional, initializers, layers, runtime, shapes  # noqa: F401
 from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
 from .shapes import (
     Shape,

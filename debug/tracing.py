@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-from ..graph.inference import NEEDS_TENSORS, symbolic_weights
+from ..graph.inference import forward_on_symbols, needs_tensors
 from ..graph.layer import Layer, tracing
 from ..graph.model import Model
 from ..graph.recording import record
@@ -112,13 +112,15 @@ def _gathering(target: Any) -> Iterator[Node]:
 def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
     """Run a layer's `forward` on symbols, and say whether it takes them."""
     try:
-        with _gathering(call.target) as node, symbolic_weights(call.target, node):
-            call.target.forward(*args, **kwargs)
+        with _gathering(call.target) as node:
+            forward_on_symbols(call.target, args, kwargs)
     except ShapeError:
         _adopt(call, node.inner)
         raise
-    except NEEDS_TENSORS:
-        return False
+    except Exception as error:
+        if needs_tensors(error):
+            return False
+        raise
     _adopt(call, node.inner)
     return True
 

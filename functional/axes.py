@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,8 +33,3 @@ def reduced_shape(shape: Sequence[Any], dim: Dims, keepdim: bool) -> tuple[Any, 
     if keepdim:
         return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
     return tuple([size for axis, size in enumerate(shape) if axis not in axes])
-
-
-def even_share(total: int, most: int) -> int:
-    """The length of the fewest and most even parts, of 1 to `most` items, that cover an axis."""
-    return math.ceil(total / math.ceil(total / max(most, 1)))

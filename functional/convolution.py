@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +10,7 @@ from torch import Tensor
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
-from . import winograd
-from .eager import needs_gradient
-from .operation import operation, trust
+from .operation import operation
 from .options import (
     Channels,
     channel_axis,
@@ -35,11 +32,8 @@ from .windows import (
     to_first,
 )
 
-_KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
+KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
-
-# With this many weights to an input value, rearranging the input is cheaper than the weights.
-_HEAVY = 2
 
 
 def conv_shape(
@@ -94,13 +88,10 @@ def conv(
     left = tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)])
     if any(pair != (0, 0) for pair in left):
         x = pad_spatial(x, left)
-    if _breaks_onednn(weight, window):
-        x, steps = x[tuple([slice(None, None, step) for step in (1, 1, *steps)])], (1,)
-    arguments = x, weight, bias, steps, even, window.dilation, groups
-    is_candidate = _is_planned(x) and _is_plain_3x3(window, pads, groups)
-    if is_candidate and winograd.is_faster(x, weight, bias, even[0]):
-        return from_first(winograd.conv2d(*arguments), channels)
-    return from_first(_run(_KERNELS[x.ndim - 3], *arguments), channels)
+    if crashes_onednn(weight, window):
+        x, steps = x[tuple([slice(None, None, n) for n in (1, 1, *steps)])], (1,) * len(steps)
+    y = KERNELS[x.ndim - 3](x, weight, bias, steps, even, window.dilation, groups)
+    return from_first(y, channels)
 
 
 @operation()
@@ -220,10 +211,10 @@ def conv_transpose(
         spared.append(min(max(before - after, 0), max(step, gap) - 1))
         even.append(min(before, after + spared[-1]))
         left.append((even[-1] - before, even[-1] - spared[-1] - after))
-    if _breaks_onednn(weight, window):
+    if crashes_onednn(weight, window):
         x = x.clone(memory_format=torch.contiguous_format)
     kernel = _TRANSPOSED[x.ndim - 3]
-    y = _run(kernel, x, weight, bias, window.stride, even, spared, groups, window.dilation)
+    y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
     if any(pair != (0, 0) for pair in left):
         y = pad_spatial(y, tuple(left))
     return from_first(y, channels)
@@ -280,7 +271,7 @@ def _window(weight: Any, stride: PerAxis, padding: Padding, dilation: PerAxis) -
     return Window.of(len(kernel), kernel, stride, padding, dilation)
 
 
-def _breaks_onednn(weight: Tensor, window: Window) -> bool:
+def crashes_onednn(weight: Tensor, window: Window) -> bool:
     """Whether the weight's gradient would corrupt memory, were the input channels-last.
 
     That is so for a strided kernel of one element over fewer channels than a vector register
@@ -292,31 +283,3 @@ def _breaks_onednn(weight: Tensor, window: Window) -> bool:
         and weight.shape[1] < 16
         and weight.is_cpu
     )
-
-
-def _is_plain_3x3(window: Window, pads: Pads, groups: int) -> bool:
-    """Padding must be symmetric, since a causal output should owe nothing to later inputs."""
-    is_dense = window.kernel == window.extents == (3, 3) and window.stride == (1, 1)
-    return is_dense and groups == 1 and pads in (((0, 0), (0, 0)), ((1, 1), (1, 1)))
-
-
-def _is_planned(x: Tensor) -> bool:
-    """Whether a model's plan is running, and `x` is channels-last."""
-    return trust.shapes and x.stride(1) == 1
-
-
-def _run(kernel: Callable[..., Tensor], x: Tensor, weight: Tensor, *options: Any) -> Tensor:
-    """Call a kernel, minding the weight's gradient if a model has made `x` channels-last."""
-    if not (_is_planned(x) and needs_gradient(weight)):
-        return kernel(x, weight, *options)
-    # `torch.autograd.grad` would return it channels-last, which fused optimizers silently misread.
-    weight = weight.view_as(weight)
-    weight.register_hook(_contiguous)
-    if x.ndim == 4 and x.is_cpu and weight.numel() > _HEAVY * x.numel():
-        y = kernel(x.contiguous(), weight, *options)
-        return y.contiguous(memory_format=torch.channels_last)
-    return kernel(x, weight, *options)
-
-
-def _contiguous(gradient: Tensor | None) -> Tensor | None:
-    return None if gradient is None else gradient.contiguous()

@@ -11,7 +11,6 @@ from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import agree
 from ..shapes.spec import Spec
-from .few_rows import LARGE, sliced_product, slices_for
 from .normalization import require_features
 from .operation import operation
 from .options import positive, require_floating, require_shape
@@ -48,9 +47,6 @@ def dense(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         >>> F.dense(torch.ones(1, 3), torch.ones(2, 3))
         tensor([[3., 3.]])
     """
-    is_inferring = not (torch.is_grad_enabled() or torch._C._get_tracing_state())
-    if is_inferring and weight.numel() >= LARGE and (slices := slices_for(x, weight)) > 1:
-        return sliced_product(x, weight, bias, slices)
     return torch.nn.functional.linear(x, weight, bias)
 
 

@@ -12,12 +12,9 @@ from ..shapes.broadcasting import axis_index
 from ..shapes.dims import product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
-from .eager import is_eager_on_cpu
+from .eager import needs_gradient
 from .operation import operation
 from .options import Channels, channel_axis, require_floating, require_groups
-
-# Torch's channels-last batch norm adds up each channel in float32, which drifts past this many.
-_LONGEST_SUM = 2**19
 
 
 def batch_norm_shape(
@@ -65,12 +62,20 @@ def batch_norm(
             hint="call .eval() to predict; in training, drop a last batch of one",
         )
     moved = x if axis == 1 else x.movedim(axis, 1)
-    if training and is_eager_on_cpu(x) and x.numel() > _LONGEST_SUM * x.shape[axis]:
+    if sums_over_batch(x, weight, bias, training):
         moved = moved.contiguous()
     y = torch.nn.functional.batch_norm(
         moved, running_mean, running_var, weight, bias, training, momentum, eps
     )
     return y if axis == 1 else y.movedim(1, axis)
+
+
+def sums_over_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool) -> bool:
+    """Whether batch norm would add up each channel on the CPU, forward or backward.
+
+    Only torch's contiguous kernel does that exactly. The channels-last one drifts in float32.
+    """
+    return x.is_cpu and (training or needs_gradient(weight, bias))
 
 
 def layer_norm_shape(

@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 from ..shapes.compiling import Function, with_own_code
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Symbolic
-
-
-class _Trust(threading.local):
-    """Set while a model runs: its entry has already shown that every rule inside will pass."""
-
-    shapes = False
-
-
-trust = _Trust()
 
 
 def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
@@ -42,8 +32,6 @@ def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Fu
         name = function.__name__
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if trust.shapes:
-                return function(*args, **kwargs)
             if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
                 return Symbolic.record(wrapper, args, kwargs)
             if rule is not None:

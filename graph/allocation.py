@@ -6,16 +6,14 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..shapes.errors import format_dtype
-from .layer import Layer
+from .layer import Layer, Module as Module
 from .weight import Weight
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def allocate(

@@ -6,7 +6,7 @@ import, so they are imported only when such code is met.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -64,10 +64,10 @@ def exercise(
 ) -> FakeRun:
     """Try example sizes until `body` accepts some, or else raise its first complaint."""
     leaves = leaves_of((args, kwargs))
-    names = sorted(names_in(n for v in leaves for n in (v.shape if isinstance(v, Spec) else [v])))
+    sizes = [size for v in leaves for size in (v.shape if isinstance(v, Spec) else [v])]
+    names = list(dict.fromkeys(name for size in sizes for name in sorted(names_in([size]))))
     complaints = []
-    for scale in _SCALES:
-        examples = {name: scale * (2 * index + 3) for index, name in enumerate(names)}
+    for examples in _examples(names):
         run = FakeRun(body, args, kwargs, module, examples)
         complaint = run.complaint()
         if complaint is None:
@@ -76,6 +76,15 @@ def exercise(
         if not names or complaint is run.error or isinstance(complaint, NoFormulaError):
             break  # other sizes would not help
     raise complaints[0]
+
+
+def _examples(names: list[str]) -> Iterator[dict[str, int]]:
+    """Sizes to try. Code may need one axis to be longer than another, so each has its turn."""
+    for scale in _SCALES:
+        yield {name: scale * (2 * index + 3) for index, name in enumerate(names)}
+    for turn in range(1, len(names)):
+        order = names[turn:] + names[:turn]
+        yield {name: _SCALES[0] * (2 * order.index(name) + 3) for name in names}
 
 
 def _rerun(*call: Any) -> FakeRun:

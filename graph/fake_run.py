@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -106,6 +108,12 @@ class FakeRun(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         args, kwargs = deep_new((args, kwargs or {}), self._to_fake)
+        if (
+            func is torch.Tensor.__bool__
+            and args[0].constant is None
+            and _is_torch_nn(sys._getframe(1))
+        ):
+            return False  # as when a transformer asks whether its mask is the causal one
         stand_in = STAND_INS.get(operation_name(func)) if is_torchs(func) else None
         result = NotImplemented if stand_in is None else stand_in(*args, **kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
@@ -147,6 +155,10 @@ class FakeRun(TorchFunctionMode):
         if known is not None and known[1].shape == spec.shape:
             return known[1]
         return Symbol(spec, Node(None, (), {}, composing.stack[-1].site))
+
+
+def _is_torch_nn(frame: FrameType) -> bool:
+    return bool(frame.f_globals.get("__name__", "").startswith("torch.nn.modules."))
 
 
 def _place(error: Exception, module: nn.Module | None) -> str | None:

@@ -36,4 +36,7 @@ STAND_INS: dict[str, Callable[..., Any]] = {
     "rnn_relu": _recurrent,
     "max_pool1d": _max_pool1d,
     "pixel_unshuffle": _pixel_unshuffle,
+    # Torch asks these of the values only to validate them or to choose a kernel.
+    "_is_all_true": lambda _: True,
+    "_nested_tensor_from_mask_left_aligned": lambda *_: False,
 }

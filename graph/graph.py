@@ -20,6 +20,8 @@ from .naming import name_layers, operation_name
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
 from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, leaves_of, symbols_in
 
+_CASTS = ("float", "double", "half", "bfloat16")
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -32,6 +34,9 @@ class Graph:
     specs: tuple[Spec | None, ...]  # for each slot
     outputs: Any  # a container of slots
     constants: dict[int, str]  # slot, and the name of the model's buffer that fills it
+    fixed_dtype: frozenset[
+        str
+    ]  # the constants that keep their dtype when the model changes its own
     requirements: tuple[Requirement, ...]
     asserted: dict[int, tuple[Requirement, ...]]  # those that came from assertions, by slot
 
@@ -79,6 +84,7 @@ class Flattener:
             tuple(self._specs),
             template,
             self._constant_slots,
+            _fixed_dtype(steps, self._constant_slots),
             self._checkable(requirements),
             asserted,
         )
@@ -121,6 +127,7 @@ class Flattener:
             ),
             site=node.site,
             is_container=node.is_container,
+            scalars=tuple(node.scalars.items()),
             is_simple=not kwargs and all(isinstance(arg, Slot) for arg in args),
         )
 
@@ -141,6 +148,22 @@ class Flattener:
         self._slots[key] = len(self._specs)
         self._specs.append(spec)
         return self._slots[key]
+
+
+def _fixed_dtype(steps: list[Step], constants: dict[int, str]) -> frozenset[str]:
+    """The constants that meet only values whose float was chosen outright, as by `x.float()`."""
+    chosen: set[int | None] = set()
+    follows: set[int] = set()
+    for step in steps:
+        dtypes = [v for v in leaves_of((step.args, step.kwargs)) if isinstance(v, torch.dtype)]
+        is_cast = step.name in _CASTS or any(dtype.is_floating_point for dtype in dtypes)
+        sources = step.reads[1:] if step.name in ("to", "type_as") else step.reads
+        if step.function is not None and (is_cast or not chosen.isdisjoint(sources)):
+            chosen.update(step.writes)
+        else:
+            follows.update(step.reads)
+    read = {slot for step in steps for slot in step.reads}
+    return frozenset(name for slot, name in constants.items() if slot in read - follows)
 
 
 def _output_nodes(outputs: Any) -> list[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -46,7 +47,37 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
             projection = _WIDTHS[option].format(wanted)
             name = names.get(node.target, "it")
             error.hint = f"give {name} {wanted} {option}, or project one side with {projection}"
+    if earlier := _earlier_call(culprit, stack):
+        shapes = " and ".join(format_shape(symbol.shape) for symbol in earlier.inputs)
+        history.append(
+            f"this layer is shared, and was already called on {shapes} at {earlier.site}"
+        )
+        error.hint = error.hint or "make a new layer for each place; [layer] * n repeats one"
+    if not origins and (recurrent := _last_step_only(culprit)):
+        error.hint = f"{names.get(recurrent, 'a layer before')} gives only its last step; " + (
+            "for all of them, leave its return_sequences=True"
+        )
     error.within(_label(culprit, names), *history).located = True
+
+
+def _earlier_call(culprit: Node, stack: Sequence[Node]) -> Node | None:
+    """A call of the same layer, on other shapes, that sized its weights."""
+    if not getattr(culprit.target, "_weights", None):
+        return None
+    calls = [*ancestry(stack[:1]), *(inner for node in stack for inner in node.inner)]
+    first = next((node for node in calls if node.target is culprit.target), culprit)
+    is_alike = [x.shape for x in first.inputs] == [x.shape for x in culprit.inputs]
+    return None if is_alike else first
+
+
+def _last_step_only(node: Node) -> Any:
+    """The recurrent layer whose last step is all that reaches a call in place of a sequence."""
+    while node.inputs and node.inputs[0].ndim == 2:
+        node = node.inputs[0].node
+        layers = node.target.modules() if isinstance(node.target, Layer) else ()
+        if any(getattr(layer, "return_sequences", True) is False for layer in layers):
+            return node.target
+    return None
 
 
 def _names(stack: Sequence[Node]) -> dict[nn.Module, str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,16 +12,14 @@ from torch import nn
 
 from ..functional.containers import deep_new
 from ..shapes.dims import Dim
-from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
-from .layer import Layer, restoring
+from .layer import Layer, restoring, shallow_copy
 from .misuse import explain_call
 from .rules import rule_for
 from .symbol import Node, Symbol, composing, leaves_of
 from .wrap import Wrap
 
-# What code raises when it is given symbols and wants true tensors.
-NEEDS_TENSORS = (TypeError, AttributeError, RuntimeError, AssertionError)
+_NOT_A_TENSOR = (TypeError, AttributeError, RuntimeError, AssertionError)
 
 
 def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -35,7 +34,8 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if hasattr(target, "shape_rule"):
         if target.shape_rule is not None:
             return _as_specs(target.shape_rule(*args, **kwargs), args, kwargs)
-        return _trace(target.__wrapped__, args, kwargs)
+        body = target.__wrapped__
+        return _trace(lambda: body(*args, **kwargs), lambda: _fake(body, args, kwargs))
 
     rule = rule_for(target)
     result = NotImplemented if rule is None else rule(target, args, kwargs)
@@ -45,11 +45,31 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not layer._declared:
         _declare(layer, args, kwargs)
-    if layer.output_shape is not None:
-        return _as_specs(layer.output_shape(*args, **kwargs), args, kwargs)
+    if layer.output_shape is None:
+        return _trace_layer(layer, args, kwargs)
+    result = _as_specs(layer.output_shape(*args, **kwargs), args, kwargs)
+    if any(isinstance(inner, Layer) and not inner._declared for inner in layer.modules()):
+        _declare_sublayers(layer, args, kwargs)
+    return result
+
+
+def _declare_sublayers(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Only `forward` shows the sublayers their inputs, so trace it as far as it will go."""
+    from .fake_sizes import NoFormulaError
+
+    with suppress(NoFormulaError, *_NOT_A_TENSOR):
+        _trace_layer(layer, args, kwargs)
+
+
+def _trace_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_fakes() -> Any:
+        copy = shallow_copy(layer)
+        with restoring(own_modules(layer)):
+            return _fake(copy.forward, args, kwargs, copy)
+
     if isinstance(layer, Wrap):  # foreign code expects true tensors
-        return _fake(layer.forward, args, kwargs, layer)
-    return _trace(layer.forward, args, kwargs, layer)
+        return on_fakes()
+    return _trace(lambda: forward_on_symbols(layer, args, kwargs), on_fakes)
 
 
 def _declare(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -84,27 +104,27 @@ def _as_spec(leaf: Any) -> Any:
     return Spec(leaf.shape, leaf.dtype) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _trace(
-    body: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    layer: Layer | None = None,
-) -> Any:
-    """Run `body` on symbols, which is quick and gives the clearest errors."""
+def _trace(on_symbols: Callable[[], Any], on_fakes: Callable[[], Any]) -> Any:
+    """Symbols come first, since they are quick and give the clearest errors."""
     node = composing.stack[-1]
     random_state = torch.get_rng_state()
     try:
-        with symbolic_weights(layer, node):
-            return deep_new(body(*args, **kwargs), _as_spec)
-    except ShapeError:
-        raise
-    except NEEDS_TENSORS:
-        # It wants true tensors, or has a fault that fake ones will show again.
+        return deep_new(on_symbols(), _as_spec)
+    except Exception as error:
+        if not needs_tensors(error):
+            raise
         node.inner.clear()
         node.requirements.clear()
     finally:
         torch.set_rng_state(random_state)
-    return _fake(body, args, kwargs, layer)
+    return on_fakes()
+
+
+def needs_tensors(error: Exception) -> bool:
+    """Whether code wants true tensors, or has a fault that fake ones will show again."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
+    return isinstance(error, _NOT_A_TENSOR) or (type(error) is ValueError and is_torchs)
 
 
 def _fake(
@@ -118,21 +138,23 @@ def _fake(
     return trace(body, args, kwargs, layer)
 
 
-@contextmanager
-def symbolic_weights(layer: Layer | None, node: Node) -> Iterator[None]:
-    """Put symbols in place of the weights, so that tracing neither computes nor changes them."""
-    modules: list[nn.Module] = [] if layer is None else [layer]
-    for module in modules:  # a sublayer does this for itself, when it is called
-        modules += [child for child in module.children() if not isinstance(child, Layer)]
-    tables: list[dict[str, Any]] = [t for m in modules for t in (m._parameters, m._buffers)]
-    hidden = composing.hidden
-    composing.hidden = hidden | {id(tensor) for table in tables for tensor in table.values()}
-    with restoring(modules):
-        for table in tables:
-            for name, tensor in table.items():
-                if isinstance(tensor, torch.Tensor):
-                    table[name] = Symbol(_as_spec(tensor), Node(None, (), {}, node.site))
-        try:
-            yield
-        finally:
-            composing.hidden = hidden
+def forward_on_symbols(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a copy of `layer` that has symbols for weights: nothing is computed or changed."""
+    copy, site = shallow_copy(layer), composing.stack[-1].site
+    tables: list[Any] = [t for m in own_modules(copy) for t in (m._parameters, m._buffers)]
+    for table in tables:
+        for name, tensor in table.items():
+            if isinstance(tensor, torch.Tensor):
+                table[name] = Symbol(_as_spec(tensor), Node(None, (), {}, site))
+    with restoring(own_modules(layer)):  # a closure may still reach the original
+        return copy.forward(*args, **kwargs)
+
+
+def own_modules(root: nn.Module) -> list[nn.Module]:
+    """`root` and the torch modules in it. A sublayer is traced by itself, when it is called."""
+    modules = [root]
+    for module in modules:
+        modules += [
+            c for c in module.children() if not isinstance(c, Layer | torch.jit.ScriptModule)
+        ]
+    return modules

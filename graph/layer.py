@@ -6,41 +6,26 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import torch
 from torch import nn
 
-from ..functional.operation import holds_symbolic, trust
+from ..functional.operation import holds_symbolic
 from ..shapes.callsite import Site, user_site
 from ..shapes.compiling import with_own_code
-from ..shapes.errors import ShapeError
+from ..shapes.errors import ShapeError, printable
 from ..shapes.spec import Symbolic
 from .misuse import explaining_misuse
 from .weight import Weight
 
 Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
+Module = TypeVar("Module", bound=nn.Module)
 
-# What a class says about its own forward, which a subclass with another forward does not inherit.
-PROMISES = (
-    "output_shape",
-    "memory_layout",
-    "_in_sequence",
-    "_after",
-    "_within_plan",
-    "_is_per_sample",
-    "_overwriting",
-)
+# These describe a class's own `forward`, so a subclass with another one does not inherit them.
+ABOUT_FORWARD = ("output_shape", "memory_layout")
 
-# What makes calling a module more than calling its forward.
-attachments = attrgetter(
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_backward_pre_hooks",
-    "_backward_hooks",
-    "_compiled_call_impl",
-)
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class _Tracing(threading.local):
@@ -104,8 +89,8 @@ class Layer(nn.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "forward" in vars(cls):
-            for name in set(PROMISES) - set(vars(cls)):
-                setattr(cls, name, getattr(Layer, name, None))
+            for name in set(ABOUT_FORWARD) - set(vars(cls)):
+                setattr(cls, name, getattr(Layer, name))
         if "__init__" in vars(cls):
             type.__setattr__(cls, "__init__", explaining_misuse(vars(cls)["__init__"]))
         if "__call__" not in vars(cls):
@@ -142,10 +127,6 @@ class Layer(nn.Module):
         self._unallocated.add(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if trust.shapes:  # inside a model's plan, which has seen that there is no global hook
-            if any(attachments(self)):
-                return nn.Module.__call__(self, *args, **kwargs)
-            return self.forward(*args, **kwargs)
         if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
             return Symbolic.record(self, args, kwargs)
         if tracing.delegate is not None:
@@ -155,7 +136,7 @@ class Layer(nn.Module):
             return nn.Module.__call__(self, *args, **kwargs)
         except Exception as error:
             if not torch.compiler.is_compiling():
-                _name_in(error, self)
+                name_in(error, self)
             raise
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -179,6 +160,23 @@ class Layer(nn.Module):
         return ", ".join([*map(_brief, args), *options])
 
 
+def is_patched(module: Any) -> bool:
+    """Whether `module` has been given a `forward` of its own."""
+    return isinstance(module, nn.Module) and "forward" in vars(module)
+
+
+def layout_of(module: nn.Module) -> Layout:
+    """How the input of any module may be stored."""
+    if not isinstance(module, Layer) or is_patched(module):
+        return "contiguous"
+    return module.memory_layout()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling `module` does more than call its `forward`."""
+    return any(getattr(module, name) for name in (*HOOKS, "_compiled_call_impl"))
+
+
 def arguments_of(layer: Layer) -> inspect.BoundArguments:
     """The arguments that `layer` was constructed with, by name."""
     args, kwargs = layer._arguments
@@ -191,7 +189,24 @@ def describe(layer: nn.Module, name: str | None = None) -> str:
     call, options = type(layer).__name__, layer.extra_repr()
     if options or not (layer._modules or hasattr(layer, "_graph")):
         call += f"({options})"
-    return f"{name}, {call}" if name else call
+    return printable(f"{name}, {call}" if name else call)
+
+
+def shallow_copy(module: Module) -> Module:
+    """A copy to trace, which shares the tensors and Ranvier's layers inside, but no table of them.
+
+    What a traced `forward` assigns then reaches no other thread that is running `module`.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    vars(copy).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    vars(copy)["_modules"] = {
+        name: child if child is None or isinstance(child, Layer) else shallow_copy(child)
+        for name, child in module._modules.items()
+    }
+    return copy
 
 
 @contextmanager
@@ -203,7 +218,8 @@ def restoring(modules: Iterable[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for table, contents in zip(tables, saved, strict=True):
-            table.clear()
+            for name in table.keys() - contents.keys():
+                del table[name]
             table.update(contents)
 
 
@@ -217,7 +233,7 @@ def _brief(value: Any) -> str:
     return value.__name__ if inspect.isroutine(value) else repr(value)
 
 
-def _name_in(error: Exception, layer: Layer) -> None:
+def name_in(error: Exception, layer: Layer) -> None:
     """The innermost layer is who complains; those around it say where that one is."""
     if not isinstance(error, ShapeError):
         error.add_note(f"in {describe(layer)}, made at {layer._site}")

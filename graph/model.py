@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from ..functional.containers import deep_new
-from ..functional.operation import trust
 from ..shapes.compiling import with_own_code
 from ..shapes.dims import evaluate
 from ..shapes.matching import Sizes
@@ -20,11 +18,9 @@ from ..shapes.spec import Spec
 from .allocation import allocate
 from .entry import Entry, default_value, inputs_in
 from .graph import Flattener
-from .layer import PROMISES, Layer
-from .plan import Plan
+from .layer import ABOUT_FORWARD, Layer
 from .reference import choose_reference, reference_weight
 from .steps import FIRST_VALUE, Step, fill, run
-from .symbol import composing
 
 _REMEMBERED_CALLS = 256
 _classes: WeakValueDictionary[Any, type[Any]] = WeakValueDictionary()
@@ -51,7 +47,9 @@ class Model(Layer):
     """
 
     _declared_class: type[Model]
-    _plan: Plan | None
+    # The runtime package, which this one may not import, supplies the steps and keeps its plans.
+    _steps_for: ClassVar[Callable[[Model], Sequence[Step]]]
+    _plans: dict[bool, Any]
     _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -72,7 +70,7 @@ class Model(Layer):
         flat = Flattener(symbols, outputs)
         self.seed = seed
         self._graph = flat.graph
-        self._plan, self._passed = None, {}
+        self._plans, self._passed = {}, {}
         defaults = {f"default_{i}": x.default for i, x in enumerate(symbols)}
         buffers = flat.constants | {k: v.clone() for k, v in defaults.items() if torch.is_tensor(v)}
         for key, tensor in buffers.items():
@@ -86,7 +84,9 @@ class Model(Layer):
         device = allocate(self, seed=seed, device=device, dtype=dtype)
         self._dtype = dtype or self._current_dtype()
         for key, tensor in buffers.items():
-            floating = tensor.dtype == torch.get_default_dtype()
+            floating = (
+                tensor.dtype == torch.get_default_dtype() and key not in flat.graph.fixed_dtype
+            )
             self._buffers[key] = tensor.to(
                 device=None if device.type == "meta" else device,  # a constant cannot be redrawn
                 dtype=self._dtype if floating else None,
@@ -107,17 +107,9 @@ class Model(Layer):
             self.add_module(name, layer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = self._entry.gather(args, kwargs)
-        values = self._enter(given)
-        plan = None if torch.compiler.is_compiling() else self._usable_plan()
-        if plan is None:
-            run(self._graph.steps, values, self._modules)
-        else:
-            trusted, trust.shapes = trust.shapes, True
-            try:
-                run(plan.steps_for(self), values, self._modules)
-            finally:
-                trust.shapes = trusted
+        values = self._enter(self._entry.gather(args, kwargs))
+        steps = self._graph.steps if torch.compiler.is_compiling() else Model._steps_for(self)
+        run(steps, values, self._modules)
         return fill(self._graph.outputs, values)
 
     def output_shape(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,16 +128,6 @@ class Model(Layer):
             return Spec(shape, floats.get(spec.dtype, spec.dtype))
 
         return sizes, spec_of
-
-    def _within_plan(self, takes_loose: bool) -> tuple[Callable[..., Any], bool]:
-        """How another model's plan calls this one, and whether its outputs may be channels-last."""
-        plan = Plan(self, takes_loose=takes_loose, may_give_loose=True)
-        return partial(self._run_within, plan.steps), plan.gives_loose
-
-    def _run_within(self, steps: Sequence[Step], /, *args: Any, **kwargs: Any) -> Any:
-        values = self._enter(self._entry.gather(args, kwargs))
-        run(steps, values, self._modules)
-        return fill(self._graph.outputs, values)
 
     def _enter(self, given: Sequence[Any]) -> list[Any]:
         """Check the inputs, and lay out the slots that a run starts from."""
@@ -189,17 +171,6 @@ class Model(Layer):
                 self._passed[key] = sizes
         return sizes
 
-    def _usable_plan(self) -> Plan | None:
-        if composing.stack:
-            return None  # this is a trace, which must reach each layer
-        plan = self._plan
-        if plan is None or not plan.is_current(self):
-            unbuilt = any(isinstance(m, Layer) and not m._declared for m in self.modules())
-            if unbuilt or any(parameter.is_meta for parameter in self.parameters()):
-                return None  # each layer refuses real data if its own weights are missing
-            plan = self._plan = Plan(self)
-        return plan if plan.is_unobserved() else None
-
     def _current_dtype(self) -> torch.dtype:
         weight = reference_weight(self, self._reference)
         return self._dtype if weight is None else weight.dtype
@@ -209,7 +180,11 @@ class Model(Layer):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+        fixed: dict[str, Any] = {name: self._buffers[name] for name in self._graph.fixed_dtype}
         nn.Module._apply(self, fn, recurse)
+        for name, old in fixed.items():
+            new: Any = self._buffers[name]
+            self._buffers[name] = new if new.dtype == old.dtype else old.to(new.device)
         return self
 
     def _specialize(self) -> None:
@@ -228,18 +203,25 @@ class Model(Layer):
             forward = with_own_code(base.forward, "forward")
             if signature is not None:
                 vars(forward)["__signature__"] = signature
-            members = {name: getattr(base, name, None) for name in ("__module__", *PROMISES)}
+            members = {name: getattr(base, name, None) for name in ("__module__", *ABOUT_FORWARD)}
             members |= {"_declared_class": base, "__qualname__": base.__qualname__}
             cls = _classes[key] = type(base.__name__, (base,), members | {"forward": forward})
         self.__class__ = cls
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self.__dict__.get("_modules", {}).get(name, value) is not value:
-            vars(self)["output_shape"] = None  # the composed shapes may no longer be the true ones
+        self._note_replacement(name, value)
         super().__setattr__(name, value)
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        self._note_replacement(name, module)
+        super().add_module(name, module)
+
+    def _note_replacement(self, name: str, value: Any) -> None:
+        if self.__dict__.get("_modules", {}).get(name, value) is not value:
+            vars(self)["output_shape"] = None  # the composed shapes may no longer be the true ones
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        state: dict[str, Any] = {**nn.Module.__getstate__(self), "_plan": None, "_passed": {}}
+        state: dict[str, Any] = {**nn.Module.__getstate__(self), "_plans": {}, "_passed": {}}
         return _blank, (self._declared_class,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

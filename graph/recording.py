@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ..functional.containers import deep_flatten, deep_unflatten
-from ..functional.operation import trust
 from ..shapes.callsite import Site, is_library, user_site
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
@@ -40,7 +39,6 @@ def record(
         refuse_mutation(node)
 
     composing.stack.append(node)
-    trusted, trust.shapes = trust.shapes, False
     try:
         with collecting() as node.requirements:
             result = infer(target, args, kwargs)
@@ -51,7 +49,6 @@ def record(
             error.__traceback__ = None  # so that the traceback ends near the user's line
         raise
     finally:
-        trust.shapes = trusted
         composing.stack.pop()
     if composing.stack:
         refuse_stray_weights(node)
@@ -61,6 +58,7 @@ def record(
     leaves, structure = deep_flatten(result)
     node.is_container = not isinstance(result, Spec)
     node.specs = [Spec(v.shape, v.dtype) if isinstance(v, Spec) else None for v in leaves.values()]
+    node.scalars = {i: v for i, v in enumerate(leaves.values()) if isinstance(v, int | float | str)}
     if not composing.stack and not isinstance(target, Layer):
         _follow_the_model(node)
     outputs = zip(leaves.values(), node.specs, strict=True)

@@ -10,6 +10,9 @@ from .naming import operation_name
 from .rules.table import is_torchs
 from .symbol import Node, composing, leaves_of
 
+# Where a function that is not named for dropout takes its rate.
+_DROPOUT_ARGUMENTS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+
 
 def refuse_mutation(node: Node) -> None:
     name = operation_name(node.target)
@@ -20,10 +23,13 @@ def refuse_mutation(node: Node) -> None:
 
 def refuse_fixed_mode(node: Node) -> None:
     name = operation_name(node.target)
-    if "dropout" in name and is_torchs(node.target) and node.kwargs.get("training", True):
+    if not is_torchs(node.target) or not node.kwargs.get("training", True):
+        return
+    position = _DROPOUT_ARGUMENTS.get(name, len(node.args))
+    if "dropout" in name or node.kwargs.get("dropout_p") or any(node.args[position:][:1]):
         raise TypeError(
-            f"{name} on a symbol would go on dropping after model.eval(). Use L.Dropout, or if "
-            "that is what you want, put the call in an L.Lambda."
+            f"{name} on a symbol would go on dropping after model.eval(). Use L.Dropout or a "
+            "layer's dropout=, or if that is what you want, put the call in an L.Lambda."
         )
 
 
@@ -38,7 +44,6 @@ def refuse_stray_weights(node: Node) -> None:
             f"a parameter of shape {format_shape(leaf.shape)}"
             for leaf in leaves_of((node.args, node.kwargs))
             if isinstance(leaf, nn.Parameter)
-            and id(leaf) not in composing.hidden
             and not any(leaf is parameter for owner in owners for parameter in owner.parameters())
         ]
     if strays:

@@ -14,6 +14,7 @@ import torch
 from ..functional.containers import deep_new
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim, evaluate
+from ..shapes.errors import printable
 from .symbol import leaves_of
 
 
@@ -43,6 +44,7 @@ class Step:
     writes: tuple[int | None, ...]  # for each leaf of the result; None if it is not a tensor
     site: Site
     is_container: bool = False
+    scalars: tuple[tuple[int, Any], ...] = ()  # leaves that composing took for constants, by index
     is_simple: bool = True  # its arguments are exactly the slots in `reads`
     releases: tuple[int, ...] = ()
     # `function` again, since torch 2.11 compiles a tensor method in an attribute as the step's own.
@@ -98,7 +100,7 @@ def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
                 result = function(*[values[slot] for slot in step.reads])
         except Exception as error:
             if not torch.compiler.is_compiling():
-                error.add_note(f"in {step.name}, composed at {step.site}")
+                error.add_note(f"in {printable(step.name)}, composed at {step.site}")
             raise
         if step.is_container:
             _store(step, result, values)
@@ -142,6 +144,12 @@ def _store(step: Step, result: Any, values: list[Any]) -> None:
         raise RuntimeError(
             f"{step.name} returned {len(leaves)} values, but {len(step.writes)} when composed"
         )
+    for index, composed in step.scalars:
+        if leaves[index] != composed:
+            raise RuntimeError(
+                f"{step.name} returned {leaves[index]!r}, but {composed!r} when composed, and the "
+                "model holds that as a constant. Return a value that can change as a tensor."
+            )
     for slot, leaf in zip(step.writes, leaves, strict=True):
         if slot is not None:
             values[slot] = leaf

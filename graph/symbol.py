@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import operator
 import sys
@@ -38,6 +39,7 @@ class Node:
     site: Site
     specs: list[Spec | None] = field(default_factory=list)  # one for each leaf of the result
     is_container: bool = False
+    scalars: dict[int, Any] = field(default_factory=dict)  # the leaves that are Python's, by index
     requirements: list[Requirement] = field(default_factory=list)
     asserted: dict[int, list[Requirement]] = field(default_factory=dict)  # by index in `specs`
     inner: list[Node] = field(default_factory=list, repr=False)  # calls made by the target
@@ -55,7 +57,6 @@ class _Composing(threading.local):
         # is empty join a model; the rest happen again inside a forward when the model runs.
         self.stack: list[Node] = []
         self.dtype_asked_at: tuple[Any, ...] | None = None  # where the user last wrote `x.dtype`
-        self.hidden: set[int] = set()  # the ids of weights that symbols are standing in for
 
 
 composing = _Composing()
@@ -220,11 +221,18 @@ def refuse_unrecorded_caller() -> None:
     if composing.stack:
         return
     frame, problem = sys._getframe(1), None
+    # `apply` switches gradients off. From torch 2.14 it leaves no frame of its own to be known by.
+    functions = {} if torch.is_grad_enabled() else _forwards(torch.autograd.Function)
     while frame.f_back is not None:
         code = frame.f_code
-        if code.co_qualname == "Function.apply":
-            name = frame.f_locals["cls"].__name__
+        if code in functions:
+            name = functions[code].__name__
             problem = f"{name} would lose its backward here. Write L.Lambda({name}.apply)(x)."
+        elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            problem = (
+                "checkpoint on a symbol would recompute nothing when the model runs. Call it in "
+                "the forward of a custom layer."
+            )
         elif frame.f_globals.get("__name__", "").startswith("torch.distributions"):
             problem = (
                 "torch.distributions does not take symbols. Put it in an L.Lambda, or write a "
@@ -242,3 +250,12 @@ def refuse_unrecorded_caller() -> None:
         frame = frame.f_back
     if problem is not None:
         raise TypeError(problem)
+
+
+def _forwards(base: Any) -> dict[Any, type]:
+    """The subclasses of `base`, by the code of their `forward`."""
+    found: dict[Any, type] = {}
+    for subclass in base.__subclasses__():
+        forward = inspect.unwrap(subclass.forward)
+        found |= _forwards(subclass) | {getattr(forward, "__code__", None): subclass}
+    return found

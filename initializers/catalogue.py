@@ -79,15 +79,11 @@ class identity(Initializer):
     gain: float = 1.0
 
     def _draw(self, request: Request) -> Tensor:
-        rows, columns, *kernel = _matrix_shape(self, request)
-        # Conv and ConvTranspose order their axes differently, but in both the fans multiply to
-        # the size of one group's block, times the kernel's size squared.
-        per_group = int(math.prod(request.fans)) // (columns * math.prod(kernel) ** 2)
-        groups = rows // per_group if kernel and per_group and rows % per_group == 0 else 1
+        kernel, groups = _matrix_shape(self, request)[2:], _groups(request)
         weight = torch.zeros(request.shape, dtype=request.dtype, device=request.device)
         centre = weight
         for size in kernel:
-            centre = centre.select(2, size // 2)
+            centre = centre.select(2, (size - 1) // 2)  # "same" pads less before than after
         centre.unflatten(0, (groups, -1)).diagonal(dim1=1, dim2=2).fill_(self.gain)
         return weight
 
@@ -252,7 +248,8 @@ class he_normal(_He):
 class orthogonal(Initializer):
     """Draw a matrix with orthonormal rows, or columns if those are fewer, times `gain`.
 
-    Axes after the first are flattened into the columns.
+    Axes after the first are flattened into the columns. Each group of a convolution gets a matrix
+    of its own.
 
     Examples:
         >>> weight = initializers.orthogonal()((2, 5))
@@ -264,12 +261,21 @@ class orthogonal(Initializer):
 
     def _draw(self, request: Request) -> Tensor:
         shape = _matrix_shape(self, request)
-        noise = request.normal().flatten(1)
-        wide = noise.shape[0] < noise.shape[1]
-        q, r = torch.linalg.qr(noise.T if wide else noise)
+        noise = request.normal().flatten(1).unflatten(0, (_groups(request), -1))
+        wide = noise.shape[1] < noise.shape[2]
+        q, r = torch.linalg.qr(noise.mT if wide else noise)
         # QR chooses its signs by a rule; undoing that makes every rotation equally likely.
-        weight: Tensor = torch.where(r.diagonal() < 0, -q, q) * self.gain
-        return (weight.T if wide else weight).reshape(shape)
+        weight: Tensor = torch.where(r.diagonal(0, 1, 2)[:, None] < 0, -q, q) * self.gain
+        return (weight.mT if wide else weight).reshape(shape)
+
+
+def _groups(request: Request) -> int:
+    """The groups of a convolution's weight, which its fans reveal."""
+    rows, columns, *kernel = request.shape
+    # Conv and ConvTranspose order their axes differently, but in both the fans multiply to the
+    # size of one group's block, times the kernel's size squared.
+    per_group = int(math.prod(request.fans)) // (columns * math.prod(kernel) ** 2)
+    return rows // per_group if kernel and per_group and rows % per_group == 0 else 1
 
 
 def _matrix_shape(initializer: Initializer, request: Request) -> torch.Size:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from .. import functional as F, initializers
@@ -44,12 +47,23 @@ class Gated(Layer):
 
     def _declare_in(self, owner: Layer, suffix: str, features: Any, *kernel: int) -> None:
         rows, area = self.gates * self.units, math.prod(kernel)
+        each_gate = partial(_for_each_gate, self.recurrent_init, self.gates)
         weight_ih = Weight((rows, features, *kernel), self.weight_init)
-        weight_hh = Weight((rows, self.units, *kernel), self.recurrent_init)
+        weight_hh = Weight((rows, self.units, *kernel), each_gate)
         fans = features * area, rows * area
         bias = self.bias_init and Weight([rows], self.bias_init, fans=fans)
         for name, weight in zip(_WEIGHTS, (weight_ih, weight_hh, bias, bias), strict=True):
             setattr(owner, name + suffix, weight)
+
+
+def _for_each_gate(
+    init: Any, gates: int, shape: Sequence[int], *, dtype: Any, device: Any, generator: Any
+) -> Tensor:
+    """Each gate's square matrix is drawn alone, so that it can be orthogonal or the identity."""
+    one = shape[0] // gates, *shape[1:]
+    return torch.cat(
+        [init(one, dtype=dtype, device=device, generator=generator) for _ in range(gates)]
+    )
 
 
 def weights_of(layer: Layer, suffix: str = "") -> list[Any]:

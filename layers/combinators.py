@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import functional as F
 from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..graph import Layer, Wrap
-from ..graph.layer import Layout
+from ..graph.layer import Layout, layout_of
 from ..graph.misuse import require_callable
 
 
@@ -96,9 +96,6 @@ class Chain(_Group):
 
     def memory_layout(self) -> Layout:
         return shared_layout(self.children())
-
-    def _in_sequence(self) -> list[Layer]:
-        return [self[position] for position in range(len(self._order))]
 
 
 class Residual(_Group):
@@ -190,7 +187,7 @@ class Cond(Layer):
 
 def shared_layout(modules: Iterable[nn.Module]) -> Layout:
     """The layout that suits all of `modules`, given that each may see what another made."""
-    layouts = {m.memory_layout() if isinstance(m, Layer) else "contiguous" for m in modules}
+    layouts = set(map(layout_of, modules))
     if "contiguous" in layouts:
         return "contiguous"
     return "channels_last" if "channels_last" in layouts else "any"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from torch import Tensor
@@ -25,6 +27,8 @@ from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError
 from .combinators import shared_layout
+
+_WINDOW = ("stride", "padding", "dilation", "groups", "channels")
 
 
 class _Options(TypedDict, total=False):
@@ -80,33 +84,35 @@ class _Convolution(Layer):
         inputs, outputs = x.shape[axis] // self.groups, self.filters // self.groups
         fans = inputs * math.prod(kernel), outputs * math.prod(kernel)
         sizes = (x.shape[axis], outputs) if transposed else (self.filters, inputs)
-        self.weight = Weight((*sizes, *kernel), self.weight_init, fans=fans)
+        init: InitializerLike = self.weight_init
+        if self.padding == "causal" and isinstance(init, initializers.identity):
+            init = partial(_causal_identity, init, transposed)
+        self.weight = Weight((*sizes, *kernel), init, fans=fans)
         self.bias = self.bias_init and Weight([self.filters], self.bias_init, fans=fans)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self._before_activation(x)
+        y = self._convolve(x, self.weight)
         return y if self.activation is None else self.activation(y)
 
-    def _before_activation(self, x: Tensor) -> Tensor:
-        return self._convolve(
-            x,
-            stride=self.stride,
-            padding=self.padding,
-            dilation=self.dilation,
-            groups=self.groups,
-            channels=self.channels,
-        )
-
-    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _WINDOW}
 
     def memory_layout(self) -> Layout:
         if not is_elementwise(self.activation):
             return "contiguous"
         return "channels_last" if self.channels == "first" else "any"
 
-    def _is_per_sample(self) -> bool:
-        return is_elementwise(self.activation) and not self._modules  # as a parametrization is
+
+def _causal_identity(
+    init: Any, transposed: bool, shape: Sequence[int], *, dtype: Any, device: Any, fans: Any
+) -> Tensor:
+    """With causal padding, the present step meets the end of the kernel and not its centre."""
+    shifts = [(0 if transposed else size - 1) - (size - 1) // 2 for size in shape[2:]]
+    weight: Tensor = init(shape, dtype=dtype, device=device, fans=fans)
+    return weight.roll(shifts, [*range(2, len(shape))])
 
 
 class Conv(_Convolution):
@@ -126,8 +132,8 @@ class Conv(_Convolution):
     def declare(self, x: Any) -> None:
         self._declare_weights(x, transposed=False)
 
-    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
-        return F.conv(x, self.weight, self.bias, **options)
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.conv(x, weight, self.bias, **self._options())
 
 
 class ConvTranspose(_Convolution):
@@ -162,9 +168,9 @@ class ConvTranspose(_Convolution):
     def declare(self, x: Any) -> None:
         self._declare_weights(x, transposed=True)
 
-    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv_transpose(
-            x, self.weight, self.bias, output_padding=self.output_padding, **options
+            x, weight, self.bias, output_padding=self.output_padding, **self._options()
         )
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import functional as F, initializers
 from ..functional.normalization import batch_norm_shape, channel_index, feature_axes
-from ..functional.options import Channels, positive, probability
+from ..functional.options import Channels, channel_axis, positive, probability
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
@@ -40,11 +42,24 @@ class _Norm(Layer):
         self.bias = self.bias_init and Weight(shape, self.bias_init)
 
 
-class BatchNorm(_Norm):
+class _TorchBatchNorm(nn.modules.batchnorm._BatchNorm):
+    """The class by which torch's tools know a batch norm, without its eager constructor."""
+
+    track_running_stats = True
+    reset_parameters = None  # type: ignore[assignment]  # `rv.initialize` draws the weights
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+
+
+class BatchNorm(_Norm, _TorchBatchNorm):
     """Normalizes each channel of `(batch, channels, ...)` over every other axis.
 
+    Torch's `update_bn` and `convert_sync_batchnorm` take it for one of their own.
+
     Args:
-        momentum: The share of each training batch in the running statistics, as in torch.
+        momentum: The share of each training batch in the running statistics, as in torch. With
+            None, they are the plain average over all batches.
         channels: `"first"`, `"last"` or the number of the channel axis.
 
     Examples:
@@ -60,7 +75,7 @@ class BatchNorm(_Norm):
         self,
         *,
         eps: float = 1e-5,
-        momentum: float = 0.1,
+        momentum: float | None = 0.1,
         affine: bool = True,
         bias: bool = True,
         weight_init: InitializerLike = "ones",
@@ -69,11 +84,13 @@ class BatchNorm(_Norm):
         name: str | None = None,
     ) -> None:
         super().__init__(eps, affine, bias, weight_init, bias_init, name)
-        self.momentum, self.channels = probability("momentum", momentum), channels
+        self.momentum = None if momentum is None else probability("momentum", momentum)
+        self.affine, self.channels = affine, channels
 
     def declare(self, x: Any) -> None:
         shape = [x.shape[channel_index(x, self.channels)]]
         self._declare_affine(shape)
+        self.num_features = shape[0]
         self.running_mean = Weight(shape, "zeros", buffer=True)
         self.running_var = Weight(shape, "ones", buffer=True)
         self.num_batches_tracked = Weight((), "zeros", dtype=torch.int64, buffer=True)
@@ -82,6 +99,9 @@ class BatchNorm(_Norm):
         return batch_norm_shape(x, self.running_mean, None, channels=self.channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        momentum = self.momentum
+        if momentum is None:
+            momentum = 1 / (int(self.num_batches_tracked) + 1) if self.training else 0.0
         y = F.batch_norm(
             x,
             self.running_mean,
@@ -89,7 +109,7 @@ class BatchNorm(_Norm):
             self.weight,
             self.bias,
             training=self.training,
-            momentum=self.momentum,
+            momentum=momentum,
             eps=self.eps,
             channels=self.channels,
         )
@@ -99,6 +119,25 @@ class BatchNorm(_Norm):
 
     def memory_layout(self) -> Layout:
         return "any"
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        # A SyncBatchNorm normalizes axis 1. `convert_sync_batchnorm` copies no hook and calls no
+        # method but this one, so here is the only chance to tell the new module of another axis.
+        axis = channel_axis(self.channels)
+        if axis != 1 and (caller := sys._getframe(1)).f_code.co_name == "convert_sync_batchnorm":
+            for new in caller.f_locals.values():
+                if isinstance(new, nn.SyncBatchNorm):
+                    new.register_forward_pre_hook(partial(_move_input, axis))
+                    new.register_forward_hook(partial(_move_output, axis))
+        return super().named_children()
+
+
+def _move_input(axis: int, _: nn.Module, args: tuple[Tensor]) -> Tensor:
+    return args[0].movedim(axis, 1).contiguous()
+
+
+def _move_output(axis: int, _: nn.Module, args: tuple[Tensor], y: Tensor) -> Tensor:
+    return y.movedim(1, axis)
 
 
 class LayerNorm(_Norm):

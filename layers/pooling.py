@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from .. import functional as F
@@ -14,10 +13,6 @@ from ..functional.pooling import norm_order
 from ..functional.windows import Padding, PerAxis, check_options, per_axis, rank_of
 from ..graph import Layer
 from ..graph.layer import Layout
-from .activation import Activation
-from .convolution import Conv
-
-_RELUS = (F.relu, torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
 
 
 class _Pool(Layer):
@@ -77,26 +72,6 @@ class MaxPool(_Pool):
         window = _window(kernel_size, stride, padding, dilation)
         super().__init__(name, dilation=dilation, channels=channels, **window)
 
-    def _is_per_sample(self) -> bool:
-        return True
-
-    def _after(self, previous: Any) -> Callable[[Tensor], Tensor] | None:
-        """Pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
-        if self.dilation != 1:  # a dilated window may be all padding
-            return None
-        if previous in _RELUS:
-            return lambda x: torch.relu(self.forward(x))
-        if type(previous) not in (Activation, Conv) or previous.activation not in _RELUS:
-            return None
-
-        def both(x: Tensor) -> Tensor:
-            if previous.activation not in _RELUS:  # it has been changed since
-                return self.forward(previous.forward(x))
-            x = previous._before_activation(x) if isinstance(previous, Conv) else x
-            return torch.relu(self.forward(x))
-
-        return both
-
 
 class AvgPool(_Pool):
     """The mean of each window of `(batch, channels, *spatial)`.
@@ -122,9 +97,6 @@ class AvgPool(_Pool):
         name: str | None = None,
     ) -> None:
         super().__init__(name, channels=channels, **_window(kernel_size, stride, padding))
-
-    def _is_per_sample(self) -> bool:
-        return True
 
 
 class LpPool(_Pool):

@@ -11,7 +11,7 @@ from .. import functional as F, layers as L
 from ..functional.options import positive
 from ..functional.windows import PerAxis
 from ..graph import Layer, Weight
-from .fused import DenseStack
+from ..runtime.fused import DenseStack
 
 
 class LowRank(Layer):
@@ -30,8 +30,7 @@ class LowRank(Layer):
         self.lora_a: Any = Weight((self.rank, shape[1:].numel()), "lecun_uniform")
         self.lora_b: Any = Weight((shape[0], self.rank), "zeros")
 
-    def merged_weight(self) -> Tensor:
-        weight: Tensor = self.weight
+    def merged(self, weight: Tensor) -> Tensor:
         update: Tensor = (self.lora_b @ self.lora_a).reshape(weight.shape)
         return weight + self.alpha / self.rank * update
 
@@ -59,8 +58,8 @@ class LoRAConv(LowRank, L.Conv):
         L.Conv.__init__(self, filters, kernel_size, **options)
         self.set_rank(rank, alpha)
 
-    def _convolve(self, x: Tensor, **options: Any) -> Tensor:
-        return F.conv(x, self.merged_weight(), self.bias, **options)
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+        return super()._convolve(x, self.merged(weight))
 
 
 class Int8(Layer):

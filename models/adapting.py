@@ -76,7 +76,7 @@ def merged(layer: LowRank) -> Layer:
         layer, L.Dense if isinstance(layer, L.Dense) else L.Conv, without=("rank", "alpha")
     )
     with torch.no_grad():
-        weight = layer.merged_weight()
+        weight = layer.merged(layer.weight)
     old, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     new._weights = {"weight": Weight(weight.shape, layer.weight_init), **new._weights}  # type: ignore[arg-type]
     new._parameters = {"weight": nn.Parameter(weight, old is not None and old.requires_grad)}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from .. import initializers, layers as L
 from ..graph import Layer, Weight
+from ..runtime.fused import DenseStack, Fused
 from ..shapes import Spec
-from .fused import DenseStack, Fused
 from .replay import variant
 
 

@@ -14,14 +14,14 @@ from .. import functional as F, layers as L
 from ..functional.attention import split_heads
 from ..functional.normalization import channel_index
 from ..graph import Layer, Model, Symbol
-from ..graph.plan import is_patched
+from ..graph.layer import is_patched
 from ..graph.steps import FIRST_VALUE, Step
 from ..graph.symbol import Node
+from ..runtime.fused import IN_PLACE, DenseStack, Fused, is_fusable
 from .adapted import LoRAConv, LoRADense
 from .adapting import merged
 from .folding import folded, joined, stacked, without_activation
 from .freezing import freeze
-from .fused import IN_PLACE, DenseStack, Fused, is_fusable
 from .opening import Opening
 from .replay import Call, Replay, copy_of
 

@@ -108,7 +108,7 @@ class Replay:
         ports = zip(model._entry.ports, fresh._entry.ports, strict=True)
         model._entry.ports = tuple(replace(port, spec=new.spec) for port, new in ports)
         model._entry.requirements = fresh._entry.requirements
-        model._plan, model._passed = None, {}
+        model._plans, model._passed = {}, {}
         vars(model).pop("output_shape", None)  # set aside if a layer was assigned by hand
         model._specialize()
 

@@ -44,6 +44,7 @@ def rewrite(model: Model, fn: Callable[[str, Any], Replacement]) -> Model:
     rewriter = _Rewriter(model, fn)
     rewriter.rewrite_inside(rewriter.copy, "", None)
     rewriter.settle(rewriter.copy, "")
+    rewriter.refuse_broken_ties()
     return rewriter.copy
 
 
@@ -103,6 +104,22 @@ class _Rewriter:
                     "unknown; build it first, with rv.build(layer, pattern)"
                 )
             self.settle(child, where)
+
+    def refuse_broken_ties(self) -> None:
+        """A new embedding would train apart from a head that still holds the old one's table."""
+        holders = {p: path for path, p in self.copy.named_parameters()}
+        kept = set(self.copy.modules())
+        for old, parts in self._parts.items():
+            if isinstance(old, L.Embedding | nn.Embedding) and old not in kept:
+                new = {
+                    p for part in parts if isinstance(part, nn.Module) for p in part.parameters()
+                }
+                table = old._parameters.get("weight")
+                if table in holders and table not in new and any(p.requires_grad for p in new):
+                    raise ValueError(
+                        f"{describe(old)} was replaced, but {holders[table]} is still tied to its "
+                        "table; replace that layer too, as with L.TiedHead(new_embedding)"
+                    )
 
     def _ask(self, path: str, layer: nn.Module) -> list[Part]:
         result = self._fn(path, layer)

@@ -12,8 +12,8 @@ import torch
 from .. import functional as F, layers as L
 from ..functional.attention import extend_cache, split_heads
 from ..graph import Layer
+from ..runtime.fused import DenseStack, Fused
 from .adapted import ADAPTED, QUANTIZED
-from .fused import DenseStack, Fused
 from .opening import Attend
 
 _OPERATORS = """

@@ -61,7 +61,8 @@ class ShapeError(ValueError):
 
     def __str__(self) -> str:
         lines = [f"{self.who}: {self.fact}" if self.who else self.fact, *self.history]
-        return "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+        text = "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+        return "\n".join([printable(line) for line in text.split("\n")])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The blamed tensors stay behind when an error crosses to another process.
@@ -77,6 +78,11 @@ class TracedShapeError(ShapeError):
 
     __new__ = ValueError.__new__  # type: ignore[assignment]
     __init__ = object.__init__  # unlike ValueError's, it ignores keyword arguments
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters escaped, so that it cannot steer a terminal."""
+    return "".join([c if c.isprintable() else repr(c)[1:-1] for c in text])
 
 
 def format_shape(shape: Iterable[Any]) -> str:

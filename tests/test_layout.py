@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FOLDERS = "shapes functional initializers optimizers graph layers models debug training api".split()  # noqa: SIM905
+FOLDERS = """
+    shapes functional initializers optimizers graph layers runtime models debug training api
+""".split()  # noqa: SIM905
 
 
 def module_name(path):

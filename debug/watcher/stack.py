@@ -57,9 +57,14 @@ def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
     """The modules whose `forward` is among `frames`."""
     for frame in frames:
         if frame.f_code.co_name == "forward":
-            module = frame.f_locals.get("self")
-            if isinstance(module, nn.Module):
+            # A kernel's `forward` holds its `layer`, and may call that of a copy.
+            module = frame.f_locals.get("layer" if _is_kernel(frame) else "self")
+            if isinstance(module, nn.Module) and not _is_kernel(frame.f_back, "composites"):
                 yield module
+
+
+def _is_kernel(frame: FrameType | None, file: str = "") -> bool:
+    return frame is not None and module_name(frame).startswith(f"ranvier.runtime.{file}")
 
 
 def module_path(frames: Iterable[FrameType]) -> str | None:

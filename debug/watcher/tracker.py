@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...functional import winograd
+from ...runtime.batch_norm import batch_norm
 from ...shapes import names
 from . import (  # noqa: F401  Importing these registers their functions.
     diagnoses_losses,
@@ -165,7 +165,7 @@ def _is_plain(tensor: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _identify(func: Any) -> tuple[str, Family | None]:
     """One name for every spelling of an operation, and its family if it has one."""
-    func = torch.conv2d if func is winograd.conv2d else func
+    func = nn.functional.batch_norm if func is batch_norm else func
     name = getattr(func, "__name__", "operation")
     if name == "__get__":
         name = getattr(func.__self__, "__name__", name)

@@ -64,3 +64,21 @@ def test_what_is_no_tensor_is_named():
         L.Add()([x, 1.0])
     with pytest.raises(TypeError, match="boolean tensor, not a list"):
         L.MultiHeadAttention(2)(x, mask=[True])
+
+
+@pytest.mark.parametrize("after", [lambda: L.GRU(4), lambda: L.GlobalAvgPool(channels="last")])
+def test_a_layer_that_needs_a_sequence_is_told_what_dropped_it(after):
+    with pytest.raises(rv.ShapeError, match=r"lstm_0 gives only its last step.*return_sequences"):
+        rv.Sequential("b t 3", L.LSTM(4, return_sequences=False), L.Dropout(0.1), after())
+
+
+@pytest.mark.parametrize("hold", [lambda layers: layers, lambda layers: [L.Chain(*layers)]])
+def test_a_layer_that_was_repeated_by_mistake_says_that_it_is_shared(hold):
+    with pytest.raises(rv.ShapeError, match=r"shared, and was already called on \(b, 3\)"):
+        rv.Sequential("b 3", *hold([L.Dense(5)] * 2))
+
+
+def test_control_characters_in_a_name_are_escaped():
+    with pytest.raises(rv.ShapeError) as caught:
+        rv.build(L.Dense(2, name="red\x1b[31m\nline"), "b 3")(rv.Input("b 4"))
+    assert str(caught.value).startswith(r"red\x1b[31m\nline, Dense(2): expected 3")

@@ -4,7 +4,7 @@ from hypothesis import given, settings, strategies as st
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
-from ranvier.models.fused import IN_PLACE
+from ranvier.runtime.fused import IN_PLACE
 from tests.layers.cases import every_case
 from tests.layers.test_contract import Subject, leaves
 

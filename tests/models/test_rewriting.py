@@ -297,3 +297,12 @@ def test_a_frozen_batch_norm_keeps_its_statistics_until_unfrozen(norm, how, tmp_
 
 def test_freezing_the_biases_alone_leaves_the_statistics_running():
     assert rv.freeze(nested(), "*.bias").train().encoder.batch_norm_0.training
+
+
+def test_an_embedding_is_not_replaced_without_its_tied_head():
+    model, table = language_model(), L.Embedding(20, 8)
+    with pytest.raises(ValueError, match=r"head\.weight is still tied"):
+        rv.rewrite(model, lambda path, _: L.Embedding(11, 8) if path == "table" else None)
+    new = {"table": table, "head": L.TiedHead(table)}
+    both = rv.rewrite(model, lambda path, _: new.get(path))
+    assert both.head.weight is both.table.weight

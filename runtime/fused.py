@@ -11,16 +11,15 @@ from torch import Tensor
 from torch.nn import functional as nn_functional
 
 from .. import functional as F, layers as L
-from ..functional import pointwise
 from ..functional.combining import residual_shape
 from ..functional.linear import dense_shape
-from ..functional.operation import trust
 from ..functional.options import positive
 from ..graph import Layer, Weight
-from ..graph.layer import Layout, attachments
-from ..graph.plan import is_patched, offer
+from ..graph.layer import Layout, layout_of, name_in
 from ..shapes import Spec
 from ..shapes.errors import unknown_name
+from . import conv_1x1
+from .passes import Binder, Kernel, binds, with_fallback
 
 IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "celu": torch.celu_,
@@ -60,6 +59,9 @@ def finish(y: Tensor, residual: Tensor | None, activation: str | None) -> Tensor
     return y if activation is None else IN_PLACE[activation](y)
 
 
+_finish: Callable[..., Tensor] = vars(finish)["__wrapped__"]
+
+
 class Fused(Layer):
     """Runs `layer`, then adds any residual and applies `activation` in the memory of its output."""
 
@@ -70,37 +72,34 @@ class Fused(Layer):
         self.layer, self.activation = layer, _checked(activation)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._run(x, residual, overwrite=False)
-
-    def _overwriting(self) -> Callable[..., Tensor]:
-        return partial(self._run, overwrite=True)
-
-    def _run(self, x: Tensor, residual: Tensor | None, *, overwrite: bool) -> Tensor:
-        if trust.shapes and self._is_one_product(x, residual):
-            conv: Any = self.layer
-            y = pointwise.convolve(x, conv.weight, conv.bias, residual, overwrite=overwrite)
-            return finish(y, None, self.activation)
         y = self.layer(x)
         # A rewrite may have put in a layer that returns its input, or something that it keeps.
         return finish(y if is_fusable(self.layer) else y.clone(), residual, self.activation)
 
     def memory_layout(self) -> Layout:
-        return self.layer.memory_layout()
+        return layout_of(self.layer)
 
-    def _is_per_sample(self) -> bool:
-        is_per_sample = offer(self.layer, "_is_per_sample")
-        return bool(is_per_sample and is_per_sample())
 
-    def _is_one_product(self, x: Tensor, residual: Tensor | None) -> bool:
-        conv = self.layer
-        return (
-            type(conv) is L.Conv
-            and (conv.stride, conv.groups, conv.activation, conv.channels) == (1, 1, None, "first")
-            and conv.padding in (0, "valid", "same")
-            and not (any(attachments(conv)) or is_patched(conv))
-            and (residual is None or residual.dtype == x.dtype)
-            and pointwise.is_faster(x, conv.weight)
-        )
+@binds(Fused)
+def _fused(layer: Fused, bind: Binder) -> Kernel | None:
+    if not is_fusable(layer.layer):
+        return None
+    inner, activation = bind(layer.layer), layer.activation
+    is_1x1 = inner.per_sample and conv_1x1.is_product(layer.layer)
+
+    def forward(x: Tensor, residual: Tensor | None = None, overwrite: bool = False) -> Tensor:
+        if is_1x1 and (y := conv_1x1.convolve(layer.layer, x, residual, overwrite)) is not None:
+            return _finish(y, None, activation)
+        y = inner.run(x)
+        if residual is None or residual.shape == y.shape:
+            return _finish(y, residual, activation)
+        try:
+            return finish(y, residual, activation)
+        except Exception as error:
+            name_in(error, layer)
+            raise
+
+    return Kernel(forward, inner.per_sample, overwriting=partial(forward, overwrite=True))
 
 
 class DenseStack(Layer):
@@ -136,6 +135,14 @@ class DenseStack(Layer):
             if activation is not None:
                 x = IN_PLACE[activation](x)
         return x
+
+
+@binds(DenseStack)
+def _dense_stack(layer: DenseStack, _: Binder) -> Kernel:
+    def bare(x: Tensor) -> Tensor | None:
+        return None if layer.weight_0.is_meta else layer.forward(x)
+
+    return Kernel(with_fallback(layer, bare))
 
 
 def _checked(activation: str | None) -> str | None:

@@ -37,7 +37,7 @@ def block():
 
 
 def network(channels=3):
-    layers = L.Conv(4, 3), L.BatchNorm(), L.Activation("relu"), L.MaxPool(2), block(), L.Conv(4, 1)
+    layers = L.Conv(4, 3), L.BatchNorm(), L.Activation("relu"), L.MaxPool(2), block(), L.Conv(4, 2)
     return rv.Sequential(f"b {channels} h w", *layers)
 
 

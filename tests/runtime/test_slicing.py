@@ -10,10 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
-from ranvier.functional import pointwise
-from ranvier.graph import slicing
-
-from .common import roughened
+from ranvier.runtime import conv_1x1, slicing
+from tests.models.common import roughened
 
 SHAPE = 4, 6, 6
 
@@ -22,9 +20,9 @@ SHAPE = 4, 6, 6
 def at_any_size():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(slicing, "_BYTES_PER_THREAD", 4 * 2 * torch.Size(SHAPE).numel())
-        patch.setattr(pointwise, "_FEWEST_FILTERS", 1)
-        patch.setattr(pointwise, "_FEWEST_PIXELS", 1)
-        patch.setattr(pointwise, "_is_mkl_with_avx2", lambda: True)
+        patch.setattr(conv_1x1, "_FEWEST_FILTERS", 1)
+        patch.setattr(conv_1x1, "_FEWEST_PIXELS", 1)
+        patch.setattr(conv_1x1, "_is_mkl_with_avx2", lambda: True)
         yield
 
 
@@ -127,13 +125,13 @@ def bottleneck(x):
     ("also", "overwrites"), [(lambda y: (), True), (lambda y: y, False), (torch.detach, False)]
 )
 def test_a_residual_is_overwritten_only_if_nothing_else_can_see_it(also, overwrites, monkeypatch):
-    seen, convolve = [], pointwise.convolve
+    seen, convolve = [], conv_1x1.convolve
 
-    def noting(x, weight, bias, residual, *, overwrite):
+    def noting(layer, x, residual, overwrite):
         seen.append(overwrite)
-        return convolve(x, weight, bias, residual, overwrite=overwrite)
+        return convolve(layer, x, residual, overwrite)
 
-    monkeypatch.setattr(pointwise, "convolve", noting)
+    monkeypatch.setattr(conv_1x1, "convolve", noting)
     x = rv.Input(("batch", *SHAPE))
     y = L.Conv(4, 3, padding="same")(x)
     agrees(roughened(rv.Model(x, (also(y), bottleneck(y)))), torch.randn(1, *SHAPE))

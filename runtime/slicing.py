@@ -15,12 +15,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..functional.axes import even_share
 from ..functional.eager import is_unwatched_on_cpu, needs_gradient
-from .steps import Step, run
+from ..graph.steps import Step, run
 
 _BYTES_PER_THREAD = 2**22  # in the largest map of a slice
 _FEWEST_STEPS = 3  # with fewer, putting the slices together costs what they save
+_LONGEST_BLOCK = 32  # steps; it bounds the search in a model of many parallel branches
 _REMEMBERED_SHAPES = 64
 
 Block: TypeAlias = Sequence[Step]  # it reads one value, and leaves one in its place
@@ -36,7 +36,7 @@ def sliced(steps: Sequence[Step], is_per_sample: Callable[[Step], bool]) -> tupl
         if count >= _FEWEST_STEPS:
             reads, writes = step.reads[:1], blocks[-1][-1].writes
             slots: Any = {"reads": reads, "writes": writes, "releases": tuple({*reads} - {*writes})}
-            step = replace(step, function=_Stack(blocks, is_per_sample).run, **slots)
+            step = replace(step, function=_Stack(blocks).run, **slots)
         result.append(step)
         start += count if count >= _FEWEST_STEPS else 1
     return tuple(result)
@@ -50,7 +50,8 @@ def _blocks(
     held: set[int | None] = set(steps[start].reads[:1])
     for index in range(start, len(steps)):
         step = steps[index]
-        if not (step.is_simple and held.issuperset(step.reads) and is_per_sample(step)):
+        fits = step.is_simple and held.issuperset(step.reads) and index < start + _LONGEST_BLOCK
+        if not (fits and is_per_sample(step)):
             break
         held = held.union(step.writes).difference(step.releases)
         if held == set(step.writes):
@@ -60,14 +61,14 @@ def _blocks(
 
 
 class _Stack:
-    def __init__(self, blocks: Sequence[Block], is_per_sample: Callable[[Step], bool]) -> None:
-        self._blocks, self._is_per_sample = blocks, is_per_sample
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks
         self._whole = [step for block in blocks for step in block]
         self._sizes: dict[torch.Size, list[int]] = {}
 
     def run(self, x: Tensor) -> Tensor:
         limited: Limited = [(self._whole, x.shape[0])]
-        if self._may_slice(x):
+        if is_unwatched_on_cpu(x) and not needs_gradient(x) and len(x) > 1:
             most = _BYTES_PER_THREAD * torch.get_num_threads() // x.itemsize
             sizes = self._sample_sizes(x)
             if len(x) * max(sizes) > most:
@@ -76,11 +77,6 @@ class _Stack:
         held = [x]
         del x
         return _run_limited(limited, held)
-
-    def _may_slice(self, x: Tensor) -> bool:
-        if not is_unwatched_on_cpu(x) or needs_gradient(x) or len(x) < 2:
-            return False
-        return all(map(self._is_per_sample, self._whole))  # a layer may have been changed since
 
     def _sample_sizes(self, x: Tensor) -> list[int]:
         """How many values one sample has in each block's largest map. An empty batch tells."""
@@ -117,12 +113,13 @@ def _run_limited(limited: Limited, held: list[Tensor]) -> Tensor:
 
 def _run_in_slices(limited: Limited, x: Tensor) -> Tensor:
     """The slices suit the block that takes most, and are sliced again for those that take fewer."""
-    size, whole = even_share(len(x), max(limit for _, limit in limited)), None
+    count = math.ceil(len(x) / max(limit for _, limit in limited))
+    size, whole = math.ceil(len(x) / count), None
     for start in range(0, len(x), size):
         y = _run_limited(limited, [x[start : start + size]])
         if whole is None:
-            is_loose = y.ndim == 4 and not y.is_contiguous()
-            layout = torch.channels_last if is_loose else torch.contiguous_format
+            is_channels_last = y.ndim == 4 and not y.is_contiguous()
+            layout = torch.channels_last if is_channels_last else torch.contiguous_format
             shape = len(x), *y.shape[1:]
             whole = torch.empty(shape, dtype=y.dtype, device=y.device, memory_format=layout)
         whole[start : start + size] = y

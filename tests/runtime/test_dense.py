@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ranvier import functional as F
-from ranvier.functional import few_rows, linear
+import ranvier as rv
+from ranvier import layers as L
+from ranvier.runtime import dense
 
 WEIGHT = torch.randn(768, 384, generator=torch.Generator().manual_seed(0)) / 20
 
@@ -13,16 +14,20 @@ WEIGHT = torch.randn(768, 384, generator=torch.Generator().manual_seed(0)) / 20
 @pytest.fixture
 def slicings(monkeypatch):
     """The number of slices in each sliced product, on a machine where it pays, with six threads."""
-    seen = []
-
-    def product(*args):
-        seen.append(args[-1])
-        return few_rows.sliced_product(*args)
-
-    monkeypatch.setattr(few_rows, "_is_mkl_on_amd", lambda: True)
+    seen, bmm = [], torch.bmm
+    monkeypatch.setattr(dense, "_is_mkl_on_amd", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 6)
-    monkeypatch.setattr(linear, "sliced_product", product)
+    monkeypatch.setattr(torch, "bmm", lambda a, b: seen.append(len(a)) or bmm(a, b))
     return seen
+
+
+def model_of(weight, bias=None, leading=1):
+    layer = L.Dense(len(weight), bias=bias is not None, weight_init="zeros")
+    model = rv.Sequential((*[None] * leading, weight.shape[1]), layer, dtype=weight.dtype)
+    layer.weight.data = weight
+    if bias is not None:
+        layer.bias.data = bias
+    return model
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (3,), (1, 1), (4, 1), (2, 2)])
@@ -32,26 +37,26 @@ def slicings(monkeypatch):
 def test_a_sliced_product_is_the_whole_one(slicings, leading, units, slices, biased):
     x, weight = torch.randn(*leading, 768)[..., ::2], WEIGHT[:units]
     bias = torch.randn(units) if biased else None
-    y = F.dense(x, weight, bias)
+    y = model_of(weight, bias, len(leading))(x)
     assert slicings == [slices]
     assert y.is_contiguous()
     assert_close(y, torch.nn.functional.linear(x, weight, bias))
 
 
 def test_anything_else_is_left_to_torch(slicings):
-    x = torch.randn(1, 384)
-    F.dense(x, WEIGHT)
+    x, model = torch.randn(1, 384), model_of(WEIGHT)
+    model(x)
     with torch.no_grad():
-        F.dense(x.expand(5, -1), WEIGHT)
-        F.dense(x[:0], WEIGHT)
-        F.dense(x, WEIGHT[:6])
-        F.dense(x, WEIGHT[:761])
-        F.dense(x, WEIGHT.T.contiguous().T)
-        F.dense(x.double(), WEIGHT.double())
-        torch.vmap(F.dense, (0, None))(x, WEIGHT)
-        torch.compile(F.dense, fullgraph=True, backend="eager")(x, WEIGHT)
+        model(x.expand(5, -1))
+        model(x[:0])
+        model_of(WEIGHT[:6])(x)
+        model_of(WEIGHT[:761])(x)
+        model_of(WEIGHT.T.contiguous().T)(x)
+        model_of(WEIGHT.double())(x.double())
+        torch.vmap(model)(x[None])
+        torch.compile(model, fullgraph=True, backend="eager")(x)
         with torch.autocast("cpu"):
-            F.dense(x, WEIGHT)
+            model(x)
         with torch.overrides.BaseTorchFunctionMode():
-            F.dense(x, WEIGHT)
+            model(x)
     assert slicings == []

@@ -1,0 +1,144 @@
+"""Batch norm of channels-last float32 feature maps on the CPU, as exact as the contiguous kernel.
+
+Torch's channels-last kernel adds up each channel in one long float32 run. On a flat image every
+addition rounds the same way, and the output can be off by more than its standard deviation. Here
+the input is centred first, and no run is longer than `_RUN`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.overrides import wrap_torch_function
+
+from ..functional.eager import is_eager
+
+_RUN = 64  # rows that one thread adds up in float32
+
+_backward_kernel = torch.ops.aten.native_batch_norm_backward
+
+
+# A torch function mode sees this as one call, with the arguments of torch's.
+@wrap_torch_function(lambda input, *_: (input,))
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    weight = torch.ones_like(running_var) if weight is None else weight
+    bias = torch.zeros_like(running_var) if bias is None else bias
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in (input, weight, bias)):
+        statistics = running_mean, running_var, weight, bias, training, momentum, eps
+        return torch.nn.functional.batch_norm(input.contiguous(), *statistics)
+    if not training:
+        return _normalize(
+            input, weight, bias, running_mean.clone(), running_var.clone(), False, eps
+        )
+
+    count = input.numel() // input.shape[1]
+    with torch.no_grad():
+        centre = (_sum_rows(_rows(input)) / count).float()
+    # Batch norm ignores a shift, so the gradient passes through this subtraction unchanged.
+    centred = input - centre.view(-1, 1, 1)
+    with torch.no_grad():
+        mean, square = (total / count for total in _sums(centred, centred, centre * 0))
+        variance = (square - mean * mean).clamp(min=0)
+        # Near zero, the subtraction's rounding outweighs what it corrects.
+        correction = torch.where(centre * centre > variance, mean, 0)
+        for running, now in (
+            (running_mean, centre + correction),
+            (running_var, variance * (count / (count - 1))),
+        ):
+            running.copy_(momentum * now + (1 - momentum) * running.double())
+    return _normalize(centred, weight, bias, mean, variance, True, eps)
+
+
+class _Normalize(torch.autograd.Function):
+    """Normalizes by given statistics, which in `training` are those of `x` itself."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Any) -> Tensor:
+        mean, variance, ctx.training, ctx.eps = statistics
+        ctx.save_for_backward(x, weight, mean, variance)
+        return _affine(x, mean, variance, weight, bias, ctx.eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, mean, variance = ctx.saved_tensors
+        invstd, unused = (variance.double() + ctx.eps).rsqrt(), (None,) * 4
+        if torch.is_grad_enabled() or not is_eager(dy):
+            # Torch's contiguous kernel can be differentiated again, mapped and traced.
+            statistics = [each.float() for each in (mean, variance, mean, invstd)]
+            gradients = _backward_kernel(
+                dy.contiguous(),
+                x.contiguous(),
+                weight,
+                *statistics,
+                ctx.training,
+                ctx.eps,
+                [True] * 3,
+            )
+            return *gradients, *unused
+
+        dy = dy.contiguous(memory_format=torch.channels_last)
+        dbias, products = _sums(dy, x, mean.float())
+        dweight, scale, dx = products * invstd, weight * invstd, None
+        if ctx.needs_input_grad[0] and ctx.training:
+            share = -scale * x.shape[1] / x.numel()
+            dx = _affine(x, mean, torch.ones_like(mean), share * invstd * dweight, share * dbias, 0)
+            dx.addcmul_(dy, scale.float().view(-1, 1, 1))
+        elif ctx.needs_input_grad[0]:
+            dx = dy * scale.float().view(-1, 1, 1)
+        return dx, dweight.float(), dbias.float(), *unused
+
+
+_normalize: Callable[..., Tensor] = _Normalize.apply
+
+
+def _sums(a: Tensor, b: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's sum of `a` and of `a * (b - mean)` in float64, in one pass over both.
+
+    Those are what batch norm's backward kernel gives for a variance of 1. It is handed many pixels
+    side by side, as if they were more channels, so that each of its sums is short.
+    """
+    a, b = _rows(a), _rows(b)
+    rows = min(_RUN * torch.get_num_threads(), len(a))
+    pixels, whole = len(a) // rows, len(a) - len(a) % rows
+    wide = a[:whole].view(rows, -1), b[:whole].view(rows, -1)
+    statistics = mean.repeat(pixels), a.new_ones(pixels * len(mean))
+    wanted = [False, True, True]
+    _, products, sums = _backward_kernel(*wide, None, None, None, *statistics, True, 0.0, wanted)
+    a, b = a[whole:].double(), b[whole:] - mean
+    return (
+        sums.view(pixels, -1).sum(0, dtype=torch.float64) + a.sum(0),
+        products.view(pixels, -1).sum(0, dtype=torch.float64) + (a * b).sum(0),
+    )
+
+
+def _sum_rows(x: Tensor) -> Tensor:
+    """`x.sum(0)`, in stripes so that each thread reads rows of its own."""
+    stripes = math.gcd(len(x), 16)
+    return x.view(stripes, -1, x.shape[1]).sum(1).sum(0, dtype=torch.float64)
+
+
+def _affine(
+    x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> Tensor:
+    """Batch norm in eval mode, which is also the quickest way to scale and shift each channel."""
+    weight, bias, mean, variance = (each.float() for each in (weight, bias, mean, variance))
+    return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+
+def _rows(x: Tensor) -> Tensor:
+    """A view of `x` as `(pixels, channels)`."""
+    return x.movedim(1, -1).view(-1, x.shape[1])

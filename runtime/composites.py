@@ -1,0 +1,27 @@
+"""The pass for layers that are made of other layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import layers as L
+from ..graph.layer import Layer, name_in
+from .passes import Binder, Kernel, binds
+
+
+@binds(L.Chain, L.Residual, L.Parallel, L.SeparableConv)
+@binds(L.MultiHeadAttention, L.FeedForward, L.TransformerBlock)
+def _composite(layer: Layer, bind: Binder) -> Kernel:
+    """Run the layer's own `forward`, checks included, on a copy whose children are kernels."""
+    kernels = {name: bind(child).run for name, child in layer._modules.items() if child is not None}
+    copy = object.__new__(type(layer))
+    vars(copy).update(vars(layer), **kernels, _modules=layer._modules | kernels)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return copy.forward(*args, **kwargs)
+        except Exception as error:
+            name_in(error, layer)
+            raise
+
+    return Kernel(forward)

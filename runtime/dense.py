@@ -1,0 +1,67 @@
+"""The pass for dense layers.
+
+On AMD processors MKL gives one thread to a large matrix times a few rows, as in a step of decoding,
+and one thread cannot read the weights as fast as memory supplies them. MKL does share out a batch
+of products, so the matrix is cut into such a batch.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import layers as L
+from ..functional.eager import are_plain_float32, is_unwatched_on_cpu
+from .elementwise import unchecked
+from .passes import Binder, Kernel, binds, with_fallback
+
+_LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
+_FEW = 4  # MKL shares out more rows by itself
+
+
+@binds(L.Dense, L.TiedHead)
+def _dense(layer: Any, _: Binder) -> Kernel:
+    activation, units = unchecked(getattr(layer, "activation", None)), layer.weight.shape[:1]
+    is_large = layer.weight.numel() >= _LARGE and _is_mkl_on_amd()
+    linear = _threaded_linear if is_large else torch.nn.functional.linear
+
+    def dense(x: Tensor) -> Tensor | None:
+        weight, bias = layer.weight, layer.bias
+        # Torch would take a vector for the weight, and broadcast the bias.
+        if weight.is_meta or weight.ndim != 2 or (bias is not None and bias.shape != units):
+            return None
+        return activation(linear(x, weight, bias))
+
+    return Kernel(with_fallback(layer, dense))
+
+
+def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    units, features = weight.shape
+    slices = math.gcd(units, torch.get_num_threads())
+    if not (
+        slices > 1
+        and not torch.is_grad_enabled()
+        and x.shape[-1:] == (features,)
+        and 0 < x.numel() <= _FEW * features
+        and is_unwatched_on_cpu(x)
+        and are_plain_float32(x, weight, bias)
+        and x.layout == weight.layout == torch.strided
+        and weight.is_contiguous()
+    ):
+        return torch.nn.functional.linear(x, weight, bias)
+    columns = x.reshape(-1, features).T.expand(slices, features, -1)
+    y = torch.bmm(weight.view(slices, -1, features), columns)
+    if y.shape[2] > 1:
+        y = y.permute(2, 0, 1).contiguous()
+    y = y.view(*x.shape[:-1], units)
+    return y if bias is None else y.add_(bias)
+
+
+@functools.cache
+def _is_mkl_on_amd() -> bool:
+    processor = torch.cpu.get_capabilities().get("cpu_name", "")
+    return "AMD" in processor and torch.backends.mkl.is_available()

@@ -1,0 +1,85 @@
+"""The table of passes. A pass binds a built-in layer to a torch kernel, once for many calls.
+
+A pass covers the usual input. It leaves any other to the layer itself, so a model accepts and
+refuses the same inputs whether or not its layers are bound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from torch import Tensor, nn
+
+from ..graph.layer import Layer, is_patched, layout_of
+from ..shapes.compiling import Function
+
+
+class Kernel(NamedTuple):
+    """What a model calls in place of a layer.
+
+    Attributes:
+        run: Takes the layer's arguments and gives its result.
+        per_sample: It treats each sample alone, changes no state and returns new memory, so it may
+            be given slices of a batch, an empty one included.
+        before_relu: `run`, without the ReLU that it ends with.
+        overwriting: `run`, which may put its result in the memory of its second argument.
+    """
+
+    run: Callable[..., Any]
+    per_sample: bool = False
+    before_relu: Callable[[Tensor], Tensor] | None = None
+    overwriting: Callable[..., Any] | None = None
+
+
+Pass: TypeAlias = Callable[[Any, "Binder"], Kernel | None]
+
+_PASSES: dict[type, Pass] = {}
+_SUBCLASS_PASSES: dict[type, Pass] = {}
+
+
+def binds(*kinds: type[Layer], subclasses: bool = False) -> Callable[[Function], Function]:
+    """Register a pass for layers of exactly these types. It returns None to leave one unbound.
+
+    Args:
+        subclasses: The pass is for the subclasses that have none. It must call the layer itself.
+    """
+
+    def register(function: Function) -> Function:
+        (_SUBCLASS_PASSES if subclasses else _PASSES).update(dict.fromkeys(kinds, function))
+        return function
+
+    return register
+
+
+class Binder:
+    """Gives each module its kernel, and lists the `modules` whose attributes that depended on."""
+
+    def __init__(self) -> None:
+        self.modules: dict[nn.Module, None] = {}
+
+    def __call__(self, module: nn.Module) -> Kernel:
+        kind = type(module)
+        if kind in _PASSES:
+            self.modules[module] = None
+        if layout_of(module) != "contiguous":
+            self.modules.update(dict.fromkeys(module.modules()))
+        inherited = (_SUBCLASS_PASSES[base] for base in kind.__mro__ if base in _SUBCLASS_PASSES)
+        bind = _PASSES.get(kind) or next(inherited, None)
+        kernel = (
+            bind(module, self) if bind and module._declared and not is_patched(module) else None
+        )
+        return kernel or Kernel(module)
+
+
+def with_fallback(layer: Layer, bare: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor]:
+    """`bare`, except where it returns None or torch refuses: the layer runs or explains those."""
+
+    def forward(x: Tensor) -> Any:
+        try:
+            y = bare(x)
+        except (RuntimeError, ValueError):
+            y = None
+        return layer(x) if y is None else y
+
+    return forward

@@ -1,0 +1,208 @@
+"""A faster version of a model's steps, which it runs when no hook or tracer is looking.
+
+A plan calls the kernels that passes give in place of built-in layers, and keeps feature maps
+channels-last from one convolution to the next. Whatever has not said that it takes any layout gets
+a contiguous tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from .. import layers as L
+from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of
+from ..graph.model import Model
+from ..graph.rules import ignores_layout
+from ..graph.steps import FIRST_VALUE, Step, fill, run, with_releases
+from ..graph.symbol import composing
+from .elementwise import RELUS, identity
+from .layouts import into_channels_last, to_contiguous
+from .passes import Binder, Kernel
+from .slicing import sliced
+
+
+def steps_for(model: Model) -> Sequence[Step]:
+    """The steps that this call of `model` should run."""
+    if (
+        composing.stack
+        or torch_module._has_any_global_hook()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return model._graph.steps
+    plan: Plan | None = model._plans.get(model.training)
+    if plan is None or not plan.is_current(model):
+        plan = model._plans[model.training] = Plan(model)
+    if plan.for_inference is None or (torch.is_grad_enabled() and _learns(model)):
+        return plan.steps
+    return plan.for_inference
+
+
+class Plan:
+    """A model's `steps`, which are right for as long as its layers' attributes stay as they are."""
+
+    def __init__(self, model: Model) -> None:
+        binder = Binder()
+        self._schedule = _Schedule(model, binder)
+        self._is_hooked = any(map(has_hooks, binder.modules))
+        self.steps = model._graph.steps if self._is_hooked else self._schedule.steps
+        self._layers = dict(model._modules)
+        self._attributes = [vars(module) for module in binder.modules]
+        self._snapshots = [_snapshot(module) for module in binder.modules]
+
+    def is_current(self, model: Model) -> bool:
+        try:
+            return model._modules == self._layers and self._attributes == self._snapshots
+        except (RuntimeError, ValueError):  # one tensor or array has taken another's place
+            return False
+
+    @cached_property
+    def for_inference(self) -> tuple[Step, ...] | None:
+        """Steps that also slice the batch and reuse memory, if there is any such thing to do."""
+        steps = self.steps if self._is_hooked else self._schedule.for_inference()
+        return None if steps == self.steps else steps
+
+
+class _Schedule:
+    """Turns a graph's steps into calls of kernels, with changes of layout between them.
+
+    Args:
+        nested: The model runs inside another's plan, so its outputs may stay channels-last.
+        channels_last: Its inputs may be channels-last.
+    """
+
+    def __init__(
+        self, model: Model, bind: Binder, *, nested: bool = False, channels_last: bool = False
+    ) -> None:
+        graph, self._bind = model._graph, bind
+        self._steps: list[Step] = []
+        self._kernels: dict[Any, Kernel] = {}
+        inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
+        self._channels_last = set(inputs if channels_last else ())  # the slots that may be so
+        for step in graph.steps:
+            self._add(step, step.function or model._modules[step.name])
+        if graph.steps and not nested:
+            self._make_contiguous(graph.output_slots, graph.steps[-1])
+        self.gives_channels_last = not self._channels_last.isdisjoint(graph.output_slots)
+        self.steps = with_releases(self._steps, graph.output_slots)
+
+    def for_inference(self) -> tuple[Step, ...]:
+        per_sample = {
+            function
+            for kernel in self._kernels.values()
+            if kernel.per_sample
+            for function in (kernel.run, kernel.overwriting)
+        }
+        return sliced([*self._reusing_memory()], lambda step: step.function in per_sample)
+
+    def _add(self, step: Step, target: Any) -> None:
+        channels_last = not self._channels_last.isdisjoint(step.reads)
+        if _is_chain(target) and not step.is_container:
+            self._bind.modules[target] = None
+            for position in range(len(target._order)):
+                self._add(step, target[position])
+                step = _on_slot(step.writes[0], step)  # the next works on this one's result
+            return
+
+        if _is_graph(target):
+            self._bind.modules[target] = None
+            inner = _Schedule(target, self._bind, nested=True, channels_last=channels_last)
+            kernel, channels_last = Kernel(_nested(target, inner.steps)), inner.gives_channels_last
+        else:
+            if isinstance(target, nn.Module):
+                kernel, layout = self._bind(target), layout_of(target)
+            else:
+                kernel = Kernel(target, before_relu=identity if target in RELUS else None)
+                layout = "any" if ignores_layout(target) else "contiguous"
+            if layout == "contiguous":
+                self._make_contiguous(step.reads, step)
+                channels_last = False
+            elif layout == "channels_last" and step.reads:
+                self._append(_on_slot(step.reads[0], step), Kernel(into_channels_last, True))
+                self._channels_last.add(step.reads[0])
+                channels_last = True
+
+        written = {slot for slot in step.writes if slot is not None}
+        self._channels_last -= written
+        self._channels_last |= written if channels_last else set()
+        if type(target) is L.MaxPool and target.dilation == 1 and kernel.per_sample:
+            step, kernel = self._pooled_before_relu(step, kernel)
+        self._append(step, kernel)
+
+    def _append(self, step: Step, kernel: Kernel) -> None:
+        self._kernels[kernel.run] = kernel
+        self._steps.append(replace(step, function=kernel.run))
+
+    def _pooled_before_relu(self, step: Step, pool: Kernel) -> tuple[Step, Kernel]:
+        """Max pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
+        last = self._steps[-1] if self._steps else step
+        first = self._kernels.get(last.function, pool)
+        before = first.before_relu
+        is_only_reader = last.writes == step.reads and step.reads[0] in (
+            *step.releases,
+            *step.writes,
+        )
+        if before is None or not (last.is_simple and step.is_simple and is_only_reader):
+            return step, pool
+        both = Kernel(lambda x: torch.relu(pool.run(before(x))), first.per_sample)
+        return replace(self._steps.pop(), writes=step.writes), both
+
+    def _make_contiguous(self, slots: Iterable[int], near: Step) -> None:
+        for slot in self._channels_last.intersection(slots):
+            self._append(_on_slot(slot, near), Kernel(to_contiguous))
+            self._channels_last.discard(slot)
+
+    def _reusing_memory(self) -> Iterator[Step]:
+        """The steps, overwriting at its last use a value of which nothing else can hold a view."""
+        unshared: set[int | None] = set()  # made by a per-sample kernel, and read only by such
+        for step in self.steps:
+            kernel = self._kernels[step.function]
+            takes_two = kernel.overwriting and step.is_simple and len(set(step.reads)) == 2
+            if takes_two and step.reads[1] in unshared.intersection(step.releases):
+                step = replace(step, function=kernel.overwriting)
+            if not kernel.per_sample:
+                unshared.difference_update(step.reads, step.writes)
+            elif kernel.run is not into_channels_last:  # which may return its argument
+                unshared.update(step.writes)
+            yield step
+
+
+def _is_chain(target: Any) -> bool:
+    return type(target) is L.Chain and bool(target._order) and not is_patched(target)
+
+
+def _is_graph(target: Any) -> bool:
+    is_model = isinstance(target, Model) and not is_patched(target)
+    return is_model and target._declared_class.forward is Model.forward
+
+
+def _nested(layer: Model, steps: Sequence[Step]) -> Callable[..., Tensor]:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        values = layer._enter(layer._entry.gather(args, kwargs))
+        run(steps, values, None)
+        return fill(layer._graph.outputs, values)
+
+    return forward
+
+
+def _on_slot(slot: Any, near: Step) -> Step:
+    return Step(near.name, None, (), {}, (slot,), (slot,), near.site)
+
+
+def _snapshot(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes, with copies of its hooks, its children and any list of options."""
+    return {
+        name: value.copy() if name in (*HOOKS, "_modules") or type(value) is list else value
+        for name, value in vars(module).items()
+    }
+
+
+def _learns(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())
