@@ -1,4 +1,4 @@
-"""One step of `as_optimizer` against torch.optim and torchopt."""
+"""Making `as_optimizer`, and one step of it, against torch.optim and torchopt."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -54,3 +54,17 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
         their_step, their_params = stepping(make, shapes, device)
         torch.testing.assert_close(our_params, their_params)
         yield Comparison(work, peer, our_step, their_step, target)
+
+    groups = [[nn.Parameter(torch.ones(2, device=device))] for _ in range(1000)]
+
+    def making(make: Callable[[Any], Any]) -> Any:
+        return make([{"params": params} for params in groups])
+
+    assert len(making(ours).param_groups) == len(making(default).param_groups)
+    yield Comparison(
+        "Make AdamW with 1,000 parameter groups",
+        "torch.optim.AdamW",
+        lambda: making(ours),
+        lambda: making(default),
+        target=0.5,
+    )

@@ -46,6 +46,7 @@ from .plain import (
     stateless_with_tree_map,
 )
 from .rates import add_decayed_weights, scale_by_learning_rate, scale_by_schedule
+from .rounding import carry_remainder
 from .schedules import (
     Schedule,
     constant_schedule,
@@ -80,6 +81,7 @@ __all__ = [
     "apply_if_finite",
     "apply_updates",
     "as_optimizer",
+    "carry_remainder",
     "centralize",
     "chain",
     "clip",

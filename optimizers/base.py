@@ -114,6 +114,9 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
 def apply_updates(params: Any, updates: Any) -> Any:
     """Return `params + updates` in each parameter's dtype. An update of `None` changes nothing.
 
+    The sum is rounded to that dtype. For half-precision parameters, end the chain with
+    `carry_remainder()`, so that updates below their precision add up.
+
     Raises:
         ShapeError: If an update is neither a scalar nor shaped like its parameter.
 

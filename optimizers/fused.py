@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from .base import GradientTransformation
-from .leaves import HALF, joint_norm, widen
+from .leaves import HALF
 from .masking import Mask
 from .moments import scale_by_adam, trace
 from .plain import identity, scale
 from .rates import add_decayed_weights, scale_by_learning_rate, scale_by_schedule
 from .recipes import arguments, maker, steps
+from .rounding import full_precision, round_into
 from .schedules import Schedule
-from .sharding import is_sharded, local_parts, whole
+from .sharding import is_sharded, local_parts
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -51,14 +52,18 @@ class Kernel(NamedTuple):
                 tensors = local_parts(tensors)
             if _fit(tensors[:end]):
                 batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
+            elif param.dtype in HALF:
+                exact = full_precision(param, state)
+                self._step_on_copies(local_parts([exact, *tensors[1:]]), end, lr, decays)
+                round_into(param, state, exact)
             else:
                 self._step_on_copies(tensors, end, lr, decays)
         for (decays, _, _), batch in batches.items():
             self._launch(batch, lr, decays)
 
     def _step_on_copies(self, tensors: list[Tensor], end: int, lr: float, decays: bool) -> None:
-        param = widen(tensors[0])
-        copies = [tensor.to(param).contiguous() for tensor in (param, *tensors[1:end])]
+        param = tensors[0]
+        copies = [tensor.to(param).contiguous() for tensor in tensors[:end]]
         copies += [count.to(param.device) for count in tensors[end:]]
         self._launch([copies], lr, decays)
         for tensor, copy in zip(tensors, copies, strict=True):
@@ -164,13 +169,3 @@ def _factors(todo: list[tuple[Any, dict[str, Any]]]) -> tuple[float, Schedule | 
         elif factor is not None:
             rate *= float(factor)
     return None if len(schedules) > 1 else (rate, schedules[0] if schedules else None)
-
-
-def clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:
-    """`clip_by_global_norm` in a few kernel launches, for gradients that need no derivative."""
-    excess = (whole(joint_norm(torch._foreach_norm(gradients))) / max_norm).clamp(min=1)
-    if excess.is_cpu and excess.item() == 1:
-        return gradients
-    if len({(type(gradient), gradient.device) for gradient in gradients}) > 1:
-        return [gradient / excess.to(gradient.device) for gradient in gradients]
-    return list(torch._foreach_mul(gradients, excess.reciprocal()))

@@ -129,7 +129,7 @@ class MultiSteps(GradientTransformationExtraArgs):
 
         def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
             skip, skip_state = should_skip(updates, state.gradient_step, params)
-            counts = ~torch.as_tensor(skip)
+            counts = ~_tensor(skip)
             sums = _choose(counts, lambda: _sum(state.acc_grads, updates), lambda: state.acc_grads)
             calls = state.mini_step + counts
             due = counts & (calls >= (every(state.gradient_step) if callable(every) else every))
@@ -176,6 +176,11 @@ def _sum(sums: Any, updates: Any) -> Any:
     return map_with_paths(lambda path, total: added.get(path, total).to(total.dtype), sums)
 
 
+def _tensor(value: Any) -> Tensor:
+    """Unlike `torch.as_tensor`, this moves nothing to the default device."""
+    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
 def _choose(flag: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """Run one branch if `flag` is free to read. Otherwise run both, and select leaf by leaf."""
     known = None
@@ -188,6 +193,6 @@ def _choose(flag: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any
     def select(this: Any, other: Any) -> Any:
         if this is other:
             return this
-        return torch.where(flag, torch.as_tensor(this), torch.as_tensor(other))
+        return torch.where(flag, _tensor(this), _tensor(other))
 
     return deep_map(select, if_true(), if_false())

@@ -13,7 +13,7 @@ from ..functional.conversion import as_dtype
 from ..functional.nodes import Path, format_path
 from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
 from .base import GradientTransformation
-from .leaves import Scalar, as_tensor, check_shape, widen, zero_count
+from .leaves import Scalar, as_tensor, check_shape, root, widen, zero_count
 
 Start = Callable[[Tensor], Tensor | None]
 
@@ -112,6 +112,17 @@ def absent(param: Tensor) -> None:
 def blend(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
     """One step of an exponential moving average."""
     return decay * average + (1 - decay) * sample
+
+
+def blend_squares(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
+    """`blend` with the square of `sample`, which by itself would overflow sooner."""
+    return decay * average + (1 - decay) * sample * sample
+
+
+def corrected_root(squares: Tensor, decay: Scalar, t: Tensor, eps: Scalar = 0.0) -> Tensor:
+    """`sqrt(corrected(squares) + eps)`, with the root taken first so that nothing overflows."""
+    weight = (1 - decay**t).to(squares.dtype)
+    return root(squares + eps * weight) / weight.sqrt()
 
 
 def corrected(average: Tensor, decay: Scalar, t: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ Half-precision leaves are widened to float32 on the way in, and updates are narr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -115,16 +115,3 @@ def root(x: Tensor) -> Tensor:
 def floored(x: Tensor, floor: Scalar) -> Tensor:
     """Raise `x` to at least `floor`, which unlike a bound of `clamp` may be on the CPU."""
     return torch.maximum(x, floor) if isinstance(floor, Tensor) else x.clamp(min=floor)
-
-
-def root_mean_square(x: Tensor) -> Tensor:
-    return root(x.square().mean())
-
-
-def joint_norm(norms: Iterable[Tensor]) -> Tensor:
-    """The norm of several tensors taken together, from the norm of each."""
-    first, *rest = norms
-    total: Tensor = torch.linalg.vector_norm(
-        torch.stack([first, *[norm.to(first.device) for norm in rest]])
-    )
-    return total

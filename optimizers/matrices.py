@@ -12,6 +12,7 @@ from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .base import GradientTransformation
 from .leafwise import FactoredState, MomentsState, absent, blend, filled, leafwise, momentum
 from .leaves import Scalar, floored, root
+from .norms import magnitude, norm
 from .plain import each_update
 from .recipes import recorded
 
@@ -31,12 +32,13 @@ _PRESETS = {
     ),
 }
 
-# Each bounds a wide matrix's singular values by 1, where the iteration converges.
-_PRECONDITIONERS: dict[str, Callable[[Tensor, Any], Tensor]] = {
-    "frobenius": lambda x, eps: x / (torch.linalg.vector_norm(x) + eps),
-    "spectral": lambda x, eps: x / (torch.linalg.matrix_norm(x, 2) + eps),
-    "aol": lambda x, eps: x / floored((x @ x.T).abs().sum(1, keepdim=True), eps).sqrt(),
-    "schatten": lambda x, eps: x / floored(torch.linalg.vector_norm(x @ x.T), eps).sqrt(),
+# Each bounds a wide matrix's singular values by 1, where the iteration converges. It takes the
+# matrix and `eps`, both divided by `scale` so that no square overflows, and then `scale`.
+_PRECONDITIONERS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "frobenius": lambda x, eps, scale: x / (norm(x) + eps),
+    "spectral": lambda x, eps, scale: x / (torch.linalg.matrix_norm(x, 2) + eps),
+    "aol": lambda x, eps, scale: x / root(floored((x @ x.T).abs().sum(1, True), eps / scale)),
+    "schatten": lambda x, eps, scale: x / root(floored(norm(x @ x.T), eps / scale)),
 }
 
 
@@ -90,9 +92,11 @@ def scale_by_factored_rms(
             whole = blend(whole, square, decay)
             return g / root(whole), None, None, whole
         longest, second = factor_dims(g)
-        row = blend(row, square.mean(longest, keepdim=True), decay)
-        column = blend(column, square.mean(second, keepdim=True), decay)
-        return g / root(column) / root(row / row.mean(second, keepdim=True)), row, column, None
+        row, column = (
+            blend(row, _mean(square, longest), decay),
+            blend(column, _mean(square, second), decay),
+        )
+        return g / root(column) * (root(_mean(row, second)) / root(row)), row, column, None
 
     return leafwise(
         "scale_by_factored_rms",
@@ -138,7 +142,9 @@ def scale_by_muon(
         mu = blend(mu, g, beta)
         direction = momentum(mu, g, beta, t, nesterov)
         # The Gram matrix is taken over the shorter side, where it is cheaper.
-        x = _PRECONDITIONERS[preconditioning](direction if outputs < inputs else direction.T, eps)
+        x = direction if outputs < inputs else direction.T
+        scale = floored(magnitude(x), eps)
+        x = _PRECONDITIONERS[preconditioning](x / scale, eps / scale, scale)
         for a, b, c in iterations:
             gram = x @ x.T
             x = a * x + (b * gram + c * (gram @ gram)) @ x
@@ -162,6 +168,11 @@ def scale_by_shape(*, consistent_rms: Scalar | None = None) -> GradientTransform
         return update * (float(max(outputs, inputs) ** 0.5) * consistent_rms)
 
     return each_update(rescale)
+
+
+def _mean(squares: Tensor, dim: int) -> Tensor:
+    """Divides before it adds, since the sum of large squares may overflow."""
+    return (squares / squares.shape[dim]).sum(dim, keepdim=True)
 
 
 def _iterations(coefficients: Any, steps: int) -> list[Sequence[float]]:

@@ -15,7 +15,9 @@ from .leafwise import (
     MomentsState,
     absent,
     blend,
+    blend_squares,
     corrected,
+    corrected_root,
     filled,
     leafwise,
     momentum,
@@ -97,12 +99,12 @@ def scale_by_adam(
         >>> tx = optimizers.scale_by_adam()
         >>> gradient = torch.tensor([-3.0, 0.0, 20.0])
         >>> tx.update(gradient, tx.init(gradient))[0]
-        tensor([-1.,  0.,  1.])
+        tensor([-1.0000,  0.0000,  1.0000])
     """
 
     def rule(g: Tensor, t: Tensor, mu: Tensor, nu: Tensor) -> tuple[Tensor, ...]:
-        mu, nu = blend(mu, g, b1), blend(nu, g * g, b2)
-        spread = root(corrected(nu, b2, t) + eps_root) + eps
+        mu, nu = blend(mu, g, b1), blend_squares(nu, g, b2)
+        spread = corrected_root(nu, b2, t, eps_root) + eps
         return momentum(mu, g, b1, t, nesterov) / spread, mu, nu
 
     return leafwise("scale_by_adam", MomentsState, rule, filled(dtype=mu_dtype), filled())
@@ -121,8 +123,8 @@ def scale_by_belief(
 
     def rule(g: Tensor, t: Tensor, mu: Tensor, nu: Tensor) -> tuple[Tensor, ...]:
         mu = blend(mu, g, b1)
-        nu = blend(nu, (g - mu).square(), b2) + eps_root
-        return momentum(mu, g, b1, t, nesterov) / (root(corrected(nu, b2, t)) + eps), mu, nu
+        nu = blend_squares(nu, g - mu, b2) + eps_root
+        return momentum(mu, g, b1, t, nesterov) / (corrected_root(nu, b2, t) + eps), mu, nu
 
     return leafwise("scale_by_belief", MomentsState, rule, filled(), filled())
 
@@ -154,13 +156,13 @@ def scale_by_radam(
     limit = 2 / (1 - b2) - 1
 
     def rule(g: Tensor, t: Tensor, mu: Tensor, nu: Tensor) -> tuple[Tensor, ...]:
-        mu, nu = blend(mu, g, b1), blend(nu, g * g, b2)
+        mu, nu = blend(mu, g, b1), blend_squares(nu, g, b2)
         samples = limit - 2 * t * b2**t / (1 - b2**t)
         ready = samples >= threshold
         ratio = (samples - 4) * (samples - 2) * limit / ((limit - 4) * (limit - 2) * samples)
         rectifier = root(torch.where(ready, ratio, 1.0)).to(g.dtype)
         plain = momentum(mu, g, b1, t, nesterov)
-        adaptive = rectifier * plain / (root(corrected(nu, b2, t) + eps_root) + eps)
+        adaptive = rectifier * plain / (corrected_root(nu, b2, t, eps_root) + eps)
         return torch.where(ready, adaptive, plain), mu, nu
 
     return leafwise("scale_by_radam", MomentsState, rule, filled(), filled())
@@ -177,9 +179,8 @@ def scale_by_yogi(
     """As `scale_by_adam`, but `nu` moves towards the squared gradient by additive steps."""
 
     def rule(g: Tensor, t: Tensor, mu: Tensor, nu: Tensor) -> tuple[Tensor, ...]:
-        square = g * g
-        mu, nu = blend(mu, g, b1), nu + (1 - b2) * torch.sign(square - nu) * square
-        return corrected(mu, b1, t) / (root(corrected(nu, b2, t) + eps_root) + eps), mu, nu
+        mu, nu = blend(mu, g, b1), nu + (1 - b2) * torch.sign(g * g - nu) * g * g
+        return corrected(mu, b1, t) / (corrected_root(nu, b2, t, eps_root) + eps), mu, nu
 
     start = filled(initial_accumulator_value)
     return leafwise("scale_by_yogi", MomentsState, rule, filled(), start)
@@ -199,7 +200,7 @@ def scale_by_lion(
     In place of the sign, "smooth" takes `tanh(smooth_beta * x)` and "refined" clips to [-1, 1].
     """
     modes: dict[str, Callable[[Tensor], Tensor]] = {
-        "hard": torch.sign,
+        "hard": lambda x: torch.where(x.isnan(), x, x.sign()),  # The sign of NaN would be 0.
         "smooth": lambda x: torch.tanh(smooth_beta * x),
         "refined": lambda x: x.clamp(-1, 1),
     }
@@ -245,7 +246,7 @@ def _spread_rule(
     decay: Scalar, eps: Scalar, eps_in_sqrt: bool, bias_correction: bool
 ) -> Callable[..., tuple[Tensor | None, ...]]:
     def rule(g: Tensor, t: Tensor, mu: Tensor | None, nu: Tensor) -> tuple[Tensor | None, ...]:
-        nu = blend(nu, g * g, decay)
+        nu = blend_squares(nu, g, decay)
         variance = corrected(nu, decay, t) if bias_correction else nu
         if mu is not None:
             mu = blend(mu, g, decay)
@@ -274,8 +275,8 @@ def scale_by_adadelta(rho: Scalar = 0.9, eps: Scalar = 1e-6) -> GradientTransfor
     """Scale by the ratio of recent updates to recent gradients, each as a root mean square."""
 
     def rule(g: Tensor, e_g: Tensor, e_x: Tensor) -> tuple[Tensor, ...]:
-        e_g = blend(e_g, g * g, rho)
+        e_g = blend_squares(e_g, g, rho)
         update = g / root(e_g + eps) * root(e_x + eps)
-        return update, e_g, blend(e_x, update * update, rho)
+        return update, e_g, blend_squares(e_x, update, rho)
 
     return leafwise("scale_by_adadelta", ScaleByAdaDeltaState, rule, filled(), filled())

@@ -86,7 +86,7 @@ def adagrad(
 
 @recorded
 def adadelta(
-    learning_rate: Rate | None = None,
+    learning_rate: Rate | None = 1.0,
     rho: Scalar = 0.9,
     eps: Scalar = 1e-6,
     weight_decay: Rate = 0.0,
@@ -94,7 +94,7 @@ def adadelta(
 ) -> GradientTransformationExtraArgs:
     """Adadelta (Zeiler, 2012), with L2 decay.
 
-    As in Optax, with no learning rate the sign is not flipped. Pass 1.0 for the paper's method.
+    The default rate is the paper's and torch's. Optax's, `None`, leaves the sign unflipped.
     """
     return chain(
         add_decayed_weights(weight_decay, weight_decay_mask),

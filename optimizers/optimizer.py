@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,13 +14,9 @@ from torch._compile import _disable_dynamo  # `torch.compiler.disable` would imp
 
 from ..shapes.errors import format_dtype
 from .base import GradientTransformation
-from .fused import clipped
-from .leaves import widen
-from .plain import clip_by_global_norm
-from .recipes import arguments, maker
+from .clipping import prepared
 from .restoring import saved_entries
 from .settings import Group, Settings
-from .sharding import mixing
 from .stepper import State, Stepper
 
 
@@ -59,7 +56,8 @@ class TransformationOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
-        self._steppers.append(self._new_steppers(self.param_groups)[-1])
+        offset = sum([len(earlier["params"]) for earlier in self.param_groups[:-1]])
+        self._steppers.append(Stepper(self._settings, offset))
         # Were `state` empty, torch.distributed.checkpoint would take a step in order to fill it.
         self.state.update({param: {} for param in group["params"] if param.requires_grad})
 
@@ -91,7 +89,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
                 batches.append((group, stepper, params, slice(start, len(gradients))))
 
         if gradients and self._settings.preparations:
-            gradients = _prepare(self._settings.preparations, gradients)
+            gradients = prepared(self._settings.preparations, gradients)
         for group, stepper, params, span in batches:
             stepper.step(group, self.state, params, gradients[span], extra_args)
 
@@ -142,21 +140,10 @@ class TransformationOptimizer(torch.optim.Optimizer):
             after(self)
 
     def _new_steppers(self, groups: list[Group]) -> list[Stepper]:
-        sizes = [len(group["params"]) for group in groups]
-        return [Stepper(self._settings, sum(sizes[:index])) for index in range(len(sizes))]
+        offsets = accumulate([len(group["params"]) for group in groups[:-1]], initial=0)
+        return [Stepper(self._settings, offset) for offset in offsets]
 
 
 def _has_accumulated(entries: dict[str, Any] | None) -> bool:
     """Whether `MultiSteps` holds a gradient from an earlier call that it has yet to apply."""
     return entries is not None and "acc_grads" in entries and bool(entries["acc_grads"].any())
-
-
-def _prepare(preparations: list[GradientTransformation], gradients: list[Tensor]) -> list[Tensor]:
-    gradients = [widen(gradient) for gradient in gradients]
-    for step in preparations:
-        if maker(step) is clip_by_global_norm:
-            gradients = clipped(gradients, arguments(step)["max_norm"])
-        else:
-            with mixing(gradients):
-                gradients, _ = step.update(gradients, None)
-    return gradients

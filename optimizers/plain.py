@@ -12,14 +12,13 @@ from .base import EmptyState, GradientTransformation, no_state
 from .leaves import (
     Scalar,
     floored,
-    joint_norm,
     map_updates,
     map_with_params,
     require_params,
-    root_mean_square,
     tensors_in,
     widen,
 )
+from .norms import clipping_divisors, joint_norm, magnitude, norm, root_mean_square
 from .recipes import recorded
 
 
@@ -97,11 +96,13 @@ def scale_by_trust_ratio(
     """
 
     def rescale(update: Tensor, param: Tensor) -> Tensor:
-        update_norm = floored(torch.linalg.vector_norm(update), min_norm)
-        param_norm = floored(torch.linalg.vector_norm(param), min_norm)
+        scale = magnitude(update).clamp(min=1)  # The norm itself may be too large for the dtype.
+        scaled = update / scale
+        update_norm = floored(norm(scaled), min_norm / scale)
+        param_norm = floored(norm(param), min_norm)
         zero = (update_norm == 0) | (param_norm == 0)
-        ratio = trust_coefficient * param_norm / torch.where(zero, 1.0, update_norm + eps)
-        return update * torch.where(zero, 1.0, ratio)
+        direction = scaled / torch.where(zero, 1.0, update_norm + eps / scale)
+        return torch.where(zero, update, direction * (trust_coefficient * param_norm))
 
     return each_pair("scale_by_trust_ratio", rescale)
 
@@ -142,7 +143,13 @@ def clip(max_delta: Scalar) -> GradientTransformation:
 @recorded
 def clip_by_block_rms(threshold: Scalar) -> GradientTransformation:
     """Shrink each leaf whose root mean square is above `threshold` down to that."""
-    return each_update(lambda update: update / (root_mean_square(update) / threshold).clamp(min=1))
+
+    def shrink(update: Tensor) -> Tensor:
+        scale = magnitude(update)
+        first, second = clipping_divisors(scale, root_mean_square(update / scale), threshold)
+        return update / first / second
+
+    return each_update(shrink)
 
 
 @recorded
@@ -155,10 +162,10 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     """
 
     def apply(updates: Any, params: Any) -> Any:
-        norms = [torch.linalg.vector_norm(widen(leaf)) for leaf in tensors_in(updates)]
-        if not norms:
+        leaves = [widen(leaf) for leaf in tensors_in(updates)]
+        if not leaves:
             return updates
-        excess = (joint_norm(norms) / max_norm).clamp(min=1)
-        return map_updates(lambda update: update / excess.to(update.device), updates)
+        first, second = clipping_divisors(*joint_norm(leaves), max_norm)
+        return map_updates(lambda x: x / first.to(x.device) / second.to(x.device), updates)
 
     return stateless(apply)

@@ -284,5 +284,6 @@ def _clamp(x: Any, low: float, high: float) -> Any:
 
 def _where(condition: Any, this: Any, otherwise: Any) -> Any:
     if isinstance(condition, Tensor):
-        return torch.where(condition, torch.as_tensor(this, dtype=torch.float64), otherwise)
+        this = torch.as_tensor(this, dtype=torch.float64, device=condition.device)
+        return torch.where(condition, this, otherwise)
     return this if condition else otherwise

@@ -7,6 +7,7 @@ from typing import Any
 
 from .base import GradientTransformation
 from .combining import chain
+from .masking import masked, selected
 from .moments import trace
 from .plain import centralize, clip, clip_by_block_rms, clip_by_global_norm, identity, scale
 from .recipes import arguments, maker, remake, steps
@@ -96,6 +97,22 @@ class Settings:
                 )
         if self._schedule:
             group["lr"] = self.defaults["lr"] * group.get("lr_scale", 1.0)
+
+    def check_coverage(self, params: dict[Any, Any]) -> None:
+        """Refuse a chain of masked optimizers that would add a raw gradient to a parameter."""
+        if not all(maker(part) is masked for part in self._parts):
+            return
+        given = [arguments(part) for part in self._parts]
+        inner = [step for each in given for step in steps(each["inner"], named=True)]
+        if not any("learning_rate" in arguments(step) for step in inner):
+            return
+        covered = {path for each in given for path in selected("masked", each["mask"], params)}
+        for key in params:
+            if (key,) not in covered:
+                raise ValueError(
+                    f"as_optimizer: masked leaves out parameter {key!r}, whose gradient would be "
+                    "added to it and raise the loss; use freeze to hold it still, or partition"
+                )
 
     def check_saved(self, saved: Group) -> None:
         """Refuse the entries of a group that another kind of optimizer saved."""

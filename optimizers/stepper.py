@@ -15,6 +15,7 @@ from .fused import Kernel, can_fuse, recognise
 from .layout import Key, Layout, Name, Position, take_apart, with_own_counts
 from .leaves import as_tensor, check_shape, widen
 from .masking import selected
+from .rounding import REMAINDER, full_precision, round_into, zero_remainder
 from .settings import Group, Settings
 from .sharding import mixing, placed_like
 
@@ -97,6 +98,7 @@ class Stepper:
             for key, param in zip(self._keys(group), group["params"], strict=True)
             if param.requires_grad or param.grad is not None or state.get(param)
         }
+        self._settings.check_coverage(params)
         tx = self._settings.build(group, 1.0)
         with mixing(params.values()):
             first = with_own_counts(tx.init(_widened(params)), params)
@@ -113,6 +115,8 @@ class Stepper:
         self._members = {}
         for key, param in params.items():
             fresh = entries.pop(key, {})
+            if (remainder := zero_remainder(param)) is not None:
+                fresh[REMAINDER] = remainder
             state[param] = _carry_over(f"parameter {key!r}", state.get(param), fresh, strict)
             self._members[id(param)] = _Member(key, state[param], (key,) in decaying)
 
@@ -137,16 +141,15 @@ class Stepper:
 
         with mixing(params):
             wide = _widened(dict(zip(keys, gradients, strict=True)))
-            updates, after = run(
-                tx, wide, self._layout.assemble(stored), _widened(by_key), extra_args
-            )
+            exact = {key: full_precision(param, stored[key]) for key, param in by_key.items()}
+            updates, after = run(tx, wide, self._layout.assemble(stored), dict(exact), extra_args)
             entries = take_apart(after)[1]
             for owner in stored.keys() | entries.keys():
-                if list(stored.get(owner, ())) != list(entries.get(owner, ())):
+                before = [name for name in stored.get(owner, ()) if name != REMAINDER]
+                if before != list(entries.get(owner, ())):
                     raise ValueError(
                         "as_optimizer: update must return a state with the structure that init "
-                        f"gave it, but {list(stored.get(owner, ()))} became "
-                        f"{list(entries.get(owner, ()))}"
+                        f"gave it, but {before} became {list(entries.get(owner, ()))}"
                     )
             moves = _match(updates, by_key)
 
@@ -158,25 +161,30 @@ class Stepper:
                         value = value.clone() if value.data_ptr() in inputs else value
                         value = placed_like(value, stored[owner][name])
                     stored[owner][name] = value
-            for param, update in moves:
-                param.add_(placed_like(update, param) if update.ndim else update)
+            for key, update in moves.items():
+                param = by_key[key]
+                move = placed_like(update, param) if update.ndim else update
+                if exact[key] is param:
+                    param.add_(move)
+                else:
+                    round_into(param, stored[key], (exact[key] + move).float())
 
 
 def _widened(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
     return {key: widen(tensor) for key, tensor in tensors.items()}
 
 
-def _match(updates: Any, params: Mapping[Key, Tensor]) -> list[tuple[Tensor, Tensor]]:
-    """Pair each update with its parameter. All are checked before any is applied."""
+def _match(updates: Any, params: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """Find each parameter's update. All are checked before any is applied."""
     by_path: dict[Any, Tensor] = {(key,): param for key, param in params.items()}
-    moves = []
+    moves: dict[Any, Tensor] = {}
     for path, leaf in leaves_by_path(updates).items():
         if path not in by_path:
             raise ValueError("as_optimizer: update must return a dict with the keys it was given")
         update = as_tensor(leaf)
         if update.ndim:
             check_shape("as_optimizer", path, update, by_path[path], "parameter")
-        moves.append((by_path[path], update))
+        moves[path[0]] = update
     return moves
 
 
@@ -185,10 +193,12 @@ def _carry_over(
 ) -> dict[str, Any]:
     """Copy `old` values into tensors with the dtype, device and layout of the `fresh` ones."""
     old = old or {}
-    if strict and old and old.keys() != fresh.keys():
+    # A remainder follows the parameter's dtype, and starts at zero if none was saved.
+    saved, kept = (sorted(entries.keys() - {REMAINDER}) for entries in (old, fresh))
+    if strict and saved and saved != kept:
         raise ValueError(
-            f"as_optimizer: the saved state of {whose} holds {sorted(old)}, "
-            f"but this transformation keeps {sorted(fresh)}"
+            f"as_optimizer: the saved state of {whose} holds {saved}, "
+            f"but this transformation keeps {kept}"
         )
     result = {}
     for name, model in fresh.items():

@@ -90,6 +90,7 @@ ROWS = [
     step("clip_by_block_rms", 0.8),
     step("clip_by_global_norm", 8.0),
     step("freeze", MASK),
+    Row("carry_remainder", call("carry_remainder"), needs_params="carry_remainder", oracle=False),
     Row("add_noise", call("add_noise", 0.01, 0.55, 7), oracle=False),
     Row("scale_by_muon", lambda o: on_matrices(o, o.scale_by_muon()), oracle=False),
     Row("scale_by_shape", lambda o: on_matrices(o, o.scale_by_shape()), oracle=False),

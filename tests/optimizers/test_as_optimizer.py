@@ -271,6 +271,28 @@ def test_a_group_that_would_be_misread_is_refused(tx, entries, message):
         O.as_optimizer(tx, [{"params": [torch.ones(1)], **entries}])
 
 
+def test_a_masked_optimizer_may_not_leave_a_parameter_to_climb():
+    params = trainable({"a": torch.zeros(()), "b": torch.zeros(())})
+    first = O.masked(O.sgd(1.0), {"a": True, "b": False})
+    second = O.masked(O.sgd(2.0), {"a": False, "b": True})
+    with pytest.raises(ValueError, match="masked leaves out parameter 'b'.* freeze"):
+        drive(O.as_optimizer(first, params), params, [F.ones_like(params)])
+    drive(O.as_optimizer(O.chain(first, second), params), params, [F.ones_like(params)])
+    assert params == {"a": -1, "b": -2}
+
+
+def test_positions_run_on_through_the_groups():
+    seen = []
+    record = O.stateless(lambda updates, params: seen.append(list(params)) or updates)
+    params = trainable([torch.zeros(()) for _ in range(4)])
+    optimizer = O.as_optimizer(record, [{"params": params[:2]}, {"params": params[2:3]}])
+    optimizer.add_param_group({"params": params[3:]})
+    drive(optimizer, params, [F.ones_like(params)])
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    assert seen == [[0, 1], [2], [3]] * 2
+
+
 def test_nested_parameters_are_named_with_dots():
     params = {"body": [{"w": nn.Parameter(torch.ones(1))}], "b": nn.Parameter(torch.ones(1))}
     assert O.as_optimizer(O.sgd(0.1), params).param_groups[0]["param_names"] == ["body.0.w", "b"]

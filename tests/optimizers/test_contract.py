@@ -91,7 +91,7 @@ def test_arrays_and_numbers_are_leaves(row):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@each(plainest(ROWS))
+@each([row for row in plainest(ROWS) if row.name != "carry_remainder"])
 def test_half_precision_is_computed_in_float32(row, dtype):
     tx, params = row.make(optimizers), random_tree(dtype)
     gradients = F.deep_new(random_tree(dtype), lambda g: g * 1e-3)  # The squares underflow.
@@ -191,6 +191,14 @@ def test_no_value_is_read_from_the_device(row):
     assert all(x.is_meta for x in leaves(train(tx, params, [params, params])))
 
 
+@each(ROWS)
+def test_the_default_device_plays_no_part(row):
+    tx, params, gradients = row.make(optimizers), random_tree(), [random_tree(), random_tree()]
+    with torch.device("meta"):
+        after = train(row.make(optimizers), params, gradients)
+    assert_close(after, train(tx, params, gradients), rtol=0, atol=0)
+
+
 def flat_rows():
     """The rows whose masks fit `flat_tree`."""
     return [row for row in ROWS if "kernel" not in repr(row.make(optimizers))]
@@ -232,6 +240,14 @@ def test_schedule_agrees_on_numbers_and_tensors(row):
     assert values.dtype == torch.float64
     np.testing.assert_allclose(values, [float(schedule(step)) for step in steps], atol=1e-14)
     np.testing.assert_array_equal(schedule(np.array(steps)), values.numpy(), strict=True)
+
+
+@each(SCHEDULES)
+def test_schedule_stays_on_the_device_of_its_count(row):
+    schedule, steps = row.make(optimizers), torch.arange(50)
+    with torch.device("meta"):
+        values = schedule(steps)
+    assert_close(values, schedule(steps), rtol=0, atol=0)
 
 
 @pytest.mark.interop

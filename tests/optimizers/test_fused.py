@@ -108,7 +108,8 @@ def test_half_precision_has_float32_state_before_and_after_loading(tx, dtype):
     optimizer.load_state_dict(optimizer.state_dict())
 
     assert_close(param.data, wide.data.to(dtype), rtol=0, atol=0)
-    assert_close(optimizer.state[param], twin.state[wide], rtol=0, atol=0)
+    expected = {**twin.state[wide], "param_remainder": wide.data - param.data}
+    assert_close(optimizer.state[param], expected, rtol=0, atol=0)
 
 
 def test_a_model_may_change_dtype_between_steps():

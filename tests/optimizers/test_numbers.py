@@ -27,7 +27,7 @@ TWINS = [
     (O.adamw(0.1, weight_decay=0.2), partial(optim.AdamW, lr=0.1, weight_decay=0.2)),
     (O.adamax(0.1), partial(optim.Adamax, lr=0.1)),
     (O.radam(0.1, eps=0.0), partial(optim.RAdam, lr=0.1, eps=0.0)),
-    (O.adadelta(1.0, weight_decay=0.2), partial(optim.Adadelta, weight_decay=0.2)),
+    (O.adadelta(weight_decay=0.2), partial(optim.Adadelta, weight_decay=0.2)),
     (O.adagrad(0.1, eps=0.0), partial(optim.Adagrad, lr=0.1, eps=0, initial_accumulator_value=0.1)),
     (
         O.rmsprop(0.1, 0.99, eps_in_sqrt=False, centered=True, momentum=0.5),

@@ -100,15 +100,17 @@ def test_apply_if_finite_gives_up_when_optax_does(jit, optax):
 
 # Our `None` means the parameter's dtype, and at least the float32 that Optax gives.
 OTHER_DEFAULTS = {
+    "adadelta": {"learning_rate"},  # With Optax's, it climbs the loss.
     "adafactor": {"dtype_momentum"},
     "MultiSteps": {"accumulator_dtype"},
     "scale_by_factored_rms": {"decay_rate_fn"},
 }
 # Weights here are always (out, in).
 LEFT_OUT = {"muon_weight_dimension_numbers", "weight_dimension_numbers"}
+ONLY_HERE = {"scale_by_shape", "carry_remainder"}
 
 
-@each([row for row in plainest(ROWS + SCHEDULES) if row.name != "scale_by_shape"])
+@each([row for row in plainest(ROWS + SCHEDULES) if row.name not in ONLY_HERE])
 def test_signature_matches(row, optax):
     def outline(function):
         differing = OTHER_DEFAULTS.get(row.name, ())

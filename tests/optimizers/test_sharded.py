@@ -67,6 +67,18 @@ def work(rank, folder):
         gathered = {name: param.full_tensor() for name, param in sharded.named_parameters()}
         assert_close(gathered, dict(alone.named_parameters()), msg=lambda m, tx=tx: f"{tx}: {m}")
 
+    for tx in (O.sgd(1e-3), O.adamax(1e-3), O.chain(O.clip_by_global_norm(1e30), O.sgd(1e-33))):
+        alone, sharded = network().bfloat16(), fully_shard(network().bfloat16(), mesh=mesh)
+        for model in (alone, sharded):
+            optimizer = O.as_optimizer(tx, model)
+            for param in model.parameters():
+                param.grad = torch.full_like(param, 1e31 if "clip" in repr(tx) else 1)
+            for _ in range(20):
+                optimizer.step()
+                optimizer.load_state_dict(optimizer.state_dict())
+        gathered = {name: param.full_tensor() for name, param in sharded.named_parameters()}
+        assert_close(gathered, dict(alone.named_parameters()), rtol=0, atol=0)
+
     alone, replica = network(), nn.parallel.DistributedDataParallel(network())
     reference, optimizer = (O.as_optimizer(O.adamw(0.1), model) for model in (alone, replica))
     take_steps(alone, reference)
