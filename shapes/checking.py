@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -15,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from .annotating import switch
 from .compiling import constant, with_own_code
 from .contracts import Contract
+from .signatures import annotations_of
 
 Target = TypeVar("Target")
 
@@ -23,12 +25,14 @@ Target = TypeVar("Target")
 _contracts: dict[str, Callable[[], Any]] = {}
 _serials = itertools.count()
 
+_CACHED: Any = type(functools.cache(len))
+
 
 def checked(target: Target) -> Target:
     """Check the arguments and the result of each call against their annotations.
 
     An axis name means one size throughout a call. Annotations with no `Shape` in them are checked
-    as typeguard does. On a class, this checks each method, and a dataclass's fields.
+    as typeguard does. On a class, this checks each method and property, and a dataclass's fields.
 
     Raises:
         ShapeError: From the call, for a wrong shape or dtype.
@@ -44,23 +48,46 @@ def checked(target: Target) -> Target:
         Traceback (most recent call last):
         ShapeError: dot: b has shape (4,), expected (n,): axis 0 is 4, but n is 3 in a
     """
-    return cast(Target, _checked(target))
-
-
-def _checked(target: Any) -> Any:
     if isinstance(target, type):
-        return _checked_class(target)
-    if isinstance(target, staticmethod | classmethod):
-        return type(target)(_checked(target.__func__))
-    if isinstance(target, property):
-        parts = [part and _checked(part) for part in (target.fget, target.fset, target.fdel)]
-        return property(parts[0], parts[1], parts[2], target.__doc__)
-    if not inspect.isroutine(target) or not hasattr(target, "__annotations__"):
+        return cast(Target, _checked_class(target))
+    return cast(Target, _with_functions(target, _checked))
+
+
+def _checked(function: Any, owner: type | None = None) -> Any:
+    if not inspect.isroutine(function) or not _is_python(function):
         raise TypeError(
-            f"checked decorates a Python function or a class, not {type(target).__name__}"
+            f"checked decorates a Python function or a class, not {type(function).__name__}"
         )
-    wrap = _coroutine if inspect.iscoroutinefunction(target) else _function
-    return wrap(target, Contract(target))
+    wrap = _coroutine if inspect.iscoroutinefunction(function) else _function
+    return wrap(function, Contract(function, owner))
+
+
+def _is_python(routine: Any) -> bool:
+    # Asking for `__annotations__` would evaluate them on Python 3.14.
+    return hasattr(routine, "__annotate__") or hasattr(routine, "__annotations__")
+
+
+def _with_functions(member: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to a function, or to those inside a decorator of the standard library."""
+    if isinstance(member, property):
+        for part, setter in (("fget", "getter"), ("fset", "setter"), ("fdel", "deleter")):
+            if (old := getattr(member, part)) and (new := _with_functions(old, change)) is not old:
+                member = getattr(member, setter)(new)
+    elif isinstance(member, staticmethod | classmethod):
+        member = type(member)(_with_functions(member.__func__, change))
+    elif isinstance(member, functools.cached_property):
+        member = copy.copy(member)
+        member.func = _with_functions(member.func, change)
+    elif isinstance(member, functools.partialmethod):
+        member = type(member)(_with_functions(member.func, change), *member.args, **member.keywords)
+    elif isinstance(member, functools.singledispatchmethod):
+        for kind, function in list(member.dispatcher.registry.items()):
+            member.register(kind, _with_functions(function, change))
+    elif isinstance(member, _CACHED):
+        member = functools.lru_cache(**member.cache_parameters())(change(member.__wrapped__))
+    else:
+        member = change(member)
+    return member
 
 
 def _function(function: Callable[..., Any], contract: Contract) -> Any:
@@ -111,17 +138,23 @@ def _checked_class(cls: type) -> type:
     if "__dataclass_fields__" in members:
         members.pop("__init__", None)
         _check_fields(cls)
-    elif "__init__" not in members and inspect.get_annotations(cls):
+    elif "__init__" not in members and annotations_of(cls):
         raise TypeError(
             f"{cls.__name__} declares fields but is not a dataclass; "
             "put @rv.checked above @dataclass"
         )
-    for name, member in members.items():
-        function = member.fget if isinstance(member, property) else member
-        function = getattr(function, "__func__", function)
+
+    def check_if_own(function: Any) -> Any:
         is_own = inspect.isfunction(function) and function.__module__ == cls.__module__
-        if is_own and not hasattr(function, "_contract") and not name.startswith("__annotate"):
-            setattr(cls, name, _checked(member) if function.__annotations__ else member)
+        if not is_own or hasattr(function, "_contract"):
+            return function
+        annotated = getattr(function, "__annotate__", None) or function.__annotations__
+        return _checked(function, cls) if annotated else function
+
+    for name, member in members.items():
+        changed = member if name.startswith("__annotate") else _with_functions(member, check_if_own)
+        if changed is not member:
+            setattr(cls, name, changed)
     return cls
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from inspect import Parameter
 from types import FrameType
 from typing import Any, NamedTuple, Unpack, get_args, get_origin
@@ -13,7 +12,8 @@ from .expectations import UNCACHED, Call, Expectation
 from .hints import Translator
 from .names import listeners
 from .readings import Reading, conclude
-from .resolving import defining_frames, hints_of, is_postponed, scope_of
+from .resolving import defining_frames, hints_of, is_postponed, names_own_class, scope_of
+from .signatures import signature_of
 
 _CACHE_SIZE = 1024
 _NOWHERE = 1 << 30
@@ -48,8 +48,8 @@ class Contract:
     and are what `torch.compile` traces.
     """
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
+    def __init__(self, target: Any, owner: type | None = None) -> None:
+        self.target, self.owner = target, owner
         self.who = target.__qualname__.rpartition("<locals>.")[2]
         self.frames = defining_frames(target)
         self.resolved = False
@@ -57,8 +57,7 @@ class Contract:
         # Reading now reports a bad pattern where it is written. Names in postponed annotations are
         # looked up again at the first call: they may come later, or a notebook may redefine them.
         with contextlib.suppress(NameError):
-            self._read(self.frames)
-            if not is_postponed(target):
+            if not names_own_class(target) and self._read(self.frames) and not is_postponed(target):
                 self.resolved, self.frames = True, []
 
     def resolve(self) -> None:
@@ -68,11 +67,12 @@ class Contract:
             self._read(frames)
             self.resolved, self.frames = True, []
 
-    def _read(self, frames: list[FrameType]) -> None:
-        scope = scope_of(self.target, frames)
+    def _read(self, frames: list[FrameType]) -> bool:
+        """Read the annotations, and say whether every name in them was found."""
+        scope = scope_of(self.target, frames, self.owner)
         hints = hints_of(self.target, scope, self.who)
         slots = {slot.name: slot for slot in _slots(self.target, hints)}
-        translator = Translator(scope)
+        translator = Translator(scope, self.target)
 
         self.keywords = frozenset(slot.keyword for slot in slots.values())
         self.expected = [
@@ -86,6 +86,7 @@ class Contract:
         ]
         self.result: Expectation = translator.expect(hints.get("return", Any))
         self.references = [self._path(name, slots) for name in translator.references]
+        return not translator.unresolved
 
     def admit(self, args: Arguments, kwargs: Keywords) -> Admission:
         """Check the arguments, unless some just like them have passed."""
@@ -181,7 +182,7 @@ def _slots(target: Any, hints: dict[str, Any]) -> list[Slot]:
     if isinstance(target, type):
         return [Slot("self", 0), *[Slot(name, keyword=name) for name in hints]]
     slots = []
-    for index, (name, parameter) in enumerate(inspect.signature(target).parameters.items()):
+    for index, (name, parameter) in enumerate(signature_of(target).parameters.items()):
         kind = parameter.kind
         stars = (kind is Parameter.VAR_POSITIONAL) + 2 * (kind is Parameter.VAR_KEYWORD)
         position = _NOWHERE if kind is Parameter.KEYWORD_ONLY else index

@@ -15,7 +15,7 @@ from .dtypes import has_dtype
 from .errors import ShapeError
 from .explaining import wrong_dtype
 from .names import announce, listeners
-from .patterns import parse
+from .patterns import parse, renamed
 from .readings import Claim, Reading, contradiction, distinct, extended
 from .requirements import required_of
 from .spec import Spec
@@ -28,12 +28,16 @@ _OPENED = (list, tuple, set, frozenset, deque)
 
 
 class Call(NamedTuple):
-    """The call being checked. A `quiet` check answers with no readings instead of raising."""
+    """The call being checked. A `quiet` check answers with no readings instead of raising.
+
+    Inside a dataclass, `references` are read from its fields, and `holder` is its label.
+    """
 
     who: str
     references: dict[str, Any]
     owner: type | None = None
     quiet: bool = False
+    holder: str = ""
 
 
 class Expectation:
@@ -78,6 +82,21 @@ class Typed(Expectation):
         return objection(value, self.annotation, label, self.scope, owner)
 
 
+class Instance(Expectation):
+    """An instance of a class with fields, which typeguard would only hand back to be checked."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls, self.name = cls, cls.__name__
+
+    def key(self, value: Any) -> Any:
+        return type(value)
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        if isinstance(value, self.cls):
+            return readings
+        return _wrong_type(value, label, self.name, call)
+
+
 class Shaped(Expectation):
     """`Annotated[base, Shape(...)]`."""
 
@@ -100,6 +119,12 @@ class Shaped(Expectation):
 
         claims = [Claim("this call", (_size(n, call),), pattern) for n, pattern in self.references]
         claims.append(Claim(label, tuple(value.shape), self.pattern))
+        if call.holder and self.references:  # Each instance has its own value for `{field}`.
+            own = {
+                name: f"{{{call.holder}.{name[1:].removeprefix('self.')}"
+                for name, _ in self.references
+            }
+            claims = [Claim(c.label, c.shape, renamed(c.pattern, own)) for c in claims]
         if isinstance(value, Spec):
             with required_of([value], call.who):
                 outcomes = [extended(reading, claims) for reading in readings]
@@ -130,7 +155,7 @@ class OneOf(Expectation):
         return None if value is None else tuple([arm.key(value) for arm in self.arms])
 
     def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        quietly = Call(call.who, call.references, call.owner, True)
+        quietly = Call(call.who, call.references, call.owner, True, call.holder)
         allowed = [r for arm in self.arms for r in arm.check(value, label, readings, quietly)]
         if allowed or call.quiet:
             return distinct(allowed)
@@ -181,7 +206,9 @@ class Each(Expectation):
 class Fixed(Expectation):
     """A tuple of a known length, plain or named. `suffixes` label its items: `[0]`, `.hidden`."""
 
-    def __init__(self, kind: Typed, items: list[Expectation], suffixes: Sequence[str]) -> None:
+    def __init__(
+        self, kind: Expectation, items: list[Expectation], suffixes: Sequence[str]
+    ) -> None:
         self.kind, self.items, self.suffixes = kind, items, suffixes
 
     def key(self, value: Any) -> Any:
@@ -222,6 +249,38 @@ class Record(Expectation):
                 return _refuse(f"{label} has the unexpected key {name!r}", call)
             readings = self.fields[name].check(item, f"{label}[{name!r}]", readings, call)
         return readings
+
+
+class Fields(Expectation):
+    """A dataclass, of whose fields only those with a shape are checked."""
+
+    def __init__(self, cls: type, fields: dict[str, Expectation], references: list[str]) -> None:
+        self.kind, self.fields = Instance(cls), fields
+        self.paths = {name: name[1:-1].removeprefix("self.").split(".") for name in references}
+
+    def key(self, value: Any) -> Any:
+        keys = [
+            field.key(getattr(value, name)) if hasattr(value, name) else ...
+            for name, field in self.fields.items()
+        ]
+        sizes = self._references(value).values()
+        return type(value), *keys, *[size if type(size) is int else UNCACHED for size in sizes]
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        readings = self.kind.check(value, label, readings, call)
+        inside = Call(call.who, self._references(value), self.kind.cls, call.quiet, label)
+        for name, field in self.fields.items():
+            if readings and hasattr(value, name):
+                readings = field.check(getattr(value, name), f"{label}.{name}", readings, inside)
+        return readings
+
+    def _references(self, instance: Any) -> dict[str, Any]:
+        found = {}
+        for reference, path in self.paths.items():
+            found[reference] = instance
+            for attribute in path:
+                found[reference] = getattr(found[reference], attribute, None)
+        return found
 
 
 def _size(reference: str, call: Call) -> Any:

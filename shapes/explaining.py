@@ -27,7 +27,8 @@ def explain(
         detail = f"its rank is {len(shape)}, not {rank}"
     elif term.is_run:
         run = shape[axis : axis + len(shape) - len(pattern.axes) + 1]
-        detail = f"{term.text} is {format_shape(run)} here, but {_value(expected)}"
+        link = "which does not broadcast to" if term.or_one else "but"
+        detail = f"{term.text} is {format_shape(run)} here, {link} {_value(expected)}"
         detail += _source(str(term.name), labels, patterns)
     else:
         detail = f"axis {axis} is {shape[axis]}, "

@@ -28,7 +28,7 @@ def match(
 
     With `partial`, more shapes are to come, so a formula whose names are still unknown passes.
     """
-    waiting = []
+    waiting, stretching = [], []
     for item, (shape, pattern) in enumerate(zip(shapes, patterns, strict=True)):
         spare = len(shape) - len(pattern.axes)
         if spare != 0 if pattern.run is None else spare < -1:
@@ -37,7 +37,11 @@ def match(
         for term in pattern.axes:
             if term.is_run:
                 run = tuple(shape[axis : axis + spare + 1])
-                if term.name is not None and not _runs_agree(sizes.setdefault(term.name, run), run):
+                if term.name is not None and term.or_one:
+                    stretching.append((item, axis, term, run))
+                elif term.name is not None and not _runs_agree(
+                    sizes.setdefault(term.name, run), run
+                ):
                     return Mismatch(item, axis, term, sizes[term.name])
                 axis += spare + 1
                 continue
@@ -53,6 +57,8 @@ def match(
                 elif term.size is not None and not agree(term.size, size):
                     return Mismatch(item, axis, term, term.size)
             axis += 1
+    if stretching and (mismatch := _match_stretching(stretching, sizes)) is not None:
+        return mismatch
     return _match_formulas(waiting, sizes, partial) if waiting else None
 
 
@@ -60,6 +66,30 @@ def _runs_agree(bound: Any, run: Shape) -> bool:
     if not isinstance(bound, tuple) or len(bound) != len(run):
         return False
     return all(agree(a, b) for a, b in zip(bound, run, strict=True))
+
+
+def _match_stretching(runs: list[tuple[int, int, Axis, Any]], sizes: Sizes) -> Mismatch | None:
+    """Each `*#name` must broadcast to `*name`. With no `*name`, the name is their joint shape."""
+    exact = list(sizes)
+    for item, axis, term, run in runs:
+        name = f"{term.name}"
+        bound = sizes.get(name, ())
+        joint = _joint(bound, run) if isinstance(bound, tuple) else None
+        if joint is None or (name in exact and not _runs_agree(bound, joint)):
+            return Mismatch(item, axis, term, bound)
+        sizes[name] = joint
+    return None
+
+
+def _joint(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The shape that two shapes broadcast to, if there is one."""
+    left, right = (1,) * (len(right) - len(left)) + left, (1,) * (len(left) - len(right)) + right
+    joint = []
+    for a, b in zip(left, right, strict=True):
+        if a != 1 and b != 1 and not agree(a, b):
+            return None
+        joint.append(b if a == 1 else a)
+    return tuple(joint)
 
 
 def _match_formulas(

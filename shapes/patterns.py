@@ -6,6 +6,7 @@ import operator
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ from .dtypes import dtype_name
 from .errors import format_dtype, format_shape
 from .spec import Spec
 
-PatternLike: TypeAlias = "str | Sequence[Any] | Spec"
+PatternLike: TypeAlias = "str | Sequence[Any] | Spec | EllipsisType"
 
 # An integer, a name, or (operator, left, right). Plain tuples trace under torch.compile.
 Formula: TypeAlias = Any
@@ -56,6 +57,8 @@ def parse(pattern: PatternLike, *, references: bool = False) -> Pattern:
         return pattern
     if isinstance(pattern, Spec):
         return getattr(pattern, "pattern", None) or _from_spec(pattern)
+    if pattern is ...:
+        return _parse_text("...", references)
     if not isinstance(pattern, tuple | list):
         raise TypeError(
             f'a pattern is text like "batch 3" or a tuple, not {type(pattern).__name__}'
@@ -86,6 +89,18 @@ def compute(formula: Formula, sizes: Mapping[str, Any]) -> Any:
     return left * right if sign == "*" else left + right if sign == "+" else left - right
 
 
+def renamed(pattern: Pattern, names: Mapping[str, str]) -> Pattern:
+    """`pattern` with other names for some of its sizes. It prints as it was written."""
+
+    def rename(formula: Formula) -> Formula:
+        if isinstance(formula, tuple):
+            return formula[0], rename(formula[1]), rename(formula[2])
+        return names.get(formula, formula) if isinstance(formula, str) else formula
+
+    axes = [Axis(a.text, rename(a.name), rename(a.size), a.or_one, a.is_run) for a in pattern.axes]
+    return Pattern(tuple(axes), pattern.run, pattern.dtype)
+
+
 def _from_spec(spec: Spec) -> Pattern:
     floating = spec.dtype.is_floating_point
     return parse(spec.shape)._replace(dtype="float" if floating else format_dtype(spec.dtype))
@@ -95,8 +110,8 @@ def _parse_item(item: Any, references: bool) -> Axis:
     if item is ...:
         return Axis("...", is_run=True)
     if isinstance(item, str):
-        axes = _parse_text(item, references).axes
-        if len(axes) != 1:
+        axes, _, dtype = _parse_text(item, references)
+        if len(axes) != 1 or dtype is not None:
             raise ValueError(f"bad pattern item {item!r}: each item of a tuple is one axis")
         return axes[0]
     if item is None:
@@ -175,10 +190,11 @@ class _Parser:
             return Axis("...", is_run=True)
         if self.take("_"):
             return Axis("_")
-        if self.take("*"):
-            name = self.name()
-            return Axis(f"*{name}", None if name == "_" else name, is_run=True)
         or_one = self.take("#")
+        if self.take("*"):
+            or_one = or_one or self.take("#")
+            name = self.name()
+            return Axis(f"*{'#' * or_one}{name}", None if name == "_" else name, None, or_one, True)
         label = None
         if self.peek(1) == "=":
             label = self.name()

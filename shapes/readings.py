@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .errors import ShapeError
 from .explaining import explain
 from .matching import Mismatch, Shape, Sizes, match
-from .patterns import Pattern, names_of
+from .patterns import Axis, Pattern, names_of
 
 
 class Claim(NamedTuple):
@@ -37,7 +37,19 @@ def extended(reading: Reading, claims: Sequence[Claim]) -> Reading | None:
         return None
     names = [name for c in claims for axis in c.pattern.axes for name in names_of(axis.size)]
     says_more = len(sizes) > len(reading.sizes) or any(name not in sizes for name in names)
-    return Reading(together, sizes) if says_more else reading
+    return Reading(together, sizes) if says_more or _narrows_run(reading, claims) else reading
+
+
+def _narrows_run(reading: Reading, claims: Sequence[Claim]) -> bool:
+    """Whether `claims` hold a run of axes that so far has only had to broadcast."""
+    exact = [axis.name for axis in _runs(reading.claims) if not axis.or_one]
+    return len([axis for axis in _runs(claims) if axis.name and axis.name not in exact]) > 0
+
+
+def _runs(claims: Sequence[Claim]) -> list[Axis]:
+    return [
+        claim.pattern.axes[claim.pattern.run] for claim in claims if claim.pattern.run is not None
+    ]
 
 
 def contradiction(reading: Reading, claims: Sequence[Claim]) -> ShapeError | None:

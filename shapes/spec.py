@@ -44,6 +44,11 @@ class Spec:
     def __init__(self, shape: Iterable[Size], dtype: torch.dtype) -> None:
         self.shape = tuple(shape)
         self._dtype = dtype
+        if [size for size in self.shape if isinstance(size, str)]:
+            raise TypeError(
+                f"a Spec takes sizes, as in (x.shape[0], 16), not the text in {shape!r}; "
+                'for a size of a new name, use rv.shapes.Dim.named("n")'
+            )
 
     @property
     def dtype(self) -> torch.dtype:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
 from types import UnionType
-from typing import Annotated, Any, Union, get_args
+from typing import Annotated, Any, Union, get_args, get_origin
 
 import typeguard
 from typeguard import TypeCheckError, TypeCheckMemo
@@ -14,7 +15,7 @@ from typeguard import TypeCheckError, TypeCheckMemo
 from .annotating import Shape, switch
 from .errors import ShapeError
 from .expectations import Call, Expectation, Typed
-from .hints import Translator
+from .hints import Translator, is_named
 from .readings import Reading
 
 _THOROUGH = typeguard.TypeCheckConfiguration(
@@ -72,7 +73,7 @@ def _lookup(
 ) -> Callable[..., None] | None:
     # Whole unions and containers are taken, because typeguard would check only a first item,
     # and would keep the names bound by an arm that then failed.
-    if not switch.on or not _holds_shape((*args, *extras)):
+    if not switch.on or not _holds_shape((origin, *args, *extras)):
         return None
     try:
         hint = (Union if origin is UnionType else origin)[args] if args else origin
@@ -86,7 +87,22 @@ def _lookup(
 
 
 def _holds_shape(parts: tuple[Any, ...]) -> bool:
-    return any(isinstance(part, Shape) or _holds_shape(get_args(part)) for part in parts)
+    return any(
+        isinstance(part, Shape)
+        or _holds_shape(get_args(part))
+        or (is_named(part) and _defines_shape(get_origin(part) or part))
+        for part in parts
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _defines_shape(named: Any) -> bool:
+    """Whether an alias or a class has a shape inside. Those that have none stay typeguard's."""
+    translator = Translator({})
+    with contextlib.suppress(NameError, AttributeError, TypeError, SyntaxError):
+        translator.expect(named)
+        return translator.shapes > 0
+    return False
 
 
 def _check(

@@ -421,3 +421,15 @@ def test_a_checked_module_can_be_wrapped():
     assert str(rv.Sequential("batch 4", Head(4))(rv.Input("n 4")).shape) == "(n, 8)"
     with pytest.raises(rv.ShapeError, match=r"\{self.features\} is 4"):
         rv.Sequential("batch 5", Head(4))
+
+
+def test_a_run_that_broadcasts_is_held_to_every_value_of_the_call():
+    loose, exact = shaped("*#lead"), shaped("*lead")
+    taking(loose, loose, loose)(ones(1, 5), ones(4, 1), ones(5))
+    for hints, shapes in [
+        ((loose, loose, loose), [(1, 5), (4, 1), (3, 1)]),
+        ((loose, exact, loose), [(1, 5), (1, 5), (4, 1)]),
+        ((loose, loose, exact), [(1, 5), (4, 1), (1, 5)]),
+    ]:
+        with pytest.raises(rv.ShapeError, match="does not broadcast"):
+            taking(*hints)(*map(ones, shapes))

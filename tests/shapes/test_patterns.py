@@ -109,3 +109,42 @@ def test_any_text_parses_to_something_stable_or_raises_a_value_error(text):
     with contextlib.suppress(ValueError):
         parsed = parse(text)
     assert parsed is None or parse(str(parsed)).axes == parsed.axes
+
+
+def test_a_bare_ellipsis_is_a_pattern():
+    assert [rv.assert_shape(shape, ...) for shape in [(), (2, 3)]] == [{}, {}]
+    assert rv.assert_shapes(x=((2, 3), ...), y=((4,), "n")) == {"n": 4}
+    assert rv.Shape(...) == rv.Shape("...")
+
+
+def test_a_dtype_in_an_item_of_a_tuple_is_not_ignored():
+    with pytest.raises(ValueError, match="each item of a tuple is one axis"):
+        rv.assert_shape(torch.ones(2, 3), ("n", "3: int"))
+
+
+@pytest.mark.parametrize("shape", ["nodes 16", ("nodes", 16)])
+def test_a_spec_refuses_text(shape):
+    with pytest.raises(TypeError, match="takes sizes"):
+        rv.Spec(shape, torch.float32)
+
+
+def joint_shape(*shapes):
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+
+@settings(max_examples=100)
+@given(*[st.lists(st.integers(0, 2), max_size=3).map(tuple)] * 2)
+def test_a_marked_run_broadcasts_as_in_numpy(left, right):
+    def bound(first, second):
+        try:
+            return rv.assert_shapes(a=((*left, 7), first), b=((*right, 7), second))["lead"]
+        except rv.ShapeError:
+            return None
+
+    joint = joint_shape(left, right)
+    assert bound("*#lead 7", "#*lead 7") == joint
+    assert bound("*lead 7", "*#lead 7") == (left if joint == left else None)
+    assert bound("*#lead 7", "*lead 7") == (right if joint == right else None)
