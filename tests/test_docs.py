@@ -1,13 +1,20 @@
-"""Every example in the docstrings and the Markdown pages runs, and prints what it shows."""
+"""Every example in the docstrings and the Markdown pages runs, and prints what it shows.
 
+The calls in the pages' tables do not run, so they are held to the real signatures.
+"""
+
+import ast
 import contextlib
 import doctest
 import importlib
+import inspect
 import io
 import linecache
+import operator
 import re
 import sys
 import types
+from inspect import Parameter
 from pathlib import Path
 
 import pytest
@@ -72,3 +79,81 @@ def test_relative_links_lead_somewhere(page):
     text = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     assert [target for target in targets if not Path(page.parent, target).exists()] == []
+
+
+PREFIXES = {"rv": rv, "L": rv.layers, "F": rv.functional}
+HOMES = [*PREFIXES.values(), rv.shapes, rv.initializers, rv.optimizers, rv.training, rv.debug]
+OTHER_LIBRARIES = {"torch", "torch.optim", "Keras", "Axon"}
+
+
+def calls_in_tables(text):
+    """Each call in a table, apart from the columns that are headed by another library."""
+    for table in re.findall(r"(?:^\|.*\n)+", text, flags=re.M):
+        header, _, *rows = (re.split(r"(?<!\\)\|", line) for line in table.splitlines())
+        ours = [
+            cell
+            for row in rows
+            for title, cell in zip(header, row, strict=False)
+            if title.strip() not in OTHER_LIBRARIES
+        ]
+        for code in re.findall(r"`([^`]*)`", " ".join(ours)):
+            # A table may write a call as a signature, with a bare `*` or a keyword with no value.
+            code = re.sub(r"=(?=[,)])", "=...", re.sub(r"\*, (\w+)=?", r"\1=", code))
+            with contextlib.suppress(SyntaxError):
+                yield from (n for n in ast.walk(ast.parse(code)) if isinstance(n, ast.Call))
+
+
+def check_call(call, function):
+    """Raise `TypeError` unless `function` takes these arguments. `...` stands for any others."""
+    signature = inspect.signature(function)
+    kinds = {parameter.kind for parameter in signature.parameters.values()}
+    written = [ast.unparse(argument) for argument in call.args]
+    args = [text for text in written if text != "..." and not text.startswith("*")]
+    keywords = dict.fromkeys(keyword.arg for keyword in call.keywords if keyword.arg)
+    if any(text.startswith("*") for text in written) and Parameter.VAR_POSITIONAL not in kinds:
+        raise TypeError("it takes no *arguments")
+    if len(keywords) < len(call.keywords) and Parameter.VAR_KEYWORD not in kinds:
+        raise TypeError("it takes no **keywords")
+    is_complete = args == written and "..." not in [ast.unparse(k.value) for k in call.keywords]
+    bound = (signature.bind if is_complete else signature.bind_partial)(*args, **keywords)
+    for name, text in bound.arguments.items():
+        if isinstance(text, str) and text != name and text in signature.parameters:
+            raise TypeError(f"{text} stands in the place of {name}")
+
+
+def wrong_calls(text):
+    for call in calls_in_tables(text):
+        name = ast.unparse(call.func)
+        prefix, _, rest = name.partition(".")
+        if prefix in PREFIXES and "(" not in name:
+            candidates = [operator.attrgetter(rest)(PREFIXES[prefix])]
+        else:
+            candidates = [getattr(home, name) for home in HOMES if name in home.__all__]
+        errors = []
+        for function in candidates:
+            try:
+                check_call(call, function)
+            except TypeError as error:
+                errors.append(error)
+        if errors and len(errors) == len(candidates):
+            yield f"{ast.unparse(call)}: {errors[0]}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_calls_in_tables_fit_the_signatures(page):
+    assert list(wrong_calls(page.read_text())) == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rv.quantize(model, *patterns)",
+        "rv.quantize(model, **options)",
+        "rv.save(model)",
+        "rv.save(path, model)",
+        "Dense(units, *, size=)(x)",
+        "print(rv.optimize(model, 1, 2, 3))",
+    ],
+)
+def test_a_wrong_call_in_a_table_is_found(call):
+    assert len(list(wrong_calls(f"| Keras | Ranvier |\n|---|---|\n| `{call}` | `{call}` |\n"))) == 1
