@@ -1,19 +1,38 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_VENV ?= build/venv-oldest
+NEWEST_VENV ?= build/venv-newest
 BIN := $(VENV)/bin
 FOLDERS := shapes functional initializers optimizers graph layers runtime models debug training
+PYTEST := pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-interop lint types docs wheel bench linked
+# The oldest Python and the oldest dependencies that pyproject.toml admits.
+READ_PROJECT := import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+OLDEST_PYTHON ?= python$(subst >=,,$(shell $(PYTHON) -c '$(READ_PROJECT); print(project["requires-python"])'))
+MINIMUMS = $(subst >=,==,$(shell $(PYTHON) -c '$(READ_PROJECT); print(*project["dependencies"])'))
+
+.PHONY: demo test test-interop test-oldest test-newest lint types docs wheel bench linked
 .PRECIOUS: $(VENV)/with-%
 
 demo: $(VENV)/with-demo
 	$(BIN)/python examples/digits.py
 
 test: $(VENV)/with-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/$(PYTEST)
 
 test-interop: $(VENV)/with-test $(VENV)/with-interop
 	$(BIN)/pytest -q -n auto --maxprocesses 2 --dist loadfile -m "interop or pretrained"
+
+test-oldest:
+	$(OLDEST_PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/pip install --quiet --editable ".[test]" $(MINIMUMS)
+	$(OLDEST_VENV)/bin/$(PYTEST) $(ARGS)
+
+# Name the newest Python that you have: make test-newest PYTHON=python3.14
+test-newest:
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[test]"
+	$(NEWEST_VENV)/bin/$(PYTEST) $(ARGS)
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
