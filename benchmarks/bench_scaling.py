@@ -54,6 +54,19 @@ def jobs(depth: int, folder: str) -> dict[str, Work]:
     }
 
 
+def first_call(branches: int) -> Work:
+    """A model's first call, which plans its steps."""
+    x = rv.Input("batch 4 8 8")
+    model = rv.Model(x, torch.cat([L.Conv(4, 1)(x) for _ in range(branches)], 1))
+
+    @torch.no_grad()
+    def work() -> None:
+        model._plans.clear()
+        model(torch.ones(2, 4, 8, 8))
+
+    return work
+
+
 def ten_times(work: Work) -> Work:
     return lambda: [work() for _ in range(10)]
 
@@ -76,3 +89,6 @@ def comparisons(device: torch.device) -> Iterator[Comparison | Cost]:
         for name in small:
             peer = "100 layers, ten times"
             yield Comparison(f"{name} 1,000 layers", peer, large[name], ten_times(small[name]), 0.8)
+
+    calls = first_call(600), ten_times(first_call(60))
+    yield Comparison("The first call of 600 branches", "60 branches, ten times", *calls, 0.5)

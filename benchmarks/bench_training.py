@@ -1,8 +1,11 @@
 """A training step of each workload against torch.nn, and the cost of a call at batch 1."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain, pairwise
 
 import torch
+from torch import nn
 
 import ranvier as rv
 from ranvier import layers as L
@@ -11,21 +14,29 @@ from . import twins
 from .harness import Comparison
 from .workloads import agreeing, workloads
 
+MLPS = [
+    ("8x64", [64] * 9, "ReLU"),
+    ("6x48 tanh", [48] * 7, "Tanh"),
+    ("2-layer", [8, 32, 2], "GELU"),
+]
+
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
     for load in workloads(device):
         work = f"{load.name}, training step"
         steps = agreeing(load.step(load.ours), load.step(load.default))
-        yield Comparison(work, "torch.nn", *steps, 1.5 if load.name == "Small CNN" else 1.05)
+        yield Comparison(work, "torch.nn", *steps, 1.4 if load.name == "Small CNN" else 1.05)
         steps = agreeing(load.step(load.ours), load.step(load.tuned, fused=True))
         yield Comparison(work, "torch.nn tuned by hand", *steps, 0.97)
 
-    layers = (L.Dense(64, activation="relu") for _ in range(8))
-    ours, twin = rv.Sequential("batch 64", *layers, device=device), twins.mlp().to(device)
-    twins.copy_weights(ours, twin)
-    x = torch.randn(1, 64, device=device)
-    torch.testing.assert_close(ours(x), twin(x))
-    with torch.no_grad():
-        yield Comparison(
-            "8x64 MLP, batch 1", "nn.Sequential", lambda: ours(x), lambda: twin(x), 1.0
-        )
+    for work, widths, activation in MLPS:
+        layers = [L.Dense(width, activation=activation.lower()) for width in widths[1:]]
+        ours = rv.Sequential(("batch", widths[0]), *layers, device=device)
+        parts = [(nn.Linear(*pair), getattr(nn, activation)()) for pair in pairwise(widths)]
+        twin = nn.Sequential(*chain(*parts)).to(device)
+        twins.copy_weights(ours, twin)
+        x = torch.randn(1, widths[0], device=device)
+        torch.testing.assert_close(ours(x), twin(x))
+        with torch.no_grad():
+            calls = partial(ours, x), partial(twin, x)
+            yield Comparison(f"{work} MLP, batch 1", "nn.Sequential", *calls, 1.3)

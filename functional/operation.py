@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
+from torch import Tensor
+
 from ..shapes.compiling import Function, with_own_code
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Symbolic
@@ -52,6 +54,8 @@ def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Fu
 def holds_symbolic(values: Iterable[Any]) -> bool:
     """Whether a symbol or a named size is among `values`, or in their lists, tuples and dicts."""
     for value in values:
+        if type(value) is Tensor:  # the usual case, and quicker to tell
+            continue
         if isinstance(value, Symbolic):
             return True
         if isinstance(value, (list, tuple)):

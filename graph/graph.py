@@ -17,6 +17,7 @@ from .capturing import MODEL_DTYPE
 from .inputs import Input
 from .layer import Layer, describe
 from .naming import name_layers, operation_name
+from .refusals import refuse_partial_no_grad
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
 from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, leaves_of, symbols_in
 
@@ -50,6 +51,7 @@ class Flattener:
 
     def __init__(self, inputs: list[Input], outputs: Any) -> None:
         nodes = ancestry([*(x.node for x in inputs), *_output_nodes(outputs)])
+        refuse_partial_no_grad(nodes)
         self.layers = name_layers(nodes)
         self.constants: dict[str, torch.Tensor] = {}
         self._names = names_in(size for x in inputs for size in x.shape)

@@ -6,6 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ Module = TypeVar("Module", bound=nn.Module)
 ABOUT_FORWARD = ("output_shape", "memory_layout")
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_attachments = attrgetter(*HOOKS, "_compiled_call_impl")
 
 
 class _Tracing(threading.local):
@@ -174,7 +176,7 @@ def layout_of(module: nn.Module) -> Layout:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling `module` does more than call its `forward`."""
-    return any(getattr(module, name) for name in (*HOOKS, "_compiled_call_impl"))
+    return any(_attachments(module))
 
 
 def arguments_of(layer: Layer) -> inspect.BoundArguments:

@@ -47,7 +47,8 @@ class Model(Layer):
     """
 
     _declared_class: type[Model]
-    # The runtime package, which this one may not import, supplies the steps and keeps its plans.
+    # The runtime package, which this one may not import, supplies these and keeps its plans here.
+    _run_chain: ClassVar[Callable[[Model, Any], Any]]
     _steps_for: ClassVar[Callable[[Model], Sequence[Step]]]
     _plans: dict[bool, Any]
     _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
@@ -107,8 +108,18 @@ class Model(Layer):
             self.add_module(name, layer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        values = self._enter(self._entry.gather(args, kwargs))
         steps = self._graph.steps if torch.compiler.is_compiling() else Model._steps_for(self)
+        return self._run(steps, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
+            y = Model._run_chain(self, args[0])
+            if y is not None:
+                return y
+        return Layer.__call__(self, *args, **kwargs)
+
+    def _run(self, steps: Sequence[Step], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = self._enter(self._entry.gather(args, kwargs))
         run(steps, values, self._modules)
         return fill(self._graph.outputs, values)
 
@@ -170,6 +181,13 @@ class Model(Layer):
                     self._passed.clear()
                 self._passed[key] = sizes
         return sizes
+
+    def _has_accepted(self, x: Any) -> bool:
+        """Whether the entry has passed a lone input like `x`, and has nothing else to do for it."""
+        weight = reference_weight(self, self._reference)
+        if type(x) is not Tensor or listeners or weight is None or weight.is_meta:
+            return False
+        return (weight.dtype, (x.shape, x.dtype)) in self._passed
 
     def _current_dtype(self) -> torch.dtype:
         weight = reference_weight(self, self._reference)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import nn
 
 from ..shapes.errors import format_shape
@@ -31,6 +32,18 @@ def refuse_fixed_mode(node: Node) -> None:
             f"{name} on a symbol would go on dropping after model.eval(). Use L.Dropout or a "
             "layer's dropout=, or if that is what you want, put the call in an L.Lambda."
         )
+
+
+def refuse_partial_no_grad(nodes: list[Node]) -> None:
+    """`no_grad` around all of composing is harmless. Around a part, it is meant to freeze it."""
+    if torch.is_grad_enabled() and all(node.grad_enabled for node in nodes if node.target is None):
+        for node in nodes:
+            if not node.grad_enabled:
+                raise ValueError(
+                    f"the call at {node.site} was made under torch.no_grad(), which a model does "
+                    "not record, so gradients would still pass through it. Use .detach() on its "
+                    "result, or rv.freeze."
+                )
 
 
 def refuse_stray_weights(node: Node) -> None:

@@ -53,6 +53,10 @@ class Step:
     def __post_init__(self) -> None:
         vars(self)["boxed"] = (self.function,)
 
+    def note(self, error: Exception) -> None:
+        """Say in `error` that it came from this step."""
+        error.add_note(f"in {printable(self.name)}, composed at {self.site}")
+
     def __getstate__(self) -> dict[str, Any]:
         # Some of torch's functions are closures, which pickle finds only by their public name.
         function = _public_names().get(id(self.function), self.function)
@@ -100,7 +104,7 @@ def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
                 result = function(*[values[slot] for slot in step.reads])
         except Exception as error:
             if not torch.compiler.is_compiling():
-                error.add_note(f"in {printable(step.name)}, composed at {step.site}")
+                step.note(error)
             raise
         if step.is_container:
             _store(step, result, values)

@@ -44,6 +44,7 @@ class Node:
     asserted: dict[int, list[Requirement]] = field(default_factory=dict)  # by index in `specs`
     inner: list[Node] = field(default_factory=list, repr=False)  # calls made by the target
     made_at: Site | None = None  # `site`, unless the call is made again on the user's behalf
+    grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property

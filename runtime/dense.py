@@ -16,8 +16,8 @@ from torch import Tensor
 
 from .. import layers as L
 from ..functional.eager import are_plain_float32, is_unwatched_on_cpu
-from .elementwise import unchecked
-from .passes import Binder, Kernel, binds, with_fallback
+from .elementwise import identity, unchecked
+from .passes import Binder, Kernel, binds
 
 _LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
 _FEW = 4  # MKL shares out more rows by itself
@@ -26,17 +26,23 @@ _FEW = 4  # MKL shares out more rows by itself
 @binds(L.Dense, L.TiedHead)
 def _dense(layer: Any, _: Binder) -> Kernel:
     activation, units = unchecked(getattr(layer, "activation", None)), layer.weight.shape[:1]
+    has_bias = vars(layer).get("bias", True) is not None
     is_large = layer.weight.numel() >= _LARGE and _is_mkl_on_amd()
     linear = _threaded_linear if is_large else torch.nn.functional.linear
 
-    def dense(x: Tensor) -> Tensor | None:
-        weight, bias = layer.weight, layer.bias
-        # Torch would take a vector for the weight, and broadcast the bias.
-        if weight.is_meta or weight.ndim != 2 or (bias is not None and bias.shape != units):
-            return None
-        return activation(linear(x, weight, bias))
+    def forward(x: Tensor) -> Any:  # `with_fallback`, written out to save a call
+        parameters: Any = layer._parameters
+        try:
+            weight, bias = parameters["weight"], parameters["bias"] if has_bias else None
+            # Torch would take a vector for the weight, and broadcast the bias.
+            if weight.ndim == 2 and not weight.is_meta and (bias is None or bias.shape == units):
+                y = linear(x, weight, bias)
+                return y if activation is identity else activation(y)
+        except (KeyError, RuntimeError):
+            pass
+        return layer(x)
 
-    return Kernel(with_fallback(layer, dense))
+    return Kernel(forward)
 
 
 def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Passes for activations and dropout."""
+"""Passes for activations, dropout and flattening."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from torch import Tensor
 
 from .. import functional as F, layers as L
 from ..functional.activations import is_elementwise
-from .passes import Binder, Kernel, binds, with_fallback
+from .passes import Binder, Kernel, binds
 
 RELUS = (F.relu, torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
+_BUILT_IN = {F.relu: torch.relu, F.tanh: torch.tanh, F.sigmoid: torch.sigmoid}
 
 
 def identity(x: Tensor) -> Tensor:
@@ -28,11 +29,13 @@ def unchecked(activation: Any) -> Callable[[Tensor], Tensor]:
         return activation  # type: ignore[no-any-return]
     if isinstance(activation, partial):
         return partial(unchecked(activation.func), **activation.keywords)
-    return activation.__wrapped__  # type: ignore[no-any-return]
+    return _BUILT_IN.get(activation) or activation.__wrapped__
 
 
 @binds(L.Activation)
-def _activation(layer: L.Activation, _: Binder) -> Kernel:
+def _activation(layer: L.Activation, _: Binder) -> Kernel | None:
+    if not is_elementwise(layer.activation) and layer.activation not in RELUS:
+        return None
     run = _on_floats(layer, unchecked(layer.activation))
     return Kernel(run, before_relu=identity if layer.activation in RELUS else None)
 
@@ -46,4 +49,12 @@ def _dropout(layer: L.Dropout, _: Binder) -> Kernel | None:
 
 
 def _on_floats(layer: Any, function: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    return with_fallback(layer, lambda x: function(x) if x.dtype.is_floating_point else None)
+    def forward(x: Tensor) -> Any:
+        return function(x) if x.dtype.is_floating_point else layer(x)
+
+    return forward
+
+
+@binds(L.Flatten)
+def _flatten(layer: L.Flatten, _: Binder) -> Kernel:
+    return Kernel(lambda x: x.flatten(1) if x.ndim > 1 else layer(x))

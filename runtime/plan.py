@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from .. import layers as L
-from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of
+from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of, name_in
 from ..graph.model import Model
 from ..graph.rules import ignores_layout
-from ..graph.steps import FIRST_VALUE, Step, fill, run, with_releases
+from ..graph.steps import FIRST_VALUE, Slot, Step, with_releases
 from ..graph.symbol import composing
 from .elementwise import RELUS, identity
 from .layouts import into_channels_last, to_contiguous
@@ -30,12 +29,7 @@ from .slicing import sliced
 
 def steps_for(model: Model) -> Sequence[Step]:
     """The steps that this call of `model` should run."""
-    if (
-        composing.stack
-        or torch_module._has_any_global_hook()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
+    if _is_observed():
         return model._graph.steps
     plan: Plan | None = model._plans.get(model.training)
     if plan is None or not plan.is_current(model):
@@ -45,14 +39,46 @@ def steps_for(model: Model) -> Sequence[Step]:
     return plan.for_inference
 
 
+def run_chain(model: Model, x: Any) -> Any:
+    """`model(x)` if that is one chain of steps, on an input like one before. Otherwise None.
+
+    For a small model, `Module.__call__` and the numbered slots cost as much as the arithmetic.
+    """
+    plan: Plan | None = model._plans.get(model.training)
+    if plan is None or not plan.is_chain or _is_observed() or has_hooks(model) or is_patched(model):
+        return None
+    if not (plan.is_current(model) and model._has_accepted(x)):
+        return None
+    try:
+        for step in plan.steps:
+            x = step.function(x)  # type: ignore[misc]
+    except Exception as error:
+        step.note(error)
+        name_in(error, model)
+        raise
+    return x
+
+
+def _is_observed() -> bool:
+    """Whether something is tracing this thread, or has hooked every module."""
+    return bool(
+        composing.stack
+        or torch_module._has_any_global_hook()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
 class Plan:
     """A model's `steps`, which are right for as long as its layers' attributes stay as they are."""
 
     def __init__(self, model: Model) -> None:
         binder = Binder()
-        self._schedule = _Schedule(model, binder)
-        self._is_hooked = any(map(has_hooks, binder.modules))
-        self.steps = model._graph.steps if self._is_hooked else self._schedule.steps
+        schedule = _Schedule(model, binder)
+        self.steps, self.for_inference, self.is_chain = model._graph.steps, None, False
+        if not any(map(has_hooks, binder.modules)):
+            self.steps, self.for_inference = schedule.steps, schedule.for_inference()
+            self.is_chain = self.for_inference is None and _is_one_chain(model, self.steps)
         self._layers = dict(model._modules)
         self._attributes = [vars(module) for module in binder.modules]
         self._snapshots = [_snapshot(module) for module in binder.modules]
@@ -62,12 +88,6 @@ class Plan:
             return model._modules == self._layers and self._attributes == self._snapshots
         except (RuntimeError, ValueError):  # one tensor or array has taken another's place
             return False
-
-    @cached_property
-    def for_inference(self) -> tuple[Step, ...] | None:
-        """Steps that also slice the batch and reuse memory, if there is any such thing to do."""
-        steps = self.steps if self._is_hooked else self._schedule.for_inference()
-        return None if steps == self.steps else steps
 
 
 class _Schedule:
@@ -93,14 +113,16 @@ class _Schedule:
         self.gives_channels_last = not self._channels_last.isdisjoint(graph.output_slots)
         self.steps = with_releases(self._steps, graph.output_slots)
 
-    def for_inference(self) -> tuple[Step, ...]:
+    def for_inference(self) -> tuple[Step, ...] | None:
+        """Steps that also slice the batch and reuse memory, if there is any such thing to do."""
         per_sample = {
             function
             for kernel in self._kernels.values()
             if kernel.per_sample
             for function in (kernel.run, kernel.overwriting)
         }
-        return sliced([*self._reusing_memory()], lambda step: step.function in per_sample)
+        steps = sliced([*self._reusing_memory()], lambda step: step.function in per_sample)
+        return None if steps == self.steps else steps
 
     def _add(self, step: Step, target: Any) -> None:
         channels_last = not self._channels_last.isdisjoint(step.reads)
@@ -178,6 +200,17 @@ def _is_chain(target: Any) -> bool:
     return type(target) is L.Chain and bool(target._order) and not is_patched(target)
 
 
+def _is_one_chain(model: Model, steps: Sequence[Step]) -> bool:
+    """Whether one tensor goes in, and each step turns the last one's result into the next."""
+    entry, output, slots = model._entry, model._graph.outputs, (FIRST_VALUE,)
+    for step in steps:
+        if step.reads != slots or not step.is_simple or step.is_container:
+            return False
+        slots = step.writes  # type: ignore[assignment]
+    is_last = isinstance(output, Slot) and (output.index,) == slots
+    return is_last and entry.arguments == (0,) and model._declared_class.forward is Model.forward
+
+
 def _is_graph(target: Any) -> bool:
     is_model = isinstance(target, Model) and not is_patched(target)
     return is_model and target._declared_class.forward is Model.forward
@@ -185,9 +218,7 @@ def _is_graph(target: Any) -> bool:
 
 def _nested(layer: Model, steps: Sequence[Step]) -> Callable[..., Tensor]:
     def forward(*args: Any, **kwargs: Any) -> Any:
-        values = layer._enter(layer._entry.gather(args, kwargs))
-        run(steps, values, None)
-        return fill(layer._graph.outputs, values)
+        return layer._run(steps, args, kwargs)
 
     return forward
 

@@ -45,6 +45,15 @@ def test_a_call_that_is_more_than_its_operations_is_refused(call, message):
         call(rv.Input("b t 4"))
 
 
+def test_no_grad_around_part_of_a_model_is_refused():
+    x = rv.Input("b 4")
+    with torch.no_grad():
+        y = L.Dense(4)(x)
+        rv.Model(x, y)
+    with pytest.raises(ValueError, match=r"under torch\.no_grad"):
+        rv.Model(x, L.Dense(1)(y))
+
+
 def test_a_number_that_a_module_returns_may_not_change():
     class Scaling(nn.Module):
         def forward(self, x):

@@ -140,3 +140,15 @@ def test_other_weights_can_be_passed_in():
     model(x)
     weights = {"head.weight": torch.ones(2, 4), "head.bias": torch.ones(2)}
     assert_close(torch.func.functional_call(model, weights, x), x.sum(1, True).expand(3, 2) + 1)
+
+
+def test_a_chain_that_has_run_before_still_has_its_entry_and_its_hooks():
+    model, x, seen = rv.Sequential("b 4", L.Dense(2, activation="relu")), torch.ones(3, 4), []
+    assert_close(model(x), model(x))
+    with pytest.raises(rv.ShapeError, match="input"):
+        model(x[None])
+    with model.register_forward_hook(lambda *_: seen.append(True)):
+        model(x)
+    assert seen
+    with pytest.raises(rv.ShapeError, match="float64"):
+        model.double()(x)
