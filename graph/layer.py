@@ -16,6 +16,7 @@ from ..functional.operation import holds_symbolic
 from ..shapes.callsite import Site, user_site
 from ..shapes.compiling import with_own_code
 from ..shapes.errors import ShapeError, printable
+from ..shapes.signatures import signature_of
 from ..shapes.spec import Symbolic
 from .misuse import explaining_misuse
 from .weight import Weight
@@ -182,7 +183,7 @@ def has_hooks(module: nn.Module) -> bool:
 def arguments_of(layer: Layer) -> inspect.BoundArguments:
     """The arguments that `layer` was constructed with, by name."""
     args, kwargs = layer._arguments
-    return inspect.signature(layer.__init__).bind(*args, **kwargs)  # type: ignore[misc]
+    return signature_of(layer.__init__).bind(*args, **kwargs)  # type: ignore[misc]
 
 
 def describe(layer: nn.Module, name: str | None = None) -> str:

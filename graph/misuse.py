@@ -8,6 +8,7 @@ import inspect
 from typing import Any, cast
 
 from ..shapes.compiling import Function
+from ..shapes.signatures import signature_of
 
 # What torch.nn and Keras call our arguments.
 _SPELLINGS = {
@@ -52,9 +53,7 @@ def explaining_misuse(init: Function) -> Function:
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # it came from the body, so the arguments did fit
-            raise _misfit(
-                self, inspect.signature(init.__get__(self)), args, kwargs, error
-            ) from None
+            raise _misfit(self, signature_of(init.__get__(self)), args, kwargs, error) from None
 
     return cast(Function, construct)
 
@@ -64,7 +63,7 @@ def explain_call(layer: Any, args: Any, kwargs: Any, error: Exception) -> None:
     name = type(layer).__name__
     if "_modules" not in vars(layer):
         raise TypeError(f"{name}.__init__ must call super().__init__() first") from None
-    signature = inspect.signature(layer.forward)
+    signature = signature_of(layer.forward)
     call = f"{name} is called with {usage(signature)}"
     try:
         signature.bind(*args, **kwargs)
@@ -95,9 +94,7 @@ def _misfit(layer: Any, signature: Any, args: Any, kwargs: Any, error: TypeError
     hint = _spelling(unknown[0], signature) if unknown else None
     if len(args) > _positions(signature):
         problem, hint = "got too many arguments", f"{_SIZES_ARE_INFERRED}; options go by keyword"
-    message = (
-        f"{type(layer).__name__} {problem}; it takes {usage(inspect.signature(layer.__init__))}"
-    )
+    message = f"{type(layer).__name__} {problem}; it takes {usage(signature_of(layer.__init__))}"
     return TypeError(f"{message}\n  hint: {hint}" if hint else message)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import traceback
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..shapes.callsite import Site, is_library, user_site
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.requirements import collecting, note
+from ..shapes.signatures import signature_of
 from ..shapes.spec import Spec, Symbolic
 from .capturing import MODEL_DTYPE, captured, concrete
 from .history import locate
@@ -82,7 +82,7 @@ def _follow_the_model(node: Node) -> None:
         return
     defaults: dict[str, Any] = {} if tensors else {"device": INPUT_DEVICE}
     takes_dtype = not tensors or (
-        hasattr(node.target, "shape_rule") and "dtype" in inspect.signature(node.target).parameters
+        hasattr(node.target, "shape_rule") and "dtype" in signature_of(node.target).parameters
     )
     if takes_dtype and made.dtype == torch.get_default_dtype():
         defaults["dtype"] = MODEL_DTYPE

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape
+from ..shapes.signatures import signature_of
 from .base import Initializer, Request
 
 
@@ -84,7 +85,7 @@ class Custom(Initializer):
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        return inspect.signature(function).parameters
+        return signature_of(function).parameters
     except ValueError:  # Functions written in C, such as `torch.randn`, have no signature.
         return {}
 
