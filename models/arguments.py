@@ -10,6 +10,7 @@ from typing import Any
 from .. import layers as L
 from ..graph import Layer
 from ..graph.layer import arguments_of
+from ..shapes.signatures import signature_of
 from . import vocabulary
 
 Parameter = inspect.Parameter
@@ -57,4 +58,4 @@ def defaults(cls: type[Layer]) -> dict[str, Any]:
 
 @cache
 def _parameters(cls: type) -> list[Parameter]:
-    return [*inspect.signature(cls.__init__).parameters.values()][1:]  # type: ignore[misc]
+    return [*signature_of(cls.__init__).parameters.values()][1:]  # type: ignore[misc]

@@ -1,115 +1,125 @@
-"""Reads and writes files of tensors, without running anything that a file holds."""
+"""Writes safetensors files atomically and with checksums, and reads them back."""
 
 from __future__ import annotations
 
 import json
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import re
+import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 
-PathLike: TypeAlias = "str | os.PathLike[str]"
+from .filesystem import replacing
 
-_INDEX = "*.safetensors.index.json"
-_TORCH_OPENINGS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # the zip format, and the one before it
-
-
-def read_weights(path: Path) -> Any:
-    """What a safetensors file, a torch file, an index of shards or a folder of them holds."""
-    if path.is_dir():
-        return read_weights(_only_checkpoint(path))
-    if path.match(_INDEX):
-        return _read_shards(path)
-    if is_torch_file(path):
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise ValueError(
-                f"{path} is damaged, or holds more than tensors and would have to be unpickled. "
-                "Save model.state_dict(), not the model."
-            ) from error
-    with opened(path) as file:
-        return {key: file.get_tensor(key) for key in file.offset_keys()}
+_CHECKSUMS = "ranvier.checksums"
+# Safetensors lacks these dtypes. The metadata lists the tensors stored by `torch.view_as_real`.
+_AS_REAL = "ranvier.complex"
+_AS_REAL_DTYPES = (torch.complex32, torch.complex128)
 
 
-def is_torch_file(path: Path) -> bool:
-    with path.open("rb") as file:
-        opening = file.read(9)
-    return opening.startswith(_TORCH_OPENINGS) and opening[8:] != b"{"
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    """A safetensors file whose header agrees with its length. Its tensors are mapped, not read."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a safetensors file ({error})") from None
-
-
-def write_tensors(
-    path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str]
-) -> None:
-    """Write a safetensors file beside `path`, and move it there once it is whole on disk."""
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """Write a safetensors file. If that fails, a file already at `path` is left whole."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    path = path.resolve()  # so that a link stays a link
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a folder")
-    partial = path.with_name(f".{os.urandom(6).hex()}.partial")
-    partial.touch(exist_ok=False)
-    try:
-        mode = (path if path.exists() else partial).stat().st_mode
-        save_file(_apart(tensors), partial, metadata)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(path)
-    except SafetensorError as error:
-        raise OSError(f"cannot write {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    stored, metadata = _storable(tensors), dict(metadata)
+    if names := [name for name, tensor in tensors.items() if tensor.dtype in _AS_REAL_DTYPES]:
+        metadata[_AS_REAL] = json.dumps(names)
+        stored |= {name: torch.view_as_real(stored[name]) for name in names}
+    metadata[_CHECKSUMS] = json.dumps(
+        {
+            "metadata": {key: text_checksum(text) for key, text in metadata.items()},
+            "tensors": {name: _tensor_checksum(tensor) for name, tensor in stored.items()},
+        }
+    )
+    with replacing(path) as new:
+        try:
+            save_file(stored, new, metadata)
+        except KeyError as error:
+            raise ValueError(f"cannot write {path}: this safetensors has no {error}") from None
+        except SafetensorError as error:
+            message, code = (
+                f"cannot write {path}: {error}",
+                re.search(r"os error (\d+)", str(error)),
+            )
+            raise (OSError(int(code[1]), message) if code else OSError(message)) from None
 
 
-def _apart(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Safetensors takes only contiguous tensors that share no memory."""
+class TensorFile:
+    """A safetensors file whose header agrees with its length, and with its checksums if it has any.
+
+    Attributes:
+        tensors: Mapped from the file, so not read until they are used. Call `verify` before that.
+        checksum: Stands for all the file's checksums. `None` if it has none.
+    """
+
+    def __init__(self, path: Path) -> None:
+        from safetensors import SafetensorError, safe_open
+
+        self.path = path
+        try:
+            with safe_open(path, framework="pt") as file, torch.device("cpu"):
+                self.metadata: dict[str, str] = dict(file.metadata() or {})
+                names = file.keys()
+                self._stored: dict[str, Tensor] = {name: file.get_tensor(name) for name in names}
+        except SafetensorError as error:
+            raise ValueError(
+                f"{path} is truncated, or is not a safetensors file ({error})"
+            ) from None
+
+        self.tensors = dict(self._stored)
+        self.checksum: str | None = None
+        self._expected: dict[str, str] = {}
+        if (text := self.metadata.pop(_CHECKSUMS, None)) is not None:
+            self.checksum = text_checksum(text)
+            self._check_header(text)
+        try:
+            for name in json.loads(self.metadata.get(_AS_REAL, "[]")):
+                self.tensors[name] = torch.view_as_complex(self._stored[name])
+        except (ValueError, LookupError, TypeError, RuntimeError):
+            raise self._damaged("its complex tensors cannot be read") from None
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Read these tensors, by default all, and compare each with its checksum."""
+        for name in sorted(self._expected.keys() & (self._stored if names is None else names)):
+            if _tensor_checksum(self._stored[name]) != self._expected[name]:
+                raise self._damaged(f"{name} does not match its checksum")
+
+    def _check_header(self, text: str) -> None:
+        try:
+            checksums = json.loads(text)
+            metadata, self._expected = dict(checksums["metadata"]), dict(checksums["tensors"])
+        except (ValueError, LookupError, TypeError, RecursionError):
+            raise self._damaged("its checksums cannot be read") from None
+        for key, expected in metadata.items():
+            if key not in self.metadata or text_checksum(self.metadata[key]) != expected:
+                raise self._damaged(f"the metadata {key!r} does not match its checksum")
+        if changed := self._expected.keys() ^ self._stored.keys():
+            raise self._damaged(f"{min(changed)} was added or removed")
+
+    def _damaged(self, how: str) -> ValueError:
+        return ValueError(f"{self.path} is damaged, or was changed after it was saved: {how}")
+
+
+def text_checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
+
+
+def _tensor_checksum(tensor: Tensor) -> str:
+    """The CRC-32 of a contiguous CPU tensor's dtype, shape and bytes."""
+    start = zlib.crc32(f"{tensor.dtype}{list(tensor.shape)}".encode())
+    flat = tensor.as_strided([tensor.numel()], [1])
+    return f"{zlib.crc32(flat.view(torch.uint8).numpy().data, start):08x}"
+
+
+def _storable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Safetensors writes raw memory, which must be contiguous, unshared and not lazily negated."""
     result, seen = {}, set()
     for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
         memory = tensor.untyped_storage().data_ptr()
-        result[name] = (tensor.clone() if memory in seen else tensor).contiguous()
+        result[name] = tensor.clone() if memory in seen else tensor
         seen.add(memory)
     return result
-
-
-def _only_checkpoint(folder: Path) -> Path:
-    found = sorted(folder.glob(_INDEX)) or sorted(folder.glob("*.safetensors"))
-    if len(found) != 1:
-        holds = ", ".join(path.name for path in found) or "no safetensors file"
-        raise ValueError(f"{folder} holds {holds}; pass the path of the file to load")
-    return found[0]
-
-
-def _read_shards(index: Path) -> dict[str, torch.Tensor]:
-    try:
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        beside = all(Path(name).name == name for name in names)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise ValueError(f"{index} is not an index of shards: it has no weight_map") from None
-    if not beside:
-        raise ValueError(f"{index} names a shard outside its own folder")
-    weights: dict[str, torch.Tensor] = {}
-    for name in names:
-        with opened(index.parent / name) as file:
-            if repeated := sorted(weights.keys() & set(file.offset_keys())):
-                raise ValueError(f"{repeated[0]} is in {name} and in another shard")
-            weights |= {key: file.get_tensor(key) for key in file.offset_keys()}
-    return weights

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,26 +18,31 @@ from ..graph.allocation import replace_contents
 from ..shapes.errors import format_dtype, format_shape
 from . import limits
 from .describing import Description
-from .files import PathLike, is_torch_file, opened, write_tensors
+from .files import TensorFile, write_tensors
+from .filesystem import PathLike, local_path
 from .freezing import keep_statistics, keeps_statistics
-from .likeness import first_difference
+from .likeness import first_difference, unsaved_buffers
 from .rebuilding import rebuild
 from .replay import keep_dtype, require_model
 from .values import MissingClassError
-from .weights import dtype_kind, require_built, tied_names
+from .weight_files import is_torch_file
+from .weights import dtype_kind, require_built, swappable, tied_names
 
-VERSION = 1
+VERSION = 2
 _KEY = "ranvier"
+_SEED = 0x52414E56
+_DTYPES = {format_dtype(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 
 
 def save(model: Model, path: PathLike) -> None:
     """Write `model`'s architecture and weights to one safetensors file. Hooks are not saved.
 
-    The model is first rebuilt from its description, so a file that is written can be loaded. If
-    anything fails, a file already at `path` is left whole.
+    The model is first rebuilt from its description and compared, so a file that is written loads
+    as this model. If anything fails, a file already at `path` is left whole.
 
     Raises:
-        ValueError: If the model holds code, as a `Lambda` or a `Wrap` does.
+        ValueError: If the model holds code, as a `Lambda` or a `Wrap` does, or a layer has an
+            attribute that its constructor would not give it again.
 
     Examples:
         >>> import tempfile
@@ -45,6 +52,7 @@ def save(model: Model, path: PathLike) -> None:
         torch.Size([3, 2])
     """
     require_model(model, "save")
+    path = local_path(path, "rv.save")
     require_built(model)
     description = Description(model)
     state = model.state_dict(keep_vars=True)
@@ -59,6 +67,11 @@ def save(model: Model, path: PathLike) -> None:
         "frozen": [name for name, p in model.named_parameters() if not p.requires_grad],
         "frozen_statistics": [path for path, m in modules.items() if keeps_statistics(m)],
         "eval": [path for path, module in modules.items() if not module.training],
+        "buffer_dtypes": {
+            f"{owner}.{name}".lstrip("."): format_dtype(buffer.dtype)
+            for owner, module in modules.items()
+            for name, buffer in unsaved_buffers(module).items()
+        },
     }
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     tensors = {names[0]: state[names[0]].detach() for names in groups}
@@ -71,17 +84,19 @@ def save(model: Model, path: PathLike) -> None:
         raise ValueError(f"cannot save the model, as it could not be rebuilt: {error}") from error
     if problem is not None:
         raise ValueError(
-            f"cannot save the model, as it would not load as it is now: {problem}. Make such "
-            "changes with rv.rewrite, or save model.state_dict() and read it with rv.load_weights."
+            f"cannot save the model, as it would not load as it is now: {problem}. A file holds "
+            "only constructor arguments, parameters and persistent buffers. Keep the value in one "
+            "of those, change layers with rv.rewrite, or save model.state_dict() and read it with "
+            "rv.load_weights."
         )
-    write_tensors(Path(path), tensors, {"format": "pt", _KEY: text})
+    write_tensors(path, tensors, {"format": "pt", _KEY: text})
 
 
 def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) -> Model:
     """Rebuild a model that `save` wrote, with its names, ties, dtypes, modes and frozen state.
 
     Nothing that the file names is imported, evaluated or unpickled, and no weight is allocated
-    until the architecture is known to match the file's tensors.
+    until the architecture is known to match the file's tensors, and those their checksums.
 
     Args:
         classes: Your own layers, and any named tuples or dataclasses, that the model uses.
@@ -97,29 +112,30 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
         ...     rv.load(f"{folder}/model.safetensors", device="meta").dense_0.weight.is_meta
         True
     """
-    path, known = Path(path), _by_name(classes)
+    path, known = local_path(path, "rv.load"), _by_name(classes)
     device = torch.get_default_device() if device is None else torch.device(device)
     if is_torch_file(path):
         raise ValueError(f"{path} is a torch file, not a saved model; see rv.load_weights")
-    with opened(path) as file:
-        text = (file.metadata() or {}).get(_KEY)
-        if text is None:
-            raise ValueError(
-                f"{path} holds tensors but no architecture, so rv.save did not write it; compose "
-                "the model, and call rv.load_weights(model, path)"
-            )
-        with _refusing(path):
-            document = _parsed(text)
-            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}  # mapped, not read
-            model = _on_meta(document, tensors.__getitem__, known)
-            if problem := _first_misfit(model, tensors):
-                raise ValueError(problem)
-        for name, old in model.state_dict(keep_vars=True).items():
-            if name in tensors:
-                is_constant = device.type == "meta" and not old.is_meta
-                replace_contents(
-                    old, tensors[name].to(old.device if is_constant else device, copy=True)
-                )
+    file = TensorFile(path)
+    if _KEY not in file.metadata:
+        raise ValueError(
+            f"{path} holds tensors but no architecture, so rv.save did not write it; compose "
+            "the model, and call rv.load_weights(model, path)"
+        )
+    with _refusing(path):
+        document = _parsed(file.metadata[_KEY])
+        model = _on_meta(document, file.tensors.__getitem__, known)
+        if problem := _first_misfit(model, file.tensors):
+            raise ValueError(problem)
+        if document["version"] > 1 and file.checksum is None:
+            raise ValueError("it is damaged: its checksums are missing")
+    state = {k: x for k, x in model.state_dict(keep_vars=True).items() if k in file.tensors}
+    # A constant cannot be drawn again, so it is read even for a model on the meta device.
+    places = {name: old.device if device.type == "meta" else device for name, old in state.items()}
+    file.verify(name for name, place in places.items() if place.type != "meta")
+    with swappable(model):
+        for name, old in state.items():
+            replace_contents(old, file.tensors[name].to(places[name], copy=True))
     for module in model.modules():
         if isinstance(module, Model):
             keep_dtype(module)
@@ -147,7 +163,7 @@ def _on_meta(
     document: Mapping[str, Any], read: Callable[[str], Tensor], classes: Mapping[str, type]
 ) -> Model:
     """The whole model but for the values of its weights."""
-    with torch.random.fork_rng(devices=[]):  # a constructor of the user's may draw weights
+    with _seeded() if classes else nullcontext():
         model = rebuild(document["layers"], read, classes)
     modules = dict(model.named_modules(remove_duplicate=False))
     state = model.state_dict(keep_vars=True)
@@ -155,13 +171,33 @@ def _on_meta(
         if alias in state and name in state and state[alias].shape == state[name].shape:
             owner, _, key = alias.rpartition(".")
             setattr(modules[owner], key, state[name])
-    for name in state.keys() & document["frozen"]:
-        state[name].requires_grad_(False)
+    frozen, in_eval = set(document["frozen"]), set(document["eval"])
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in frozen and any(dtype_kind(parameter)))
     for path in modules.keys() & document["frozen_statistics"]:
         keep_statistics(modules[path])
-    for path in modules.keys() & document["eval"]:
-        modules[path].training = False
+    for path, module in modules.items():
+        module.training = path not in in_eval
+    for name, dtype in document.get("buffer_dtypes", {}).items():
+        owner, _, key = name.rpartition(".")
+        if owner in modules and (buffer := unsaved_buffers(modules[owner]).get(key)) is not None:
+            modules[owner]._buffers[key] = buffer.to(_DTYPES[dtype])
     return model
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    """Have the user's constructors draw the same numbers in `load` as in the check of `save`."""
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    with torch.random.fork_rng(devices=[]):
+        try:
+            torch.default_generator.manual_seed(_SEED)
+            random.seed(_SEED)
+            np.random.seed(_SEED)
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
 
 
 def _first_misfit(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 from ..graph.allocation import declared_weights, draw, replace_contents
 from ..graph.layer import Layer
 from ..shapes.errors import format_dtype, format_shape
-from .files import PathLike, read_weights
+from .filesystem import PathLike, local_path
+from .old_weights import upgraded
+from .weight_files import read_weights
 
 _WRAPPERS = {"module.": "DistributedDataParallel or L.Wrap", "_orig_mod.": "torch.compile"}
 
@@ -35,7 +38,8 @@ def load_weights(
     """Copy weights into any module, in place. Nothing changes unless everything fits.
 
     The model keeps its dtypes, its ties and the identity of its parameters. A tied weight may be
-    given under any one of its names. A meta model becomes real, on the default device.
+    given under any one of its names, and the old names that `load_state_dict` takes are taken. A
+    meta model becomes real, on the default device.
 
     Args:
         path_or_dict: A safetensors file, a folder of shards, a torch file of tensors, or a dict.
@@ -44,7 +48,8 @@ def load_weights(
             `unexpected_keys`, and a meta model draws what is missing. Shapes must still fit.
 
     Raises:
-        ValueError: Listing every missing, extra and misshapen entry.
+        ValueError: Listing every missing, extra and misshapen entry, and those with values too
+            large for the model's dtype.
 
     Examples:
         >>> model = rv.Sequential("batch 2", L.Dense(1, bias=False, name="head"), device="meta")
@@ -57,17 +62,21 @@ def load_weights(
     require_built(model)
     is_path = isinstance(path_or_dict, str | os.PathLike)
     source = os.fspath(path_or_dict) if is_path else "the weights"  # type: ignore[arg-type]
-    given = _as_dict(read_weights(Path(source)) if is_path else path_or_dict, source)
+    stored = read_weights(local_path(source, "rv.load_weights")) if is_path else path_or_dict
+    given = _as_dict(stored, source)
     if convert is not None:
-        given = _as_dict(convert(given), "the result of convert")
+        stored = convert(given)
+        given = _as_dict(stored, "the result of convert")
 
     wanted = model.state_dict(keep_vars=True)
     groups = tied_names(wanted)
-    unmatched = Unmatched(
-        [names[0] for names in groups if not any(name in given for name in names)],
-        [name for name in given if name not in wanted],
-    )
-    problems = [problem for names in groups for problem in _misfits(names, wanted, given)]
+    refusals, versions = [], getattr(stored, "_metadata", {})
+    try:
+        given = upgraded(model, given, versions, chain(*_unmatched(groups, given)))
+    except RuntimeError as error:
+        refusals = [line.strip() for line in str(error).splitlines()]
+    unmatched = _unmatched(groups, given)
+    problems = [line for names in groups for line in _misfits(names, wanted, given)] or refusals
     if strict or problems or given.keys().isdisjoint(wanted):
         problems += [f"missing: {_listed(name, wanted)}" for name in unmatched.missing_keys]
         problems += [f"extra: {_listed(name, given)}" for name in unmatched.unexpected_keys]
@@ -90,14 +99,28 @@ def _assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -
 
     own = {_memory(tensor) for tensor in wanted.values() if isinstance(tensor, Tensor)}
     pairs = [(old, new.clone() if _memory(new) in own else new) for old, new in pairs]
-    for old, new in pairs:
-        place = device if old.is_meta else old.device
-        fresh = {"copy": True, "memory_format": torch.contiguous_format} if old.is_meta else {}
-        replace_contents(old, new.to(place, old.dtype, **fresh))
+    with swappable(model):
+        for old, new in pairs:
+            place = device if old.is_meta else old.device
+            fresh = {"copy": True, "memory_format": torch.contiguous_format} if old.is_meta else {}
+            replace_contents(old, new.to(place, old.dtype, **fresh))
     for _, layer, name in declared_weights(model):
         layer._unallocated.discard(name)
     if computed := {name: value for name, value in values.items() if name not in tensors}:
         model.load_state_dict(computed, strict=False)  # extra state, and what hooks make
+
+
+@contextmanager
+def swappable(model: nn.Module) -> Iterator[None]:
+    """Drop the weak references of torch's RNNs for a while, since `swap_tensors` refuses them."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()
 
 
 def tied_names(state: Mapping[str, Any]) -> list[list[str]]:
@@ -122,6 +145,14 @@ def _as_dict(weights: Any, source: str) -> dict[str, Any]:
         fix = "; pass its state_dict()" if isinstance(weights, nn.Module) else ""
         raise ValueError(f"{source} must map names to tensors; got {type(weights).__name__}{fix}")
     return dict(weights)
+
+
+def _unmatched(groups: list[list[str]], given: Mapping[str, Any]) -> Unmatched:
+    wanted = set(chain(*groups))
+    return Unmatched(
+        [names[0] for names in groups if not any(name in given for name in names)],
+        [name for name in given if name not in wanted],
+    )
 
 
 def _first_given(names: list[str], given: Mapping[str, Any]) -> list[str]:
@@ -152,6 +183,11 @@ def _misfits(
                 f"wrong dtype: {name} is {format_dtype(new.dtype)}, "
                 f"but the model's is {format_dtype(old.dtype)}"
             )
+        elif (value := out_of_range(new, old.dtype)) is not None:
+            yield (
+                f"out of range: {name} holds {value}, which the model's "
+                f"{format_dtype(old.dtype)} cannot; use a wider dtype, or clamp it with convert="
+            )
         elif first is None:
             first = name
         elif not torch.allclose(new, given[first].to(new), rtol=0, atol=0, equal_nan=True):
@@ -161,6 +197,26 @@ def _misfits(
 def dtype_kind(tensor: Tensor) -> tuple[bool, bool]:
     """Values convert within a kind: floating, complex, or neither."""
     return tensor.is_floating_point(), tensor.is_complex()
+
+
+def out_of_range(tensor: Tensor, dtype: torch.dtype) -> float | None:
+    """A finite value of `tensor` that would overflow or wrap around in `dtype`, if there is one."""
+    if tensor.dtype == dtype:
+        return None
+    x: Any = tensor.detach()
+    x = x if x.layout == torch.strided else x.to_sparse_coo().coalesce().values()
+    x = x.full_tensor() if hasattr(x, "full_tensor") else x
+    if not x.numel():
+        return None
+    if not (dtype.is_floating_point or dtype.is_complex):
+        changed = x.long()[x.to(dtype).long() != x.long()]
+        return changed[0].item() if len(changed) else None
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    x = x if x.is_floating_point() and x.itemsize > 1 else x.float()
+    extreme: float = max((end.item() for end in x.nan_to_num(0, 0, 0).aminmax()), key=abs)
+    limits = torch.finfo(dtype)
+    # Up to half a unit in the last place past the largest value, a number rounds down to it.
+    return extreme if abs(extreme) > limits.max * (1 + limits.eps / 4) else None
 
 
 def _listed(name: str, state: Mapping[str, Any]) -> str:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import ranvier as rv
 from ranvier import layers as L
+from ranvier.models.files import write_tensors
 
 from .common import language_model, nested
 
@@ -19,7 +20,7 @@ HUGE = 2**40
 
 
 class File:
-    """A saved model, to be damaged and loaded."""
+    """A saved model, to be changed and loaded with checksums that match."""
 
     def __init__(self, model, folder):
         self.path = folder / "model.safetensors"
@@ -30,7 +31,7 @@ class File:
         self.layers, self.model = self.document["layers"], self.document["layers"][-1]
 
     def load(self, text=None):
-        save_file(self.tensors, self.path, {"ranvier": text or json.dumps(self.document)})
+        write_tensors(self.path, self.tensors, {"ranvier": text or json.dumps(self.document)})
         return rv.load(self.path)
 
     def call(self, function, *args, results=1):
@@ -50,6 +51,42 @@ def test_a_truncated_file(file, kept):
         rv.load(file.path)
 
 
+def test_a_flipped_bit_anywhere_is_refused(file):
+    whole = file.path.read_bytes()
+    for position in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << position % 8
+        file.path.write_bytes(damaged)
+        with pytest.raises(ValueError, match="model.safetensors"):
+            rv.load(file.path)
+
+
+def test_every_reader_of_a_weight_checks_it(file):
+    file.path.write_bytes(file.path.read_bytes()[:-4] + bytes(4))
+    message = "damaged.*dense_0.weight does not match its checksum"
+    with pytest.raises(ValueError, match=message):
+        rv.load(file.path)
+    model = rv.load(file.path, device="meta")
+    with pytest.raises(ValueError, match=message):
+        rv.load_weights(model, file.path)
+    rv.load_weights(model, load_file(file.path))
+    assert model.dense_0.weight[-1, -1] == 0
+
+
+def test_a_constant_is_checked_on_the_meta_device_too(tmp_path):
+    x = rv.Input("batch 4")
+    path = File(rv.Model(x, x + torch.ones(4)), tmp_path).path
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="constant_0 does not match"):
+        rv.load(path, device="meta")
+
+
+def test_a_file_that_lost_its_checksums(file):
+    save_file(file.tensors, file.path, {"ranvier": json.dumps(file.document)})
+    with pytest.raises(ValueError, match="checksums are missing"):
+        rv.load(file.path)
+
+
 @pytest.mark.parametrize("write", [torch.save, save_file])
 def test_a_file_of_weights_points_to_load_weights(write, tmp_path):
     write(nested().state_dict(), tmp_path / "file")
@@ -58,8 +95,8 @@ def test_a_file_of_weights_points_to_load_weights(write, tmp_path):
 
 
 def test_a_newer_version(file):
-    with pytest.raises(ValueError, match="version 2, and this release reads up to 1; upgrade"):
-        file.load('{"version": 2}')
+    with pytest.raises(ValueError, match="version 3, and this release reads up to 2; upgrade"):
+        file.load('{"version": 3}')
 
 
 @pytest.mark.parametrize(

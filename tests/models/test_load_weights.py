@@ -163,3 +163,128 @@ def test_an_index_cannot_reach_outside_its_folder(tmp_path):
 def test_an_unbuilt_layer_names_build():
     with pytest.raises(ValueError, match="rv.build"):
         rv.load_weights(nn.Sequential(L.Dense(2)), {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["m.safetensors.index.json", "m.safetensors.index.fp16.json"])
+def test_an_index_is_found_among_the_files_that_macos_adds(name, encoding, tmp_path):
+    trained, model = roughened(nested()), nested()
+    index = shards(trained.state_dict(), tmp_path) / "model.safetensors.index.json"
+    (tmp_path / name).write_text(index.read_text(), encoding)
+    index.unlink()
+    for path in list(tmp_path.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(b"attributes")
+    rv.load_weights(model, tmp_path)
+    assert_same(model.state_dict(), trained.state_dict())
+
+
+def test_a_folder_with_two_variants_is_not_guessed_at(tmp_path):
+    index = shards(nested().state_dict(), tmp_path) / "model.safetensors.index.json"
+    index.rename(tmp_path / "model.safetensors.index.fp16.json")
+    save_file(nested().state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="holds model.*fp16.json, model.safetensors; pass"):
+        rv.load_weights(nested(), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"weight_map": {},\n}', "not valid JSON.*line [23]"),
+        ("[]", "has no weight_map"),
+        ('{"weight_map": {"a": null}}', "gives None for a"),
+        ('{"weight_map": {"a": "gone.safetensors"}}', "'gone.safetensors', which is not beside"),
+        ('{"weight_map": {"a": "part-0.safetensors"}}', "which does not hold it"),
+    ],
+)
+def test_a_bad_index_says_what_is_wrong(text, message, tmp_path):
+    (shards(nested().state_dict(), tmp_path) / "model.safetensors.index.json").write_text(text)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        rv.load_weights(nested(), tmp_path, strict=False)
+
+
+def holding(tensor):
+    module = nn.Module()
+    module.register_buffer("x", tensor)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("fits", "overflows", "source", "target"),
+    [
+        (-65519.0, -65520.0, torch.float32, torch.float16),
+        (65280.0, 65536.0, torch.bfloat16, torch.float16),
+        (3e38, 4e38, torch.float64, torch.float32),
+        (3e38, 3.4e38, torch.float32, torch.bfloat16),
+        (448.0, 500.0, torch.float32, torch.float8_e4m3fn),
+        (3e38j, 4e38j, torch.complex128, torch.complex64),
+        (127, 128, torch.int64, torch.int8),
+        (0, -1, torch.int8, torch.uint8),
+        (1, 2, torch.uint8, torch.bool),
+    ],
+)
+def test_a_value_that_the_models_dtype_cannot_hold_is_refused(fits, overflows, source, target):
+    module, good = holding(torch.zeros(1, dtype=target)), torch.tensor([fits], dtype=source)
+    rv.load_weights(module, {"x": good})
+    with pytest.raises(ValueError, match="out of range: x holds"):
+        rv.load_weights(module, {"x": torch.tensor([overflows], dtype=source)})
+    assert module.x.tolist() == good.to(target).tolist()
+
+
+def test_a_stored_infinity_is_kept_and_hides_no_overflow():
+    module = holding(torch.zeros(2).half())
+    rv.load_weights(module, {"x": torch.tensor([-torch.inf, 1])})
+    assert module.x.tolist() == [-torch.inf, 1]
+    with pytest.raises(ValueError, match="holds 100000.0"):
+        rv.load_weights(module, {"x": torch.tensor([torch.nan, 1e5])})
+
+
+def with_old_names(device="cpu"):
+    linear = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+    model = nn.Sequential(linear, nn.BatchNorm1d(3), nn.LSTM(3, 2))
+    model[1].num_batches_tracked += 5
+    stored = {name: x + 1 for name, x in model.state_dict().items() if "batches" not in name}
+    for old, new in (("weight_g", "original0"), ("weight_v", "original1")):
+        stored[f"0.{old}"] = stored.pop(f"0.parametrizations.weight.{new}")
+    return model.to(device), stored
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_old_names_load_as_they_do_in_torch(source, device, tmp_path):
+    (model, _), (expected, stored) = with_old_names(device), with_old_names()
+    expected.load_state_dict(stored)
+    expected[1].num_batches_tracked *= device == "cpu"
+    assert rv.load_weights(model, SOURCES[source](stored, tmp_path)) == ([], [])
+    assert_same(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("change", [{"other": torch.ones(1)}, {"0.weight_g": torch.ones(7, 1)}])
+def test_old_names_that_do_not_fit_change_nothing(change):
+    (model, stored), x = with_old_names(), torch.randn(4, 3)
+    before = model.eval()(x)
+    with pytest.raises(ValueError, match="extra: other|size mismatch"):
+        rv.load_weights(model, stored | change)
+    assert_same(model(x), before)
+
+
+def test_a_count_that_torch_would_fill_in_is_no_match_of_names():
+    with pytest.raises(ValueError, match="missing: weight"):
+        rv.load_weights(nn.BatchNorm1d(2), {"other": torch.ones(2)}, strict=False)
+
+
+class Doubled(nn.Linear):
+    """Version 1 stored half of the weight."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) == 1:
+            state[f"{prefix}weight"] = 2 * state[f"{prefix}weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize(("cls", "factor"), [(nn.Linear, 2), (Doubled, 1)])
+def test_a_module_is_told_the_version_of_a_torch_file(cls, factor, tmp_path):
+    stored, model = cls(2, 2), Doubled(2, 2)
+    rv.load_weights(model, SOURCES["torch"](stored.state_dict(), tmp_path))
+    assert_same(model.weight, factor * stored.weight)

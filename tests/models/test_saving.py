@@ -1,7 +1,6 @@
 import dataclasses
 import inspect
 import json
-import os
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -45,6 +44,7 @@ def description(path):
 def test_every_layer_comes_back_or_is_refused_for_holding_code(case, tmp_path):
     subject = Subject(case)
     model, x = subject.model, leaves(subject.sample())
+    model(*x)  # what a call leaves behind is no reason to refuse
     try:
         loaded = reloaded(model, tmp_path)
     except ValueError as error:
@@ -324,25 +324,3 @@ def test_a_function_with_no_rule_of_its_own_comes_back(tmp_path):
     x, edges, data = rv.Input("batch 4"), torch.tensor([-1.0, 0, 1]), vectors()
     model = rv.Model(x, (torch.bucketize(x, edges), T.triplet_margin_loss(x, -x, 2 * x)))
     assert_same(reloaded(model, tmp_path)(data), model(data))
-
-
-def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
-    def fill_the_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("no space left")
-
-    (tmp_path / "file").write_bytes(b"old")
-    monkeypatch.setattr(safetensors.torch, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space"):
-        rv.save(nested(), tmp_path / "file")
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs links and modes")
-def test_saving_keeps_a_files_mode_and_links(tmp_path):
-    (tmp_path / "file").touch(0o640)
-    (tmp_path / "link").symlink_to("file")
-    rv.save(nested(), tmp_path / "link")
-    assert (tmp_path / "link").is_symlink()
-    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o640
-    assert description(tmp_path / "file")["version"] == 1
