@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-from ..shapes.errors import format_shape
+from ..models.filesystem import local_path
 from . import storage
-from .encoding import encode
+from .cluster import Cluster
+from .encoding import encode, with_versions
 from .history import History
 from .loop import Loop
+from .mismatches import identity_of, mismatches
 from .options import require_count
-from .placement import sharded_parameter
+from .placement import is_sharded
 from .randomness import RandomStream
 from .run import Callback, Run
 
@@ -23,7 +24,8 @@ class Checkpoint(Callback):
     """Saves all that `fit(..., resume=True)` needs to reach the same weights, bit for bit.
 
     Args:
-        directory: Holds the checkpoints of one run. Under `torchrun`, every process must see it.
+        directory: Holds the checkpoints of one run, which locks it while it trains. Under
+            `torchrun`, every process must see it.
         every: Save after every so many steps, and not after every epoch. The end of the run is
             saved in either case.
         keep: How many of the newest checkpoints stay. `None` keeps all of them.
@@ -35,7 +37,7 @@ class Checkpoint(Callback):
         for name, count in (("every", every), ("keep", keep)):
             if count is not None:
                 require_count(name, count)
-        self.directory, self.every, self.keep = Path(directory), every, keep
+        self.directory, self.every, self.keep = local_path(directory, "Checkpoint"), every, keep
 
 
 def find_checkpoint(checkpoint: Checkpoint | None, *, resume: bool) -> storage.Saved | None:
@@ -68,9 +70,14 @@ class Saver(Callback):
         self._options, self._loop, self._randomness, self._seed = options, loop, randomness, seed
         self._callback_states: dict[str, Any] = {}
         self._random_state: dict[str, Any] | None = None
-        options.directory.mkdir(parents=True, exist_ok=True)
-        if saved is not None:
-            self._restore(saved)
+        newest = None if saved is None else saved.path
+        self._writer = storage.Writer(options.directory, loop.cluster, options.keep, newest)
+        try:
+            if saved is not None:
+                self._restore(saved)
+        except BaseException:
+            self.close()
+            raise
 
     def on_fit_start(self, run: Run) -> None:
         for name, callback in self._named_callbacks():
@@ -89,10 +96,13 @@ class Saver(Callback):
         if self._options.every is None or run.stopping or run.epoch == run.epochs:
             self._save()
 
+    def close(self) -> None:
+        self._writer.close()
+
     def _save(self) -> None:
-        loop, options = self._loop, self._options
+        loop = self._loop
         own = {"random": self._randomness.state_dict(), "meters": loop.stepper.meters.state_dict()}
-        storage.write(options.directory, self._shared_state(), own, loop.cluster, options.keep)
+        self._writer.write(self._shared_state(), own)
 
     def _shared_state(self) -> dict[str, Any]:
         loop, run = self._loop, self._loop.run
@@ -102,10 +112,9 @@ class Saver(Callback):
             "epoch": run.epoch,
             "step": run.step,
             "batch": run.batch,
-            "data": loop.source.layout,
+            **identity_of(loop),
             "history": run.history.epochs,
             "model": run.model.state_dict(),
-            "optimizer_kind": _kind(run.optimizer),
             "optimizer": run.optimizer.state_dict(),
             "scaler": loop.stepper.scaler.state_dict(),
             "callbacks": {name: state for name, state in states.items() if state},
@@ -113,49 +122,35 @@ class Saver(Callback):
 
     def _restore(self, saved: storage.Saved) -> None:
         loop, run = self._loop, self._loop.run
-        like = sharded_parameter(run.model)
-        state = saved.shared(like)
-        # With another number of processes, no stream of random numbers can be continued.
-        own = saved.own(run.rank) if saved.processes == loop.cluster.size else None
-        with saved.reading():
-            faults = list(self._mismatches(state))
-            optimizer = state["optimizer"]
-            counters = int(state["epoch"]), int(state["step"]), int(state["batch"])
-            history, scaler, callbacks = (
-                History(state["history"]),
-                state["scaler"],
-                state["callbacks"],
-            )
-        if like is not None and not saved.sharded:
-            faults.append("it was not saved with strategy='fsdp'")
-        if faults:
-            shown = [*faults[:10], f"and {len(faults) - 10} more"] if faults[11:] else faults
-            raise ValueError(
-                "\n  ".join([f"the checkpoint {saved.path} is of another run:", *shown])
-            )
+        current = run.model.state_dict()
+        with storage.together(loop.cluster):
+            saved.verify(loop.cluster)
+            state = saved.shared(current)
+            own = _own_state(saved, loop.cluster)
+        with storage.together(loop.cluster):
+            with saved.reading():
+                faults = list(mismatches(state, loop))
+                optimizer, scaler = state["optimizer"], state["scaler"]
+                counters = int(state["epoch"]), int(state["step"]), int(state["batch"])
+                history, callbacks = History(state["history"]), state["callbacks"]
+            if any(map(is_sharded, current.values())) and not saved.sharded:
+                faults.append("it was not saved with strategy='fsdp'")
+            if faults:
+                shown = [*faults[:10], f"and {len(faults) - 10} more"] if faults[11:] else faults
+                raise ValueError(
+                    "\n  ".join([f"the checkpoint {saved.path} is of another run:", *shown])
+                )
 
         run.optimizer.load_state_dict(optimizer)
-        run.model.load_state_dict(state["model"])
+        # Version 1 has no versions of modules, which are then taken to be today's.
+        versions = getattr(state["model"], "_metadata", getattr(current, "_metadata", {}))
+        run.model.load_state_dict(with_versions(state["model"], versions))
         if scaler:
             loop.stepper.scaler.load_state_dict(scaler)
         run.epoch, run.step, run.batch = counters
         run.history, self._callback_states = history, callbacks
-        if own is not None:
-            self._random_state = own["random"]
-            loop.stepper.meters.load_state_dict(own["meters"])
-
-    def _mismatches(self, state: Mapping[str, Any]) -> Iterator[str]:
-        run, layout = self._loop.run, self._loop.source.layout
-        saved, current = state["model"], run.model.state_dict()
-        for name in {**current, **saved}:
-            if name not in saved or name not in current:
-                yield f"{name} is only in the {'checkpoint' if name in saved else 'model'}"
-            elif (old := _shape(saved[name])) != (new := _shape(current[name])):
-                yield f"{name} is {old} in the checkpoint and {new} in the model"
-        if (old := state["optimizer_kind"]) != (new := _kind(run.optimizer)):
-            yield f"the optimizer was {old!r} and is now {new!r}"
-        if state["batch"] and state["data"] != layout:
-            yield f"it stopped within an epoch of {state['data']}, and the data is now {layout}"
+        self._random_state = own["random"]
+        loop.stepper.meters.load_state_dict(own["meters"])
 
     def _named_callbacks(self) -> Iterator[tuple[str, Callback]]:
         seen: Counter[str] = Counter()
@@ -165,9 +160,17 @@ class Saver(Callback):
             seen[kind] += 1
 
 
-def _kind(optimizer: Any) -> str:
-    return "transformation" if hasattr(optimizer, "transformation") else type(optimizer).__name__
-
-
-def _shape(value: Any) -> str:
-    return format_shape(getattr(value, "shape", ()))
+def _own_state(saved: storage.Saved, cluster: Cluster) -> dict[str, Any]:
+    """This process's state. Another number of processes shares out the epoch's running sums."""
+    if saved.processes == cluster.size:
+        return saved.own(cluster.rank)
+    with saved.reading():
+        mine = [saved.own(r)["meters"] for r in range(cluster.rank, saved.processes, cluster.size)]
+        first = saved.own(0)["meters"]
+        meters = {"torchmetrics": mine[0]["torchmetrics"] if mine else {}}
+        for part in ("losses", "metrics"):
+            meters[part] = {
+                table: {name: sum(state[part][table][name] for state in mine) for name in names}
+                for table, names in first[part].items()
+            }
+    return {"random": None, "meters": meters}  # No stream of random numbers can be continued.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import csv
 import os
-from pathlib import Path
 from typing import Any
 
+from ..models.filesystem import local_path, replacing
 from .options import require_count
 from .run import Callback, Run
 
@@ -15,7 +15,7 @@ class CSVLogger(Callback):
     """Keeps the history in a CSV file, one row per epoch. Resuming loses and repeats none."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = local_path(path, "CSVLogger")
 
     def on_fit_start(self, run: Run) -> None:
         if self.path.is_dir():
@@ -41,12 +41,10 @@ class CSVLogger(Callback):
         self._names = list(run.history)
         if run.rank:
             return
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        with partial.open("w", newline="", encoding="utf-8") as file:
+        with replacing(self.path) as new, new.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow(["epoch", *map(_as_text, self._names)])
             writer.writerows(self._row(*entry) for entry in enumerate(run.history.epochs, 1))
-        partial.replace(self.path)
 
     def _row(self, epoch: int, values: dict[str, float]) -> list[object]:
         return [epoch, *(values.get(name, "") for name in self._names)]
@@ -54,6 +52,8 @@ class CSVLogger(Callback):
 
 class TensorBoardLogger(Callback):
     """Writes TensorBoard scalars, against the number of steps. It needs `ranvier[tensorboard]`.
+
+    A run hides what the folder shows from its first step on, so resuming repeats no point.
 
     Args:
         directory: Where the event files go.
@@ -63,8 +63,9 @@ class TensorBoardLogger(Callback):
 
     def __init__(self, directory: str | os.PathLike[str], *, every: int = 50) -> None:
         require_count("every", every)
-        self.directory, self.every = Path(directory), every
+        self.directory, self.every = local_path(directory, "TensorBoardLogger"), every
         self._writer: Any = None
+        self._step, self._points = 0, dict[str, float]()  # the latest step, and what it has logged
 
     def on_fit_start(self, run: Run) -> None:
         try:
@@ -72,28 +73,41 @@ class TensorBoardLogger(Callback):
         except ImportError as error:
             error.add_note("  hint: TensorBoardLogger needs the extra ranvier[tensorboard]")
             raise
+        self._step, self._points = run.step, {}
         if run.rank == 0:
-            # Hide what a killed run wrote after its last checkpoint.
-            self._writer = SummaryWriter(
-                self.directory, purge_step=run.step + 1 if run.step else None
-            )
+            self._writer = SummaryWriter(self.directory, purge_step=run.step + 1)
 
     def on_step_end(self, run: Run) -> None:
+        self._step, self._points = run.step, {}
         if run.step % self.every == 0:
-            self._write(run, "step/")
+            self._write({f"step/{name}": value for name, value in run.logs.items()})
 
     def on_epoch_end(self, run: Run) -> None:
-        self._write(run, "")
+        self._write(run.logs)
 
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
             self._writer = None
 
-    def _write(self, run: Run, prefix: str) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return {"points": self._points}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torch.utils.tensorboard.writer import Event, SessionLog  # type: ignore[attr-defined]
+
+        # A killed run may have added an epoch's values to its checkpoint's step. TensorBoard hides
+        # only whole steps, so hide that one too, and write what it had at the checkpoint again.
         if self._writer is not None:
-            for name, value in run.logs.items():
-                self._writer.add_scalar(prefix + name, value, run.step)
+            restart = Event(session_log=SessionLog(status=SessionLog.START))
+            self._writer.file_writer.add_event(restart, self._step)
+        self._write(state["points"])
+
+    def _write(self, points: dict[str, float]) -> None:
+        self._points |= points
+        if self._writer is not None:
+            for name, value in points.items():
+                self._writer.add_scalar(name, value, self._step)
             self._writer.flush()
 
 

@@ -6,6 +6,7 @@ python -m tests.training.killed_script FOLDER step:7 write:3 prune:1 finish
 import os
 import shutil
 import signal
+import stat
 import sys
 from pathlib import Path
 
@@ -29,16 +30,29 @@ def die_at_call(module, name, number, before=lambda *args: None):
     setattr(module, name, replacement)
 
 
+def die_while_removing_a_checkpoint(number):
+    rmtree, old = shutil.rmtree, Hook(remove=shutil.rmtree)
+    die_at_call(old, "remove", number, lambda path: (path / "run.json").unlink())
+    shutil.rmtree = lambda path, **options: (
+        old.remove if (path / "run.json").exists() else rmtree
+    )(path, **options)
+
+
+def cut_short(descriptor):
+    if stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.ftruncate(descriptor, 50)
+
+
 def run(folder, kind, number=0):
     hook = Hook()
     if kind == "step":
         die_at_call(hook, "on_step_end", int(number))
     elif kind == "write":  # The file that was being written is left cut short.
-        die_at_call(os, "fsync", int(number), lambda file: os.ftruncate(file, 50))
+        die_at_call(os, "fsync", int(number), cut_short)
     elif kind == "rename":
         die_at_call(os, "rename", int(number))
     elif kind == "prune":
-        die_at_call(shutil, "rmtree", int(number), lambda path: (path / "run.json").unlink())
+        die_while_removing_a_checkpoint(int(number))
     model, history = attempt(folder, hook, data=Noisy(), epochs=4, seed=5)
     torch.save((model.state_dict(), dict(history)), folder / "result.pt")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -143,6 +144,54 @@ def test_tied_and_strided_weights_are_saved(tmp_path):
     train(second, callbacks=[training.Checkpoint(tmp_path)], resume=True, epochs=0)
     assert_same_weights(first, second, exactly=True)
     assert second[1].weight is second[2].weight
+    (file,) = tmp_path.glob("*/shared/tensors.safetensors")
+    assert set(load_file(file)) == {f"model/{name}" for name, _ in first.named_parameters()}
+
+
+class Negated(nn.Linear):
+    """Version 1 stored its weight with the other sign."""
+
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version") != 2:
+            state[f"{prefix}weight"] = -state[f"{prefix}weight"]
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.parametrize("restore_best", [False, True])
+def test_a_module_is_told_the_version_of_its_state(restore_best, tmp_path):
+    def run(name, epochs):
+        model = classifier(Negated(8, 8))
+        best = training.EarlyStopping("loss", mode="max", restore_best=restore_best)
+        callbacks = [training.Checkpoint(tmp_path / name), best]
+        train(model, callbacks=callbacks, epochs=epochs, resume=True)
+        return model
+
+    run("cut", 1)
+    assert_same_weights(run("cut", 2), run("whole", 2), exactly=True)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.to_sparse(),
+        lambda x: x.to_sparse(1),
+        lambda x: torch.sparse_coo_tensor([[7, 7], [1, 1]], x[0, :2], (10**9, 10**9)),
+        lambda x: x.to_sparse_csr(),
+        lambda x: x.to_sparse_csc(),
+        lambda x: x.to_sparse_bsr(2),
+        lambda x: x.to_sparse_bsc(2),
+        lambda x: (x.double() * 1j).conj(),
+    ],
+)
+def test_a_sparse_or_complex_buffer_resumes(make, tmp_path):
+    first, second = classifier(), classifier()
+    for model in (first, second):
+        model.register_buffer("table", make(torch.rand(4, 4).tril()))
+        train(model, callbacks=[training.Checkpoint(tmp_path)], resume=True)
+    torch.testing.assert_close(second.table, first.table, rtol=0, atol=0)
 
 
 def test_only_old_checkpoints_are_removed(tmp_path):
@@ -208,11 +257,11 @@ def test_state_survives_json():
 FIXTURES = Path(__file__).parent / "fixtures"
 
 
-def version_1_run(folder, *callbacks, **options):
-    """The run whose first six steps are in `fixtures/version_1`. Nothing in it is random."""
+def fixture_run(folder, *callbacks, **options):
+    """The run whose first six steps are in each of the `fixtures`. Nothing in it is random."""
     model = nn.Linear(2, 1)
     model.load_state_dict({"weight": torch.tensor([[0.5, -0.5]]), "bias": torch.zeros(1)})
-    x = torch.arange(16.0).view(8, 2).sin()
+    x = torch.arange(16.0).double().view(8, 2).sin().float()  # the same bits on every machine
     history = train(
         model,
         (x, x.sum(1, keepdim=True)),
@@ -232,7 +281,7 @@ def version_1_run(folder, *callbacks, **options):
     return model, history
 
 
-def version_1_by_hand():
+def fixture_run_by_hand():
     model = nn.Linear(2, 1)
     model.load_state_dict({"weight": torch.tensor([[0.5, -0.5]]), "bias": torch.zeros(1)})
     optimizer, losses = torch.optim.AdamW(model.parameters(), weight_decay=0.1), []
@@ -251,21 +300,19 @@ def saved(tmp_path):
     return tmp_path / "run" / "step-00000006-epoch-0001"
 
 
-@pytest.mark.parametrize("name", ["version_1", "version_1_sharded"])
-def test_version_1_resumes_without_pickle(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    "name", ["version_1", "version_1_sharded", "version_2", "version_2_sharded"]
+)
+def test_every_version_resumes_without_pickle(tmp_path, monkeypatch, name):
     shutil.copytree(FIXTURES / name, tmp_path / "run")
     for module, loader in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
         monkeypatch.setattr(module, loader, lambda *args, **kwargs: pytest.fail("unpickled"))
     steps = []
-    model, history = version_1_run(
-        tmp_path / "run", Hook(on_step_end=lambda r: steps.append(r.step))
-    )
-    expected, losses = version_1_by_hand()
+    model, history = fixture_run(tmp_path / "run", Hook(on_step_end=lambda r: steps.append(r.step)))
+    expected, losses = fixture_run_by_hand()
     assert steps == [7, 8, 9, 10, 11, 12]
     assert_same_weights(model, expected)
-    # The second epoch's first half is lost when the number of processes changes.
-    kept = slice(None) if name == "version_1" else slice(None, None, 2)
-    assert history["loss"][kept] == pytest.approx(losses[kept], rel=1e-5)
+    assert history["loss"] == pytest.approx(losses, rel=1e-5)
 
 
 def edit(change):
@@ -285,7 +332,7 @@ def overwrite(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit(lambda index: index.update(version=2)), "version 2, and this release reads up to 1"),
+        (edit(lambda index: index.update(version=3)), "version 3, and this release reads up to 2"),
         (edit(lambda index: index.update(format="other")), "its format is 'other'"),
         (edit(lambda index: index["state"].pop("optimizer")), "it lacks 'optimizer'"),
         (edit(lambda index: index["state"].update(scaler={"$code": "1"})), "unknown kind of value"),
@@ -303,4 +350,4 @@ def overwrite(path):
 def test_a_bad_checkpoint_is_a_clear_error(saved, damage, message):
     damage(saved)
     with pytest.raises(ValueError, match=message):
-        version_1_run(saved.parent)
+        fixture_run(saved.parent)
