@@ -12,6 +12,7 @@ from torch.nn import functional as nnf
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import agree
 from ..shapes.spec import Spec
+from .nonfinite import detached_at, is_known_finite
 from .operation import operation
 from .tallies import Reduction, reduce
 from .targets import require_tensors, scores
@@ -83,11 +84,21 @@ def ctc(
     if (used & ((target < 0) | (target >= classes) | (target == blank))).any():
         raise ValueError(f"ctc: a label must be a class below {classes}, other than blank={blank}")
 
-    log_probabilities = logits.log_softmax(2).transpose(0, 1)
+    log_probabilities = _log_softmax(logits, frames).transpose(0, 1)
     losses = nnf.ctc_loss(log_probabilities, target, frames, labels, blank, "none", zero_infinity)
     if reduction == "mean":
         losses = losses / labels.to(losses.device).clamp(min=1)
     return reduce(losses, reduction)
+
+
+def _log_softmax(logits: Tensor, frames: Tensor) -> Tensor:
+    """`log_softmax`, less torch's NaN gradients at padded frames and at masked classes."""
+    if is_known_finite(logits):
+        return logits.log_softmax(2)
+    steps = torch.arange(logits.shape[1], device=logits.device)
+    padding = steps >= frames.to(logits.device)[:, None]
+    log_probabilities = detached_at(padding[..., None], logits).log_softmax(2)
+    return detached_at(log_probabilities == -torch.inf, log_probabilities)
 
 
 def _lengths(name: str, lengths: Tensor | Sequence[int], batch: int) -> Tensor:

@@ -1,6 +1,8 @@
 """Losses. Each takes `(prediction, target)`, never broadcasts, and works in float32 or wider.
 
 `reduction` is `"mean"`, `"sum"` or `"none"`. A mean over nothing is 0, where torch gives NaN.
+What is ignored, or has a weight or a probability of 0, adds nothing to a loss or to its gradient,
+even if the prediction there is infinite or NaN.
 """
 
 from __future__ import annotations
@@ -13,6 +15,8 @@ from torch import Tensor
 from torch.nn import functional as nnf
 
 from ..shapes.errors import ShapeError, format_shape
+from .eager import needs_gradient
+from .nonfinite import detached_at, is_known_false, is_known_finite, weighted
 from .operation import operation
 from .tallies import Reduction, ratio, reduce
 from .targets import (
@@ -45,7 +49,8 @@ def cross_entropy(
         dim: The class axis. Unlike in torch, it is required above rank 2.
         weight: One weight per class. Over indices, the mean divides by the targets' total weight.
         ignore_index: Targets with this index count for nothing.
-        label_smoothing: The share of each target that is spread over all the classes.
+        label_smoothing: The share of each target that is spread over all the classes. As in torch,
+            that includes any whose logit is `-inf`, for an infinite loss: give those the weight 0.
 
     Examples:
         >>> F.cross_entropy(torch.zeros(2, 5, 4), torch.ones(2, 5, dtype=torch.long), dim=-1)
@@ -74,13 +79,8 @@ def cross_entropy(
         logits = logits.movedim(axis, -1).flatten(0, -2)
         target = target.movedim(axis, -1).flatten(0, -2) if soft else target.flatten()
     try:
-        losses = nnf.cross_entropy(
-            logits,
-            target,
-            weight,
-            ignore_index=ignore_index,
-            label_smoothing=label_smoothing,
-            reduction="sum" if reduction == "mean" else "none",
+        losses = _cross_entropy(
+            logits, target, weight, ignore_index, label_smoothing, summed=reduction == "mean"
         )
     except IndexError as error:
         error.add_note(f"{who}: the prediction has {classes} classes, numbered from 0")
@@ -94,6 +94,61 @@ def cross_entropy(
     return ratio(losses, kept.sum() if weight is None else (weight[target * kept] * kept).sum())
 
 
+def _cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    *,
+    summed: bool,
+) -> Tensor:
+    """torch's, with the classes on axis 1, less the NaN that it makes of `0 * inf`."""
+    soft = target.is_floating_point()
+    if soft or smoothing == 1 or (smoothing and weight is not None):
+        if not is_known_finite(logits):
+            shares = _shares(logits, target, weight, ignore_index, smoothing)
+            losses = -weighted(shares, _log_softmax(logits, shares, 1)).sum(1)
+            return losses.sum() if summed else losses
+    else:
+        if weight is not None:
+            indices = (target * target.ne(ignore_index)).flatten()
+            weightless = weight.index_select(0, indices).view_as(target) == 0
+            target = target.masked_fill(weightless, ignore_index)
+        if needs_gradient(logits):
+            ignored = target == ignore_index
+            if not (is_known_false(ignored) or is_known_finite(logits)):
+                logits = detached_at(ignored.unsqueeze(1), logits)
+    return nnf.cross_entropy(
+        logits,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        label_smoothing=smoothing,
+        reduction="sum" if summed else "none",
+    )
+
+
+def _shares(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> Tensor:
+    """What multiplies each log-probability in a cross entropy."""
+    shares, kept = target, None
+    if not target.is_floating_point():
+        kept = target.ne(ignore_index).unsqueeze(1)
+        shares = torch.zeros_like(logits).scatter(1, target.unsqueeze(1) * kept, 1)
+    if smoothing:
+        shares = shares * (1 - smoothing) + smoothing / logits.shape[1]
+    if weight is not None:
+        shares = shares * weight.view(-1, *[1] * (logits.ndim - 2))
+    return shares if kept is None else shares * kept
+
+
+def _log_softmax(logits: Tensor, shares: Tensor, axis: int) -> Tensor:
+    """`log_softmax`, with no gradient for a row whose `shares` are all 0."""
+    return detached_at((shares == 0).all(axis, keepdim=True), logits).log_softmax(axis)
+
+
 @operation()
 def binary_cross_entropy(
     prediction: Tensor,
@@ -105,7 +160,8 @@ def binary_cross_entropy(
 ) -> Tensor:
     """Cross entropy of logits against targets from 0 to 1, element by element.
 
-    This is torch's `binary_cross_entropy_with_logits`: apply no sigmoid first.
+    This is torch's `binary_cross_entropy_with_logits`: apply no sigmoid first. An infinite logit
+    gives the loss's limit, which is 0 if the target agrees with it.
 
     Args:
         weight: Scales each element's loss. It has the prediction's rank, with size 1 on any axes
@@ -118,14 +174,25 @@ def binary_cross_entropy(
     """
     who = "binary_cross_entropy"
     logits, target = paired(who, prediction, target)
+    weight = None if weight is None else as_weight(who, "weight", weight, logits)
+    positive = None if pos_weight is None else as_weight(who, "pos_weight", pos_weight, logits)
+    if is_known_finite(logits) and (weight is None or is_known_finite(target)):
+        losses = nnf.binary_cross_entropy_with_logits(
+            logits, target, weight, pos_weight=positive, reduction="none"
+        )
+        return reduce(losses, reduction)
+
+    if weight is not None:
+        logits, target = detached_at(weight == 0, logits), detached_at(weight == 0, target)
+    # At an infinite logit torch gives NaN. The loss there is a line, which may be flat.
+    infinite = logits.isinf()
+    target = detached_at(infinite, target)
     losses = nnf.binary_cross_entropy_with_logits(
-        logits,
-        target,
-        None if weight is None else as_weight(who, "weight", weight, logits),
-        pos_weight=None if pos_weight is None else as_weight(who, "pos_weight", pos_weight, logits),
-        reduction="none",
+        detached_at(infinite, logits), target, pos_weight=positive, reduction="none"
     )
-    return reduce(losses, reduction)
+    slope = torch.where(logits > 0, 1 - target, -target if positive is None else -target * positive)
+    losses = torch.where(infinite, slope * logits.where(infinite & (slope != 0), 0), losses)
+    return reduce(losses if weight is None else weighted(weight, losses), reduction)
 
 
 @operation()
@@ -145,7 +212,9 @@ def kl_divergence(
     axis = class_axis("kl_divergence", logits, dim)
     # A class of probability 0 adds nothing, even where its logit is masked to minus infinity.
     absent = target == 0
-    gap = target.masked_fill(absent, 1).log() - logits.log_softmax(axis).masked_fill(absent, 0)
+    is_finite = is_known_finite(logits)
+    predicted = logits.log_softmax(axis) if is_finite else _log_softmax(logits, target, axis)
+    gap = target.masked_fill(absent, 1).log() - predicted.masked_fill(absent, 0)
     return reduce((target * gap).sum(axis), reduction)
 
 
@@ -228,8 +297,14 @@ def poisson(
         tensor(1.)
     """
     prediction, target = paired("poisson", prediction, target)
-    losses = nnf.poisson_nll_loss(prediction, target, log_input, eps=eps, reduction="none")
-    return reduce(losses, reduction)
+    if log_input and is_known_finite(prediction):
+        return reduce(nnf.poisson_nll_loss(prediction, target, reduction="none"), reduction)
+    # The second term is nothing beside an infinite rate, and for no events at a rate of 0.
+    shifted = prediction if log_input else prediction + eps
+    idle = (shifted == math.inf) | ((target == 0) & (shifted == (-math.inf if log_input else 0)))
+    if log_input:
+        return reduce(prediction.exp() - target * shifted.masked_fill(idle, 0), reduction)
+    return reduce(prediction - target * shifted.masked_fill(idle, 1).log(), reduction)
 
 
 @operation()
