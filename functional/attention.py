@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, its masks and its cache."""
+"""Scaled dot-product attention, and its cache."""
 
 from __future__ import annotations
 
@@ -10,19 +10,25 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..shapes.compiling import is_exporting
-from ..shapes.errors import ShapeError, format_dtype, format_shape
-from ..shapes.requirements import divisible
+from ..shapes.dims import Dim, is_nonnegative
+from ..shapes.errors import ShapeError, format_shape
+from ..shapes.requirements import at_least, divisible
 from ..shapes.spec import Spec
+from .attention_masks import check_bias, check_mask, open_blind_rows, without_nonfinite
+from .eager import is_eager_on_cpu, needs_gradient
+from .nonfinite import is_known_finite
 from .operation import operation
 from .options import probability
-from .sequences import require_axes, require_boolean, require_sizes
+from .sequences import require_axes, require_sizes
 
 Cache: TypeAlias = Sequence[Tensor]
 
-_SCORES = ("batch", "heads", "query", "key")
 _KEYS = ("batch", "kv_heads", "key", "head_dim")
 _CACHED = ("batch", "kv_heads", "past", "head_dim")
-_MASKS = {2: (0, 3), 3: (0, 2, 3), 4: (0, 1, 2, 3)}  # by rank, the axes of the scores
+_TINY = torch.finfo(torch.float32).tiny
+
+# With fewer keys than fill a vector register, and no mask, torch's CPU kernel turns NaN into 0.
+_FEW_KEYS = 16
 
 
 def attention_shape(
@@ -49,11 +55,24 @@ def attention_shape(
             hint="heads come before positions; see .transpose(1, 2)",
             blame=[(query, 1), (key, 1)],
         )
+    if not _has_keys(queries, keys):
+        raise ShapeError(
+            "there are no keys to attend to",
+            hint="a context may be empty only if a cache holds its keys",
+            blame=[(key, 2)],
+        )
     if mask is not None:
-        _check_mask(mask, (batch, heads, queries, keys))
+        check_mask(mask, (batch, heads, queries, keys))
     if bias is not None:
-        _check_bias(bias, (batch, heads, queries, keys))
+        check_bias(bias, (batch, heads, queries, keys))
     return (batch, heads, queries, value.shape[3])
+
+
+def _has_keys(queries: Any, keys: Any) -> bool:
+    """Whether there can be a key, if one is needed. An empty sequence may attend to itself."""
+    if isinstance(queries, Dim) or isinstance(keys, Dim):
+        return is_nonnegative(keys - queries) or at_least(keys, 1)
+    return bool(keys > 0 or queries == 0)
 
 
 @operation(attention_shape)
@@ -70,7 +89,8 @@ def attention(
 ) -> Tensor:
     """Attend from `(batch, heads, query, head_dim)` to `(batch, kv_heads, key, head_dim)`.
 
-    Consecutive query heads share a key head. A query that may see no key gives zeros.
+    Consecutive query heads share a key head. A query that may see no key gives zeros. Unlike in
+    torch, a NaN or an infinity in a key or a value reaches only the queries that may see it.
 
     Args:
         mask: True where a key is kept: `(batch, key)`, `(batch, query, key)` or
@@ -91,7 +111,9 @@ def attention(
         mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
     is_causal = False
     if causal and queries != 1:
-        if queries == keys and mask is None and bias is None:
+        # torch's kernel scales the scores after it masks them, and `0 * -inf` is NaN.
+        is_positive = scale is None or scale >= _TINY
+        if mask is None and bias is None and is_positive and _always_equal(queries, keys):
             is_causal = True
         else:
             earlier = query.new_ones((1, 1, queries, keys), dtype=torch.bool).tril(keys - queries)
@@ -100,23 +122,48 @@ def attention(
         bias = bias.to(query.dtype)[(None,) * (4 - bias.ndim)]
         mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
 
+    if mask is None and not is_causal:
+        if is_eager_on_cpu(query) and keys < _FEW_KEYS and not is_known_finite(query, key):
+            mask = query.new_ones((1, 1, 1, keys), dtype=torch.bool)
+        return _attend(query, key, value, mask, dropout, is_causal, scale)
+
+    options = mask, dropout, is_causal, scale
+    if is_causal or dropout or needs_gradient(query, key, value, mask):
+        if is_known_finite(query, key, value):
+            return _attend(query, key, value, *options)
+    elif is_eager_on_cpu(query) and is_known_finite(y := _attend(query, key, value, *options)):
+        return y  # In decoding, that is far less to read than the cache.
+    query, key, value, spoiled = without_nonfinite(query, key, value, mask)
+    y = _attend(query, key, value, *options)
+    return y + torch.where(spoiled, torch.nan, 0).to(y.dtype)
+
+
+def _always_equal(queries: Any, keys: Any) -> bool:
+    """Compare two lengths without tying an exported graph to the example's answer."""
+    if not is_exporting():
+        return bool(queries == keys)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(queries == keys)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
     blind = None
     if mask is not None and (not query.is_cpu or is_exporting()):
-        mask, blind = _open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
+        mask, blind = open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
     grouped = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210 (not a SymBool)
     y = scaled_dot_product_attention(
         query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
     )
     return y if blind is None else y.masked_fill(blind, 0)
-
-
-def _open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Let the queries that see no key see all, so that no kernel divides by zero; and say which."""
-    if mask.dtype == torch.bool:
-        blind = ~mask.any(-1, keepdim=True)
-        return mask | blind, blind
-    blind = (mask == -torch.inf).all(-1, keepdim=True)
-    return mask.masked_fill(blind, 0), blind
 
 
 def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:
@@ -160,38 +207,3 @@ def extend_cache(cache: Cache, key: Tensor, value: Tensor) -> tuple[Tensor, Tens
     if keys.dtype != key.dtype:  # under autocast, an empty cache has the weights' dtype
         keys, values = keys.to(key.dtype), values.to(value.dtype)
     return torch.cat([keys, key], 2), torch.cat([values, value], 2)
-
-
-def _check_mask(mask: Any, scores: tuple[Any, ...]) -> None:
-    require_boolean(mask, "; pass scores to be added as bias=")
-    if mask.ndim not in _MASKS:
-        raise ShapeError(
-            "expected a mask of (batch, key), (batch, query, key) or (batch, heads, query, key), "
-            f"got {format_shape(mask.shape)}"
-        )
-    hint = None
-    if tuple(mask.shape) == scores[2:]:
-        hint = "a (query, key) mask needs its batch axis: pass mask[None]"
-    elif mask.shape[-1] == scores[2] and scores[2] != scores[3]:
-        hint = "a mask covers the keys: the context if there is one, and all that is cached"
-    axes = _MASKS[mask.ndim]
-    names, sizes = [_SCORES[axis] for axis in axes], [scores[axis] for axis in axes]
-    require_sizes("the mask", mask, names, sizes, shared=_SCORES[:3], hint=hint)
-
-
-def _check_bias(bias: Any, scores: tuple[Any, ...]) -> None:
-    if not bias.dtype.is_floating_point:
-        raise ShapeError(
-            f"expected a floating bias, got {format_dtype(bias.dtype)}",
-            hint="pass booleans as mask=, and convert numbers with .float()",
-        )
-    first = max(4 - bias.ndim, 0)
-    hint = "axes are paired from the right; index a bias for each sample with [:, None]"
-    require_sizes(
-        "the bias",
-        bias,
-        _SCORES[first:],
-        scores[first:],
-        shared=_SCORES[:3],
-        hint=hint if bias.ndim in (2, 3) and bias.shape[0] == scores[0] else None,
-    )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import functional as F, initializers
 from ..functional.attention import Cache, cached_length, extend_cache, split_heads
+from ..functional.attention_masks import clear_padding
 from ..functional.options import positive, probability
 from ..functional.sequences import require_sequence, require_sizes
 from ..graph import Layer, Weight
@@ -25,7 +26,8 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 class MultiHeadAttention(Layer):
     """Attends from `(batch, seq, features)` to itself or to a context, and keeps that shape.
 
-    It holds four `Dense` layers: `q_proj`, `k_proj`, `v_proj` and `out_proj`.
+    It holds four `Dense` layers: `q_proj`, `k_proj`, `v_proj` and `out_proj`. A position that no
+    query may see is padding: if it holds a NaN or an infinity, it is read as zeros.
 
     Args:
         kv_heads: Fewer heads for the keys and values, each shared by a group of query heads.
@@ -118,6 +120,9 @@ class MultiHeadAttention(Layer):
         if context is not None:
             _check_context(context, x)
         source = x if context is None else context
+        if mask is not None or bias is not None:
+            source = clear_padding(source, mask, bias)
+            x = source if context is None else x
         query = split_heads(self.q_proj(x), self.heads)
         key = split_heads(self.k_proj(source), self.kv_heads)
         value = split_heads(self.v_proj(source), self.kv_heads)

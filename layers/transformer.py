@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, resolve
 from ..functional.attention import Cache
+from ..functional.attention_masks import clear_padding
 from ..functional.options import positive, probability
 from ..graph import Layer
 from ..initializers.lookup import InitializerLike
@@ -143,6 +144,9 @@ class TransformerBlock(Layer):
             raise TypeError("this block has no cross_attention for a context; a mask goes in mask=")
         if cross_attention is not None and context is None:
             raise TypeError("this block has cross_attention, so call it with a context")
+
+        if (mask is not None or bias is not None) and x.ndim == 3:
+            x = clear_padding(x, mask, bias)  # for the norms and the feed-forward too
 
         norm: Any = self.attention_norm
         given = {"mask": mask, "bias": bias, "positions": positions, "cache": cache}
