@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .eager import is_eager_on_cpu
+from .eager import is_constant, is_eager_on_cpu
 
 # A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
 Frequencies: TypeAlias = float | Sequence[float]
@@ -57,7 +57,7 @@ def table_for(
     if is_eager_on_cpu(x):  # so a tensor made now can be kept
         if positions is None:
             return _remembered(make, range(start, start + length), *scheme)
-        if length == 1 and not positions.requires_grad:  # a step of decoding
+        if length == 1 and is_constant(positions):  # a step of decoding
             return _remembered(make, tuple(zip(positions.flatten().tolist())), *scheme)
     if positions is None:
         positions = torch.arange(start, start + length, device=x.device)

@@ -1,7 +1,7 @@
 """Small numerical functions that stay exact, in value and gradient, where the obvious code fails.
 
 They take tensors, arrays, lists and numbers. Integers give torch's default float. Half precision is
-computed in float32 and returned in its own dtype.
+computed in float32 and returned in its own dtype, except by `mean_and_variance`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
 from .axes import Dims, reduced_axes, reduced_shape
 from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
-from .eager import is_constant, is_eager
+from .eager import is_constant, is_eager, is_eager_on_cpu
+from .nonfinite import is_known_finite
 from .operation import operation
 from .summing import sum_of
 
@@ -31,6 +32,10 @@ _SMALL, _LARGE = 2**11, 2**18
 _MODERATE = 20
 _SAMPLE = 8  # values read to guess whether all are
 
+# A mean is off by a few roundings, and a variance around it by the square of that. It is lost in
+# the variance's own rounding if the variance is at least this share of the mean's square.
+_LEAST_SPREAD = 2.0**-16
+
 
 def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
     x = as_tensor(x)
@@ -41,7 +46,8 @@ def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
 def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Compute `log(sum(exp(x)))` without overflow.
 
-    Unlike torch's, a slice that is all `-inf` has gradient 0, not NaN.
+    Unlike torch's, a slice that is all `-inf` has gradient 0, and terms of `+inf` share all of
+    their slice's gradient. Neither gives NaN.
 
     Args:
         x: The values.
@@ -62,11 +68,12 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
         return _cast(torch.logsumexp(values, axes, keepdim), dtype)
 
     # The shift costs two passes, and is not needed if the result is moderate. Only on the CPU is
-    # that free to read.
+    # that free to read. Below 1, the rounding of the sum would show in its logarithm.
     worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
-    if worth_trying and _seems_moderate(values):
+    if worth_trying and _seems_moderate(values, axes):
         result = sum_of(_exp, axes, keepdim, values).log()
-        if torch.linalg.vector_norm(result, math.inf).item() < _MODERATE:
+        least, most = result.detach().aminmax()
+        if least.item() > 1 and most.item() < _MODERATE:
             return _cast(result, dtype)
 
     def powers(x: Tensor, shift: Tensor, **out: Any) -> Tensor:
@@ -75,8 +82,14 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
     # The result does not depend on the shift, so no gradient need flow through it.
     peak = values.detach().amax(axes, keepdim=True)
+    shift = peak.nan_to_num()
+    if not ((eager and is_constant(values)) or is_known_finite(peak)):
+        # Where the peak is +inf it is the result, and has the result's derivatives too.
+        infinite = peak == math.inf
+        peak = torch.where(infinite, values.amax(axes, keepdim=True), peak)
+        values = torch.where(infinite, 0, values)
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
-    result = sum_of(powers, axes, True, values, peak.nan_to_num()).clamp(min=0.5).log() + peak
+    result = sum_of(powers, axes, True, values, shift).clamp(min=0.5).log() + peak
     return _cast(result if keepdim else result.squeeze(axes), dtype)
 
 
@@ -85,15 +98,18 @@ def _exp(x: Tensor, **out: Any) -> Tensor:
     return torch.mul(x, _LOG2_E, **out).exp2_()
 
 
-def _seems_moderate(x: Tensor) -> bool:
+def _seems_moderate(x: Tensor, axes: list[int]) -> bool:
     """A sample avoids vain attempts. Its stride is odd, so that its columns vary."""
     sample: list[float] = x.as_strided([_SAMPLE], [(x.numel() // _SAMPLE - 1) | 1]).tolist()
-    return -_MODERATE < min(sample) <= max(sample) < _MODERATE
+    typical = sum(sample) / _SAMPLE + math.log(math.prod([x.shape[axis] for axis in axes]))
+    return 2 < typical < _MODERATE and max(sample) < _MODERATE
 
 
 def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
-    mean = _reduction(x, dim, keepdim)
-    return mean, Spec(mean.shape, mean.dtype.to_real() if mean.dtype.is_complex else mean.dtype)
+    reduced = _reduction(x, dim, keepdim)
+    dtype = torch.promote_types(reduced.dtype, torch.float32)
+    real = dtype.to_real() if dtype.is_complex else dtype
+    return Spec(reduced.shape, dtype), Spec(reduced.shape, real)
 
 
 @operation(_moments)
@@ -101,24 +117,35 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     """Compute the mean and the population variance (over `n`, where torch's is over `n - 1`).
 
     The variance is never negative, and survives a mean far larger than the spread. `dim` and
-    `keepdim` are as in `logsumexp`, but reduced axes stay by default, ready for `normalize`.
+    `keepdim` are as in `logsumexp`, but reduced axes stay by default, ready for `normalize`. Half
+    precision gives float32, since it can hold neither result well enough to normalize with.
 
     Examples:
         >>> F.mean_and_variance(torch.tensor([10000.0, 10001.0, 10002.0]))
         (tensor([10001.]), tensor([0.6667]))
     """
-    values, dtype = _widened(x)
+    values, _ = _widened(x)
     axes = reduced_axes(dim, values.shape)
     if not axes:  # torch would reduce every axis, so give it one of size 1.
         values, axes, keepdim = values.unsqueeze(0), [0], False
-    if dtype.is_complex or (is_eager(values) and 0 < values.numel() <= _SMALL):
-        mean, variance = values.mean(axes, keepdim), values.var(axes, correction=0, keepdim=keepdim)
-    else:
+    if is_eager_on_cpu(values) and values.numel() > _SMALL and not values.is_complex():
+        # Two passes are several times faster there than torch's one, and as exact unless the
+        # values are nearly constant. torch's sums in float64 too.
         mean = values.mean(axes, keepdim=True)
-        count = math.prod([values.shape[axis] for axis in axes])
-        variance = sum_of(_squared_distance, axes, keepdim, values, mean) / count
-        mean = mean if keepdim else mean.squeeze(axes)
-    return _cast(mean, dtype), variance if dtype.is_complex else _cast(variance, dtype)
+        count = values.numel() // mean.numel()
+        squares = sum_of(_squared_distance, axes, True, values, mean, dtype=torch.float64)
+        variance = _cast(squares / count, values.dtype)
+        if _is_exact(mean.detach(), variance.detach()):
+            return (mean, variance) if keepdim else (mean.squeeze(axes), variance.squeeze(axes))
+    variance, mean = torch.var_mean(values, axes, correction=0, keepdim=keepdim)
+    if not is_known_finite(mean):  # A running mean turns an infinity into NaN.
+        mean = torch.where(mean.isfinite(), mean, values.mean(axes, keepdim))
+    return mean, variance
+
+
+def _is_exact(mean: Tensor, variance: Tensor) -> bool:
+    """Whether two passes lost nothing to the rounding of the mean, or to overflow."""
+    return bool(((variance >= _LEAST_SPREAD * mean.square()) & (variance < math.inf)).all())
 
 
 def _squared_distance(x: Tensor, mean: Tensor, **out: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from ranvier import ShapeError, functional as F
+from ranvier import Input, ShapeError, functional as F
 
 INF = math.inf
 
@@ -61,7 +61,17 @@ def test_vmap_equals_a_loop(function):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_keeps_its_dtype(function, dtype):
     x = torch.tensor([[1.0, 2.0, 4.0], [3.0, 1.0, 2.0]])
-    assert_close(function(x.to(dtype)), function(x).to(dtype), rtol=3e-2, atol=3e-2)
+    kept = torch.float32 if function is FUNCTIONS["mean_and_variance"] else dtype
+    assert_close(function(x.to(dtype)), function(x).to(kept), rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("values", [[0, 600, 1200], [1024, 1032, 1032], [6e4, -6e4, 0]])
+def test_statistics_of_half_precision_are_good_enough_to_normalize_with(dtype, values):
+    x = torch.tensor(values, dtype=dtype)
+    expected = torch.layer_norm(x.double(), (3,), eps=1e-6).to(dtype)
+    assert_close(F.normalize(x, *F.mean_and_variance(x)), expected)
+    assert [part.dtype for part in F.mean_and_variance(Input("n", dtype))] == [torch.float32] * 2
 
 
 @each_function
@@ -160,6 +170,19 @@ def test_logsumexp_of_a_masked_row_has_zero_derivatives():
     assert not torch.autograd.grad(slope[:, 0].sum(), x)[0].any()
     tangent = torch.func.jvp(lambda x: F.logsumexp(x, 1), (x,), (torch.ones(2, 2),))[1]
     assert tangent.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("columns", [3, 2**17])
+def test_infinite_terms_share_the_gradient_of_logsumexp(columns):
+    x, expected = torch.randn(3, columns), torch.zeros(3, columns)
+    x[0, 1] = x[1, 0] = x[1, 2] = INF
+    expected[0, 1], expected[1, 0], expected[1, 2], expected[2] = 1, 0.5, 0.5, x[2].softmax(0)
+    y = F.logsumexp(x.requires_grad_(), 1)
+    assert_close(y, x.logsumexp(1))
+    assert_close(torch.autograd.grad(y.sum(), x)[0], expected)
+    assert_close(torch.vmap(torch.func.grad(F.logsumexp))(x), expected)
+    tangent = torch.func.jvp(lambda x: F.logsumexp(x, 1), (x,), (torch.ones_like(x),))[1]
+    assert_close(tangent, torch.ones(3))
 
 
 def test_logsumexp_at_the_edges():
