@@ -107,6 +107,8 @@ class FlatCall:
         leaves, self.output_structure = deep_flatten(output)
         if not leaves:
             raise ValueError(f"{self.who}: the function returned nothing to differentiate")
+        if not any(isinstance(leaf, Tensor) for leaf in leaves.values()):
+            raise not_a_tensor(self.who, *next(iter(leaves.items())))
         self._carried = deep_flatten((output, aux))
         carried = [leaf for leaf in self._carried[0].values() if isinstance(leaf, Tensor)]
         return tuple([self._output(path, leaf) for path, leaf in leaves.items()]), tuple(carried)
@@ -188,12 +190,17 @@ class FlatCall:
 
     def _output(self, path: Path, leaf: Any) -> Tensor:
         if not isinstance(leaf, (Tensor, *NUMERIC)):
-            raise TypeError(
-                f"{self.who}: the output{at(path)} is {type(leaf).__name__}, not a tensor; "
-                "return it as aux, with has_aux=True"
-            )
+            raise not_a_tensor(self.who, path, leaf)
         tensor = as_tensor(leaf)
         return tensor.to(floating(tensor.dtype))
+
+
+def not_a_tensor(who: str, path: Path, leaf: Any) -> TypeError:
+    """The error for an output that no derivative can reach."""
+    fix = "return it as aux, with has_aux=True"
+    if isinstance(leaf, NUMERIC):
+        fix = f"its derivative would be 0, so leave out .item(), float() and NumPy, or {fix}"
+    return TypeError(f"{who}: the output{at(path)} is {type(leaf).__name__}, not a tensor; {fix}")
 
 
 def at(path: Path) -> str:

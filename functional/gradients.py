@@ -1,7 +1,7 @@
 """Gradients and directional derivatives of functions and modules, on `torch.func`.
 
-Arguments and outputs may be any containers, and numbers and arrays serve as tensors. A module that
-is called on the way keeps its buffers unchanged, and gets no `.grad`.
+Arguments and outputs may be any containers, and numbers and arrays serve as arguments. A module
+that is called on the way keeps its buffers unchanged, and gets no `.grad`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..shapes.errors import ShapeError, format_shape
 from .containers import deep_new, deep_unflatten
 from .conversion import NUMERIC
-from .flat_call import Argnums, FlatCall, at, transformed
+from .flat_call import Argnums, FlatCall, at, not_a_tensor, transformed
 from .paths import leaves_by_path
 
 
@@ -23,7 +23,7 @@ def grad(fn: Callable[..., Any], argnums: Argnums = 0, has_aux: bool = False) ->
     """Make a function that returns the gradient of `fn`.
 
     Args:
-        fn: Returns a value of shape `()` or `(1,)`, or a container of those, which are summed.
+        fn: Returns a tensor of shape `()` or `(1,)`, or a container of those, which are summed.
         argnums: Which positional arguments to differentiate. An int gives one gradient shaped like
             that argument; a sequence gives a tuple of them.
         has_aux: Whether `fn` returns `(output, aux)`. The result is then `(gradient, aux)`.
@@ -153,7 +153,14 @@ def _differentiate(
     argnums: Argnums,
     has_aux: bool,
 ) -> tuple[Any, Any, Any]:
-    fused, check = _is_outermost(), validate_scalar_output
+    def check(output: Any) -> None:
+        validate_scalar_output(output)
+        for path, leaf in leaves_by_path(output).items():
+            # A term that went through `.item()` would drop out of the sum's gradient unnoticed.
+            if not isinstance(leaf, (Tensor, int)):
+                raise not_a_tensor(who, path, leaf)
+
+    fused = _is_outermost()
     call = FlatCall(who, fn, args, kwargs, argnums, has_aux, fused=fused, check_output=check)
     leaves, pullback, carried = call.pull()
     call.check_real("outputs", leaves)

@@ -48,7 +48,11 @@ class TestGrad:
 
     def test_an_unused_argument_gets_zeros(self):
         assert F.grad(lambda x, y: x, (0, 1))(1.0, 2.0) == (1, 0)
-        assert F.grad(lambda x: 1.0)(2.0) == 0
+        assert F.grad(lambda x: torch.ones(()))(2.0) == 0
+
+    def test_a_term_that_is_no_longer_a_tensor_is_refused(self):
+        with pytest.raises(TypeError, match=r"output at \['penalty'\] is float, not a tensor"):
+            F.grad(lambda x: {"loss": x**2, "penalty": x.abs().item()})(2.0)
 
     def test_it_composes_with_itself_with_vmap_and_with_backward(self):
         assert F.grad(F.grad(cubes))(2.0) == 12
@@ -90,6 +94,17 @@ def test_mistakes_are_explained(transform):
         transform(cubes)({"step": torch.tensor(1)})
     with pytest.raises(ValueError, match=r"has_aux needs a pair \(output, aux\), got Tensor"):
         transform(cubes, has_aux=True)(torch.ones(2))
+
+
+@pytest.mark.parametrize("leave", [torch.Tensor.item, lambda x: np.array(x.item())])
+def test_an_output_that_is_no_longer_a_tensor_is_refused(leave):
+    def fn(x):
+        return leave(cubes(x))
+
+    calls = [transform(fn) for transform in TRANSFORMS]
+    for call in (*calls, lambda x: F.vjp(fn, x), lambda x: F.jvp(fn, [x], [x])):
+        with pytest.raises(TypeError, match=r"not a tensor.*leave out \.item\(\)"):
+            call(torch.ones(2))
 
 
 def test_directions_pair_by_key_and_must_fit():
