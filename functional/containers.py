@@ -2,7 +2,8 @@
 
 A container is a mapping, list, tuple, named tuple, dataclass, or a class registered with torch's
 pytree. `None` is an empty container. Anything else is a leaf: tensors, symbols, numbers, strings,
-slices and `torch.Size` too. Results keep each container's type and key order.
+slices and `torch.Size` too. Results keep each container's type, key order and attributes. An error
+that a function raises for a leaf gets a note with the leaf's path.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from .nodes import (
     Path,
     format_path as format_path,
     matching_children,
+    note_path,
     refuse_cycle,
     split,
 )
@@ -46,7 +48,12 @@ class Structure:
         self.paths = paths
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Structure) and self._nodes == other._nodes
+        if not isinstance(other, Structure) or len(self._nodes) != len(other._nodes):
+            return False
+        pairs = zip(self._nodes, other._nodes, strict=True)
+        return all(
+            theirs is None if ours is None else ours.is_like(theirs) for ours, theirs in pairs
+        )
 
     def __hash__(self) -> int:
         return hash(self.paths)
@@ -99,8 +106,8 @@ def deep_reduce(tree: Any, acc: Acc, fn: Callable[[Any, Acc], Acc]) -> Acc:
         >>> F.deep_reduce({"w": 1, "b": (2, 3)}, 0, lambda leaf, total: total + leaf)
         6
     """
-    for leaf in leaves_by_path(tree).values():
-        acc = fn(leaf, acc)
+    for path, leaf in leaves_by_path(tree).items():
+        acc = _call(fn, (leaf, acc), path)
     return acc
 
 
@@ -115,8 +122,8 @@ def deep_map_reduce(
     """
     leaves, structure = deep_flatten(tree)
     mapped = []
-    for leaf in leaves.values():
-        result, acc = fn(leaf, acc)
+    for path, leaf in leaves.items():
+        result, acc = _call(fn, (leaf, acc), path)
         mapped.append(result)
     return deep_unflatten(structure, mapped), acc
 
@@ -159,12 +166,21 @@ def deep_unflatten(structure: Structure, leaves: Mapping[Path, Any] | Iterable[A
     return _build(iter(structure._nodes), iter(ordered))
 
 
+def _call(fn: Callable[..., Any], args: Sequence[Any], path: Path) -> Any:
+    """Call `fn` for the leaf at `path`. The loops below do the same in line, to save the time."""
+    try:
+        return fn(*args)
+    except Exception as error:
+        note_path(error, path)
+        raise
+
+
 def _map(fn: Callable[..., Any], tree: Any, others: Sequence[Any], path: Path, root: Any) -> Any:
     parts = split(tree)
     if parts is None:
         for other in others:
             matching_children(tree, None, other, path)
-        return fn(tree, *others)
+        return _call(fn, (tree, *others), path)
     if len(path) > LONG_PATH:
         refuse_cycle(root, path)
 
@@ -177,7 +193,11 @@ def _map(fn: Callable[..., Any], tree: Any, others: Sequence[Any], path: Path, r
                 results.append(_map(fn, row[0], row[1:], (*path, key), root))
                 break
         else:
-            results.append(fn(*row))
+            try:
+                results.append(fn(*row))
+            except Exception as error:
+                note_path(error, (*path, key))
+                raise
     return node.build(results)
 
 
@@ -190,25 +210,33 @@ def _map_two(fn: Callable[..., Any], left: Any, right: Any, path: Path, root: An
             for key, a in left.items():
                 b = right[key]
                 if type(a) in COMMON_LEAVES and type(b) in COMMON_LEAVES:
-                    merged[key] = fn(a, b)
+                    try:
+                        merged[key] = fn(a, b)
+                    except Exception as error:
+                        note_path(error, (*path, key))
+                        raise
                 else:
                     merged[key] = _map_two(fn, a, b, (*path, key), root)
             return merged
         if (cls is list or cls is tuple) and len(left) == len(right):
-            if len(left) >= _MANY_ROWS and (rows := _map_rows(fn, left, right)):
+            if len(left) >= _MANY_ROWS and (rows := _map_rows(fn, left, right, path)):
                 return cls(rows)
             results = []
             for index, a in enumerate(left):
                 b = right[index]
                 if type(a) in COMMON_LEAVES and type(b) in COMMON_LEAVES:
-                    results.append(fn(a, b))
+                    try:
+                        results.append(fn(a, b))
+                    except Exception as error:
+                        note_path(error, (*path, index))
+                        raise
                 else:
                     results.append(_map_two(fn, a, b, (*path, index), root))
             return results if cls is list else tuple(results)
     return _map(fn, left, (right,), path, root)
 
 
-def _map_rows(fn: Callable[..., Any], left: Any, right: Any) -> list[Any] | None:
+def _map_rows(fn: Callable[..., Any], left: Any, right: Any, path: Path) -> list[Any] | None:
     """Map equal tuples of leaves, such as `(weight, bias)` pairs, with no call for each tuple."""
     if type(left[0]) is not tuple or torch.compiler.is_compiling():
         return None
@@ -218,8 +246,14 @@ def _map_rows(fn: Callable[..., Any], left: Any, right: Any) -> list[Any] | None
     firsts, seconds = list(chain.from_iterable(left)), list(chain.from_iterable(right))
     if not COMMON_LEAVES.issuperset(map(type, firsts + seconds)):
         return None
-    results = iter([fn(a, b) for a, b in zip(firsts, seconds, strict=True)])
-    return list(zip(*[results] * len(left[0]), strict=True))
+    results = []
+    try:
+        for a, b in zip(firsts, seconds, strict=True):
+            results.append(fn(a, b))
+    except Exception as error:
+        note_path(error, (*path, *divmod(len(results), len(left[0]))))
+        raise
+    return list(zip(*[iter(results)] * len(left[0]), strict=True))
 
 
 def _flatten(

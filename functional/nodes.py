@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
+import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -22,22 +24,43 @@ LONG_PATH = 12
 
 
 class Node(NamedTuple):
-    """One level of a container, without its children."""
+    """One level of a container, without its children.
+
+    Attributes:
+        attributes: What else a mapping, list or named tuple holds, by name.
+    """
 
     kind: Literal["none", "sequence", "mapping", "namedtuple", "dataclass", "registered"]
     cls: Any
     keys: tuple[Any, ...]
     context: Any = None
+    attributes: tuple[tuple[str, Any], ...] = ()
+
+    def is_like(self, other: Node | None) -> bool:
+        """Whether the two are equal but for their attributes."""
+        return (
+            other is not None
+            and self.cls is other.cls
+            and (self.keys, self.context) == (other.keys, other.context)
+        )
 
     def build(self, children: list[Any]) -> Any:
         """Make the container that holds `children`, given in the order of `keys`."""
-        kind, cls, keys, context = self
+        container = self._construct(children)
+        for name, value in self.attributes:
+            _restore(container, name, value)
+        return container
+
+    def _construct(self, children: list[Any]) -> Any:
+        kind, cls, keys, context, _ = self
         if kind == "sequence":
             return cls(children) if cls is list or cls is tuple else _holding(cls, children)
         if kind == "mapping":
             items = dict(zip(keys, children, strict=True))
             if cls is dict:
                 return items
+            if cls is OrderedDict:  # torch 2.14 compiles it only from pairs.
+                return OrderedDict(list(items.items()))
             if cls is defaultdict:
                 return defaultdict(context, items)
             if issubclass(cls, defaultdict):  # A subclass usually supplies the factory itself.
@@ -74,6 +97,49 @@ def _holding(cls: Any, items: list[Any] | dict[Any, Any]) -> Any:
     )
 
 
+def _restore(container: Any, name: str, value: Any) -> None:
+    """Set an attribute of a new container, unless that is where it keeps its items."""
+    if isinstance(container, (dict, list, tuple)):
+        object.__setattr__(container, name, value)
+        return
+    made, items = getattr(container, name, value), dict(container)
+    object.__setattr__(container, name, value)
+    if not _has_items(container, items):
+        object.__setattr__(container, name, made)
+
+
+def _has_items(value: Any, items: Mapping[Any, Any]) -> bool:
+    """Whether `value` is a mapping to the very same objects as `items`."""
+    return (
+        isinstance(value, Mapping)
+        and list(value) == list(items)
+        and all(map(operator.is_, value.values(), items.values()))
+    )
+
+
+def _attributes(tree: Any) -> tuple[tuple[str, Any], ...]:
+    """A container's attributes, but for those that are its items again, or cached properties."""
+    cls = type(tree)
+    if not torch.compiler.is_dynamo_compiling():
+        state: Any = object.__getstate__(tree)  # Unlike `vars`, it has the slots too.
+        found = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state
+    elif OLD_COMPILER or cls is OrderedDict:  # The compiler cannot list their attributes.
+        found = None
+    else:
+        found = getattr(tree, "__dict__", None)
+    if not found:
+        return ()
+    names = [name for name in found if not _is_cached(cls, name)]
+    if isinstance(tree, Mapping):
+        keys = set(tree.keys())
+        names = [name for name in names if name not in keys and not _has_items(found[name], tree)]
+    return tuple([(name, found[name]) for name in names])
+
+
+def _is_cached(cls: Any, name: str) -> bool:
+    return isinstance(getattr(cls, name, None), cached_property)
+
+
 def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
     """Take one level of a container apart. Return `None` for a leaf."""
     cls = type(tree)
@@ -81,17 +147,20 @@ def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
         return None
     if cls is tuple or cls is list:
         return Node("sequence", cls, tuple(range(len(tree)))), tree
+    if cls is dict:
+        return Node("mapping", cls, tuple(tree.keys())), list(tree.values())
     if tree is None:
         return Node("none", cls, ()), ()
-    if cls not in pytree.STANDARD_DICT_TYPES and cls in pytree.SUPPORTED_NODES:
+    if cls is not OrderedDict and cls is not defaultdict and cls in pytree.SUPPORTED_NODES:
         return _split_registered(tree)
     if isinstance(tree, Mapping):
         factory = tree.default_factory if isinstance(tree, defaultdict) else None
-        return Node("mapping", cls, tuple(tree.keys()), factory), list(tree.values())
+        node = Node("mapping", cls, tuple(tree.keys()), factory, _attributes(tree))
+        return node, list(tree.values())
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return Node("namedtuple", cls, tree._fields), tuple(tree)
+        return Node("namedtuple", cls, tree._fields, None, _attributes(tree)), tuple(tree)
     if isinstance(tree, list):
-        return Node("sequence", cls, tuple(range(len(tree)))), tree
+        return Node("sequence", cls, tuple(range(len(tree))), None, _attributes(tree)), tree
     # A module, or a stand-in for a tensor, is one thing even if it is written as a dataclass.
     if hasattr(cls, "__dataclass_fields__") and not (
         isinstance(tree, torch.nn.Module) or hasattr(cls, "__torch_function__")
@@ -128,7 +197,7 @@ def _attribute_names(instance: Any) -> tuple[str, ...]:
     if OLD_COMPILER and torch.compiler.is_dynamo_compiling() and not hasattr(cls, "__post_init__"):
         return tuple(names)
     for name in getattr(instance, "__dict__", ()):
-        if name not in names and not name.startswith("__") and not hasattr(cls, name):
+        if name not in names and not name.startswith("__") and not _is_cached(cls, name):
             names.append(name)
     return tuple(names)
 
@@ -146,7 +215,7 @@ def matching_children(tree: Any, node: Node | None, other: Any, path: Path) -> S
         raise _mismatch(path, f"{_describe(tree)} against {_describe(other)}")
 
     theirs, children = parts
-    if theirs == node:
+    if node.is_like(theirs):
         return children
     by_key = _pairs_by_key(node) and _pairs_by_key(theirs)
     if not by_key and (theirs.cls is not node.cls or node.kind == "sequence"):
@@ -193,6 +262,12 @@ def format_keys(keys: Sequence[Any]) -> str:
 def format_path(path: Path) -> str:
     """Print a path as subscripts: `['encoder'][0]`, or `the root` for the empty path."""
     return "".join([f"[{key!r}]" for key in path]) or "the root"
+
+
+def note_path(error: Exception, path: Path) -> None:
+    """Add to an error the path of the leaf for which a function raised it."""
+    if path and not torch.compiler.is_compiling():
+        error.add_note(f"at the leaf {format_path(path)}")
 
 
 def refuse_cycle(root: Any, path: Path) -> None:

@@ -6,12 +6,14 @@ them, a failure reads the calling function and the argument's text from the call
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from .broadcasting import axis_index, broadcast
 from .callsite import describe_call
@@ -188,24 +190,57 @@ def assert_divisible(
 
 @_assertion
 def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None) -> None:
-    """Check that `x` holds no NaN or infinity.
+    """Check that `x`, a tensor, an array, a number or a container of them, is finite throughout.
 
-    Under `torch.compile` this is an asynchronous assert, which raises `RuntimeError` when the
-    graph runs. Symbols and meta tensors hold no values, and pass.
+    In a container, such as a state dict, the error names the leaf, and text and the like is
+    passed over. Under `torch.compile` this is an asynchronous assert, which raises `RuntimeError`
+    when the graph runs. Symbols and meta tensors hold no values, and pass.
     """
-    if isinstance(x, Spec):
-        return
-    values = x if isinstance(x, torch.Tensor) else torch.from_numpy(np.array(x, order="C"))
-    finite = torch.isfinite(values)
-    if torch.compiler.is_compiling() or values.is_meta or hasattr(values, "fake_mode"):
-        message = f"{caller or 'assert_finite'}: {name or 'a tensor'} holds NaN or infinity"
-        torch._assert_async(finite.all(), message)
-    elif not finite.all():
-        nans, bad = int(values.isnan().sum()), (~finite).nonzero()
-        raise ShapeError(
-            f"{_label(name)} holds {nans} NaN and {len(bad) - nans} infinite of {values.numel()} "
-            f"values; the first is at index {format_shape(bad[0].tolist())}"
-        )
+    for path, leaf in _leaves(x, ""):
+        if isinstance(leaf, torch.nn.Module):
+            raise TypeError(
+                f"assert_finite: {_label(name)}{path} is a module; pass its state_dict()"
+            )
+        if isinstance(leaf, Spec):
+            continue
+        if isinstance(leaf, torch.Tensor):
+            values = leaf
+        elif not path or isinstance(leaf, (float, complex)) or hasattr(leaf, "__array__"):
+            array = np.array(leaf, order="C")
+            if path and array.dtype.kind not in "fc":
+                continue
+            values = torch.from_numpy(array)
+        else:
+            continue
+        finite = torch.isfinite(values)
+        if torch.compiler.is_compiling() or values.is_meta or hasattr(values, "fake_mode"):
+            what = f"{name or 'a tensor'}{path and ' at '}{path}"
+            message = f"{caller or 'assert_finite'}: {what} holds NaN or infinity"
+            torch._assert_async(finite.all(), message)
+        elif not finite.all():
+            nans, bad = int(values.isnan().sum()), (~finite).nonzero()
+            raise ShapeError(
+                f"{_label(name)}{path} holds {nans} NaN and {len(bad) - nans} infinite of "
+                f"{values.numel()} values; the first is at index {format_shape(bad[0].tolist())}"
+            )
+
+
+def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
+    """Each leaf of a container, after its path as subscripts."""
+    items: Any
+    if tree is None or isinstance(tree, (torch.Tensor, Spec, torch.nn.Module, str, int, float)):
+        return [(path, tree)]
+    if isinstance(tree, Mapping):
+        items = tree.items()
+    elif isinstance(tree, (list, tuple)):
+        items = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
+    elif dataclasses.is_dataclass(tree):
+        items = [(each.name, getattr(tree, each.name, None)) for each in dataclasses.fields(tree)]
+    elif type(tree) in pytree.SUPPORTED_NODES:
+        items = enumerate(pytree.SUPPORTED_NODES[type(tree)].flatten_fn(tree)[0])
+    else:
+        return [(path, tree)]
+    return [leaf for key, child in items for leaf in _leaves(child, f"{path}[{key!r}]")]
 
 
 def _match(values: list[Any], texts: list[PatternLike], names: Any) -> Sizes:

@@ -6,6 +6,8 @@ import operator
 import pickle
 import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
+from collections.abc import Mapping
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -352,3 +354,122 @@ def test_large_integers_are_compared_exactly(options):
     with pytest.raises(ValueError, match="against"):
         F.assert_trees_close(2**60, 2**60 + 1, **options)
     F.assert_trees_close(torch.tensor(1, dtype=torch.uint8), np.uint8(2), atol=1)
+
+
+class Batch(dict):
+    def __init__(self, items, source=None):
+        super().__init__(items)
+        self.source = source
+
+
+class Wrapped(UserDict):
+    source = None
+
+
+class Pairs(Mapping):
+    """Keeps its items in an attribute that is no mapping."""
+
+    def __init__(self, items):
+        self.pairs = list(items.items())
+
+    def __getitem__(self, key):
+        return dict(self.pairs)[key]
+
+    def __iter__(self):
+        return iter(dict(self.pairs))
+
+    def __len__(self):
+        return len(self.pairs)
+
+
+class Mirrored(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__.update(items)
+
+    @functools.cached_property
+    def double(self):
+        return 2 * self.a
+
+
+WITH_ATTRIBUTES = {
+    "OrderedDict": lambda: OrderedDict(a=1),
+    "dict": lambda: Batch({"a": 1}),
+    "slots": lambda: type("Slots", (dict,), {"__slots__": ("source",)})(a=1),
+    "defaultdict": lambda: type("Counts", (defaultdict,), {})(int, a=1),
+    "UserDict": lambda: Wrapped(a=1),
+    "Mapping": lambda: Pairs({"a": 1}),
+    "mirrored": lambda: Mirrored({"a": 1}),
+    "list": lambda: type("Items", (list,), {})([1]),
+    "named tuple": lambda: type("Place", (Point,), {})(1, None),
+}
+
+
+@pytest.mark.parametrize("kind", WITH_ATTRIBUTES)
+def test_a_container_keeps_its_attributes_and_gets_the_new_leaves(kind):
+    tree = WITH_ATTRIBUTES[kind]()
+    tree.source = torch.ones(2)
+    other = F.deep_new(tree, lambda x: 3 * x)
+    assert other.source is tree.source
+    other.source = torch.zeros(2)
+    structure = F.deep_flatten(tree)[1]
+    assert structure == F.deep_flatten(other)[1]
+    for result in (F.deep_merge(tree, other, operator.add), F.deep_unflatten(structure, [4])):
+        assert type(result) is type(tree)
+        assert result.source is tree.source
+        assert [[*F.deep_flatten(x)[0].values()] for x in (tree, result)] == [[1], [4]]
+
+
+def test_attributes_that_repeat_the_items_are_not_carried_over():
+    tree = Mirrored({"a": 1})
+    assert tree.double == 2
+    mapped = F.deep_new(tree, operator.neg)
+    assert (mapped.a, mapped.double) == (-1, -2)
+
+
+def test_a_structure_keeps_no_leaf_alive():
+    leaf = torch.ones(1)
+    structure, reference = F.deep_flatten(Wrapped(a=leaf))[1], weakref.ref(leaf)
+    del leaf
+    assert reference() is None
+    assert F.deep_unflatten(structure, [2]) == {"a": 2}
+
+
+def test_a_mapped_state_dict_is_not_read_as_one_of_an_old_version():
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).state_dict()
+    assert F.zeros_like(state)._metadata["0"] == {"version": 2}
+
+
+@pytest.mark.parametrize("kind", [OrderedDict, functools.partial(defaultdict, list)])
+def test_the_standard_mappings_compile(kind):
+    def negated(tree):
+        leaves, structure = F.deep_flatten(tree)
+        return F.deep_new(F.deep_unflatten(structure, leaves), torch.neg)
+
+    result = torch.compile(negated, fullgraph=True, backend="eager")(kind(w=torch.ones(())))
+    assert (type(result), result) == (type(kind()), {"w": -1})
+
+
+@pytest.mark.parametrize(
+    ("tree", "path"),
+    [
+        ({"a": [1, {"b": 0}]}, "['a'][1]['b']"),
+        ({"a": [1, 0]}, "['a'][1]"),
+        (Point(1, Fraction(0)), "['y']"),
+        ({"rows": [(1, 1)] * 20 + [(1, 0)]}, "['rows'][20][1]"),
+    ],
+)
+def test_an_error_at_a_leaf_gets_one_note_with_its_path(tree, path):
+    def invert(x, *_):
+        return 1 / x, None
+
+    for call in (
+        lambda: F.deep_new(tree, invert),
+        lambda: F.deep_merge(tree, tree, invert),
+        lambda: F.deep_map(invert, tree, tree, tree),
+        lambda: F.deep_reduce(tree, None, invert),
+        lambda: F.deep_map_reduce(tree, None, invert),
+    ):
+        with pytest.raises(ZeroDivisionError) as caught:
+            call()
+        assert caught.value.__notes__ == [f"at the leaf {path}"]

@@ -1,6 +1,8 @@
+import dataclasses
 import pickle
 import subprocess
 import sys
+from collections import UserDict, deque, namedtuple
 
 import numpy as np
 import pytest
@@ -168,15 +170,42 @@ def test_assert_finite_counts_and_locates():
         rv.assert_finite(scores)
 
 
+@pytest.mark.parametrize("bad", [torch.tensor([1.0, torch.nan]), np.array([np.inf]), float("nan")])
+@pytest.mark.parametrize(
+    ("holding", "path"),
+    [
+        (lambda x: UserDict(w=x), "'w'"),
+        (lambda x: [torch.ones(3, requires_grad=True), x], "1"),
+        (lambda x: deque([x]), "0"),
+        (namedtuple("Output", "loss"), "'loss'"),
+        (dataclasses.make_dataclass("Output", ["loss"]), "'loss'"),
+    ],
+)
+def test_assert_finite_names_the_leaf_of_a_container(bad, holding, path):
+    others = {"name": "run", "none": None, "step": 2**80, "classes": np.array(["cat"])}
+    rv.assert_finite({**others, "inner": holding(1.0)})
+    state = {**others, "inner": holding(bad)}
+    with pytest.raises(rv.ShapeError, match=rf"state\['inner'\]\[{path}\] holds"):
+        rv.assert_finite(state)
+
+
+def test_assert_finite_does_not_pass_over_a_module():
+    with pytest.raises(TypeError, match="state_dict"):
+        rv.assert_finite({"model": torch.nn.Linear(1, 1)})
+
+
 def test_compiled_assert_finite_checks_each_run():
     def double(x):
         rv.assert_finite(x, name="x")
+        rv.assert_finite({"roots": [x.sqrt(), None]})
         return 2 * x
 
     compiled = torch.compile(double, fullgraph=True, dynamic=True, backend="aot_eager")
     assert compiled(torch.ones(3)).sum() == 6
     with pytest.raises(RuntimeError, match="x holds NaN or infinity"):
         compiled(torch.tensor([1.0, torch.nan]))
+    with pytest.raises(RuntimeError, match=r"at \['roots'\]\[0\] holds NaN"):
+        compiled(torch.tensor([1.0, -1.0]))
 
 
 @pytest.mark.parametrize(
