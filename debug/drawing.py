@@ -9,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ..functional.containers import deep_flatten
+from ..graph.inputs import Input
 from ..graph.model import Model
 from ..graph.steps import FIRST_VALUE, Step
 from ..shapes.errors import unknown_name
-from .notations import Box, Edge, as_dot, as_mermaid
+from ..shapes.requirements import collecting
+from .calls import Call
+from .folding import fitted_mermaid
+from .notations import Box, Edge, as_dot
+from .preserving import preserved
 from .rows import kind_of
 from .tables import format_spec, shortened
+from .tracing import slot_values
 
 _SUFFIXES = (".svg", ".png", ".dot", ".mmd")
 
@@ -23,12 +29,12 @@ class Diagram:
     """What `rv.diagram` returns. A notebook displays it as a picture; it prints as Mermaid.
 
     Attributes:
-        mermaid: The graph as a Mermaid flowchart.
+        mermaid: The graph as a Mermaid flowchart, folded if it is more than Mermaid will draw.
         dot: The graph in Graphviz's language.
     """
 
     def __init__(self, boxes: list[Box], edges: list[Edge]) -> None:
-        self.mermaid = as_mermaid(boxes, edges)
+        self.mermaid = fitted_mermaid(boxes, edges)
         self.dot = as_dot(boxes, edges)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -74,14 +80,17 @@ def diagram(model: Model) -> Diagram:
             "rv.summary lists the layers of any module"
         )
     graph = model._graph
+    inputs = [Input(port.pattern, port.spec.dtype, port.name) for port in model._entry.ports]
+    with preserved(model, (), copy_buffers=False), collecting():
+        values = slot_values(Call(model), inputs)
     boxes: list[Box] = []
     edges: list[Edge] = []
     makers: dict[int | None, int] = {}  # for each slot, the box that fills it
 
     def add(box: Box, reads: Any = (), writes: Any = ()) -> None:
         for slot in reads:
-            if (spec := graph.specs[slot]) is not None:
-                edges.append(Edge(makers[slot], len(boxes), format_spec(spec)))
+            if graph.specs[slot] is not None:
+                edges.append(Edge(makers[slot], len(boxes), format_spec(values[slot])))
         makers.update(dict.fromkeys(writes, len(boxes)))
         boxes.append(box)
 

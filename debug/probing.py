@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from ..functional.containers import deep_flatten, deep_new
 from ..functional.nodes import Path
-from ..graph import Model
 from ..shapes.broadcasting import axis_index
 from .preserving import preserved, set_training
 
@@ -84,9 +83,6 @@ class Probe:
 
         with preserved(self.module, given), torch.no_grad(), ExitStack() as hooks:
             set_training(self.module, self.training)
-            if any(isinstance(module, Model) for module in self.module.modules()):
-                # A hook keeps it from its fast convolution, whose rounding reaches further.
-                hooks.enter_context(nn.modules.module.register_module_forward_hook(lambda *_: None))
             for module in list(self.module.modules())[1:] if deep else ():
                 if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                     hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))

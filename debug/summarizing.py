@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import traceback
 from collections.abc import Mapping
 from typing import Any
@@ -60,6 +61,11 @@ class Summary:
 
     def __repr__(self) -> str:
         return as_text(cells_of(self.rows, self._batch), self._footer())
+
+    def __str__(self) -> str:
+        # `print` would raise on a stream that lacks a character, as a pipe on Windows does.
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        return as_text(cells_of(self.rows, self._batch), self._footer(), encoding)
 
     def _repr_html_(self) -> str:
         return as_html(cells_of(self.rows, self._batch), self._footer())

@@ -17,6 +17,8 @@ HEADINGS = ["Layer", "Type", "Output", "Parameters", "Mult-adds", "Memory", ""]
 _NUMERIC = (3, 4, 5)
 _FOLD_ABOVE = 100
 _KIND_WIDTH = 44
+_LINES = "─│├└"
+_ASCII_LINES = str.maketrans(_LINES, "-|+`")
 
 Cells = list[str]
 
@@ -100,9 +102,17 @@ def _branches(rows: Sequence[Row]) -> list[str]:
     return branches[::-1]
 
 
-def as_text(table: list[Cells], footer: list[str]) -> str:
+def as_text(table: list[Cells], footer: list[str], encoding: str = "utf-8") -> str:
+    """The table, with only characters that `encoding` has."""
     from rich.cells import cell_len
 
+    has_lines = _LINES.encode(encoding, "replace").decode(encoding) == _LINES
+
+    def encodable(text: str) -> str:
+        text = text if has_lines else text.translate(_ASCII_LINES)
+        return text.encode(encoding, "backslashreplace").decode(encoding)
+
+    table, footer = [list(map(encodable, cells)) for cells in table], list(map(encodable, footer))
     widths = [max(map(cell_len, column)) for column in zip(HEADINGS, *table, strict=True)]
 
     def line(cells: Cells) -> str:
@@ -111,7 +121,7 @@ def as_text(table: list[Cells], footer: list[str]) -> str:
         return "  ".join(padded).rstrip()
 
     lines = [line(cells) for cells in (HEADINGS, *table)]
-    rule = "─" * max(map(cell_len, lines))
+    rule = encodable("─") * max(map(cell_len, lines))
     return "\n".join([lines[0], rule, *lines[1:], rule, *footer])
 
 

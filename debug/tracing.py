@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
+from torch import nn
+
+from ..functional.containers import deep_flatten
 from ..graph.inference import forward_on_symbols, needs_tensors
 from ..graph.layer import Layer, tracing
 from ..graph.model import Model
@@ -30,11 +33,18 @@ def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
     """Fill in `call` from symbolic arguments. If it raises, the calls up to then are there."""
     if not isinstance(call.target, Layer):
         _on_fakes(call, args, kwargs)
-        return
-    try:
-        call.outputs = specs_in(record(call.target, args, kwargs))
-    finally:
-        _look_inside(call, args, kwargs)
+    elif _is_graph(call.target):
+        call.outputs = specs_in(_through_steps(call, args, kwargs))
+    else:
+        try:
+            call.outputs = specs_in(record(call.target, args, kwargs))
+        finally:
+            _look_inside(call, args, kwargs)
+
+
+def _is_graph(module: Any) -> bool:
+    """Whether this is a model that does nothing but run its steps."""
+    return isinstance(module, Model) and module._declared_class.forward is Model.forward
 
 
 def _look_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
@@ -75,10 +85,18 @@ def _adopt(call: Call, nodes: list[Node]) -> None:
             call.multiply_adds += child.multiply_adds
 
 
-def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> None:
+def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> Any:
+    values = slot_values(call, call.target._entry.gather(args, kwargs))
+    return fill(call.target._graph.outputs, values)
+
+
+def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
+    """A symbol for each value in a model, whose steps become the children of `call`.
+
+    A layer may have been replaced since the model was composed, so each one is asked again.
+    """
     model = call.target
     graph, entry = model._graph, model._entry
-    given = entry.gather(args, kwargs)
     sizes, spec_of = model._bind(given)
     origin = Node(None, (), {}, user_site())
     values: list[Any] = [spec and Symbol(spec_of(spec), origin) for spec in graph.specs]
@@ -86,17 +104,44 @@ def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> None:
     for index, (port, x) in enumerate(zip(entry.ports, given, strict=True)):
         if x is None and port.default is None:
             values[FIRST_VALUE + index] = None
+    changed: set[int] = set()
     for step in graph.steps:
-        target = step.function or model._modules[step.name]
-        outputs = [None if slot is None else values[slot] for slot in step.writes]
         arguments = fill(step.args, values), fill(step.kwargs, values)
-        if step.function is None and not isinstance(target, Layer):  # swapped for a torch module
-            child = Call(target, specs_in(outputs))
-            with suppress(Exception):
-                _on_fakes(child, *arguments)
-        else:
-            child = _call_of(Node(target, *arguments, step.site, outputs))
-        call.children.append(child)
+        if step.function is not None and changed.isdisjoint(step.reads):
+            outputs = [None if slot is None else values[slot] for slot in step.writes]
+            call.children.append(_call_of(Node(step.function, *arguments, step.site, outputs)))
+            continue
+        result = _run_step(call, step.function or model._modules[step.name], *arguments)
+        leaves = list(deep_flatten(result)[0].values())
+        if len(leaves) != len(step.writes):
+            call.children[-1].outputs = None
+            counts = f"{len(leaves)} values, but {len(step.writes)} when composed"
+            raise ShapeError(f"{step.name} returns {counts}")
+        for slot, leaf in zip(step.writes, leaves, strict=True):
+            if slot is not None and (leaf.shape, leaf.dtype) != (
+                values[slot].shape,
+                values[slot].dtype,
+            ):
+                values[slot] = leaf
+                changed.add(slot)
+    return values
+
+
+def _run_step(parent: Call, target: Any, args: Arguments, kwargs: Keywords) -> Any:
+    """Call a layer, a torch module or a function on symbols, as the next child of `parent`."""
+    if _is_graph(target):
+        parent.children.append(child := Call(target))
+        result = _through_steps(child, args, kwargs)
+        child.outputs = specs_in(result)
+        return result
+    is_foreign = isinstance(target, nn.Module) and not isinstance(target, Layer)
+    target = Wrap(target) if is_foreign else target
+    try:
+        with _gathering(target) as node:
+            return record(target, args, kwargs)
+    finally:
+        child = _call_of(node.inner[0])
+        parent.children += child.children if is_foreign and child.children else [child]
 
 
 @contextmanager

@@ -96,3 +96,41 @@ def test_without_graphviz_a_notebook_gets_mermaid_and_no_file_is_lost(tmp_path, 
 def test_a_module_with_no_graph_is_sent_to_summary():
     with pytest.raises(TypeError, match="rv.summary"):
         rv.diagram(nn.Linear(2, 2))
+
+
+def test_the_edges_follow_a_layer_that_was_replaced():
+    x = rv.Input("b 4", name="x")
+    model = rv.Model(x, L.Dense(2, name="head")(x).tanh())
+    model.head = nn.Linear(4, 5)
+    assert read_mermaid(rv.diagram(model).mermaid)[1] == {
+        ("x", "(b, 4)", "head"),
+        ("head", "(b, 5)", "tanh"),
+        ("tanh", "(b, 5)", "output"),
+    }
+
+
+def residual(blocks, depth):
+    start = x = rv.Input("b 2", name="x")
+    for block in range(blocks):
+        y = x
+        for index in range(depth):
+            y = L.Dense(2, name=f"dense_{block}_{index}")(y)
+        x = x + y
+    return rv.diagram(rv.Model(start, x, device="meta"))
+
+
+def test_a_large_flowchart_lists_each_run_of_layers_in_one_box():
+    picture = residual(60, 7)
+    boxes, edges = read_mermaid(picture.mermaid)
+    assert [f"dense_59_{index} Dense(2)" for index in range(7)] in boxes
+    assert {("x", "(b, 2)", "add"), ("dense_0_0 Dense(2)", "(b, 2)", "add")} <= edges
+    assert picture.dot.count(" -> ") == 60 * 9 + 1
+
+
+@pytest.mark.parametrize(("blocks", "depth"), [(1, 501), (300, 1)])
+def test_any_flowchart_is_within_what_mermaid_draws(blocks, depth):
+    text = residual(blocks, depth).mermaid
+    assert len(text) <= 50_000
+    assert 0 < text.count("-->") <= 500
+    assert "dense_0_0" in text
+    assert "output" in text

@@ -1,6 +1,8 @@
 import argparse
+import contextlib
 import copy
 import html
+import io
 import subprocess
 import sys
 
@@ -310,3 +312,41 @@ def test_the_top_rows_add_up_when_a_module_is_called_from_outside_its_parent():
 
     table = rv.summary(Net(), torch.ones(1, 4), depth=1)
     assert sum(row.parameters for row in table.rows) == table.parameters == 10
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(8, 5), lambda: rv.build(L.Dense(5), "b 8")])
+@pytest.mark.parametrize("where", ["head", "inner.head", "forward_.down_proj", "wrapped.module.0"])
+def test_shapes_follow_a_layer_that_was_replaced(make, where):
+    holders = {
+        "head": L.Dense(2, name="head"),
+        "inner": rv.Sequential("b 8", L.Dense(2, name="head"), name="inner"),
+        "forward_": L.FeedForward(8, name="forward_"),
+        "wrapped": L.Wrap(nn.Sequential(nn.Linear(8, 2)), name="wrapped"),
+    }
+    x = rv.Input("b 8")
+    model = rv.Model(x, L.Activation("relu")(holders[where.partition(".")[0]](x).tanh()))
+    model.set_submodule(where, make())
+    assert model(torch.ones(3, 8)).shape == (3, 5)
+    table = rv.summary(model)
+    assert [str(row.outputs[0].shape) for row in table.rows if not row.depth][1:] == ["(b, 5)"] * 3
+    assert table.parameters == sum(row.parameters for row in table.rows if not row.depth)
+
+
+def test_a_replacement_that_breaks_a_later_layer_is_reported_there():
+    model = rv.Sequential("b 8", L.Dense(4, name="body"), L.Dense(2, name="head"))
+    model.body = nn.Linear(8, 5)
+    table = rv.summary(model)
+    assert isinstance(table.error, rv.ShapeError)
+    assert (table.rows[-1].name, table.rows[-1].marks) == ("head", ("failed",))
+
+
+@pytest.mark.parametrize(("encoding", "name"), [("cp1252", r"\u5c42é"), ("ascii", r"\u5c42\xe9")])
+def test_a_table_prints_to_a_stream_that_lacks_its_characters(encoding, name):
+    net = nn.Sequential(nn.Sequential(nn.ReLU()), nn.ReLU())
+    net[0].add_module("层é", nn.ReLU())
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as stream:
+        print(rv.summary(net, "b 3"), flush=True)
+    lines = stream.buffer.getvalue().decode(encoding).splitlines()
+    assert set(lines[1]) == {"-"}
+    assert lines[5].startswith(f"` {name} ")
+    assert lines[5].index("ReLU") == lines[0].index("Type")
