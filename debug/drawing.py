@@ -20,7 +20,7 @@ from .notations import Box, Edge, as_dot
 from .preserving import preserved
 from .rows import kind_of
 from .tables import format_spec, shortened
-from .tracing import slot_values
+from .tracing import safe_to_trace, slot_values
 
 _SUFFIXES = (".svg", ".png", ".dot", ".mmd")
 
@@ -79,8 +79,12 @@ def diagram(model: Model) -> Diagram:
             f"diagram draws an rv.Model, and a {type(model).__name__} has no graph to draw; "
             "rv.summary lists the layers of any module"
         )
-    graph = model._graph
-    inputs = [Input(port.pattern, port.spec.dtype, port.name) for port in model._entry.ports]
+    model = safe_to_trace(model)
+    graph, dtype = model._graph, model._current_dtype()
+    inputs = [
+        Input(port.pattern, dtype if port.follows_model else port.spec.dtype, port.name)
+        for port in model._entry.ports
+    ]
     with preserved(model, (), copy_buffers=False), collecting():
         values = slot_values(Call(model), inputs)
     boxes: list[Box] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 import traceback
 from collections.abc import Mapping
@@ -24,7 +23,7 @@ from .calls import Call, Recorder, specs_in
 from .preserving import preserved, set_training, tensors_in
 from .rows import Row, rows_of, total_cost
 from .tables import as_html, as_text, cells_of, printable
-from .tracing import Arguments, Keywords, trace
+from .tracing import Arguments, Keywords, safe_to_trace, trace
 
 
 class Summary:
@@ -124,9 +123,8 @@ def summary(
     tensors = tensors_in((inputs, kwargs))
     computes = len(tensors) == len(symbols_in(symbols)) and not isinstance(module, Layer)
     computes = computes and not any(x.is_meta for x in (*tensors, *_weights(module)))
-    if any(isinstance(part, Layer) and not part._declared for part in module.modules()):
-        # Tracing sizes a layer's weights for good, so a copy takes that on.
-        module, computes = copy.deepcopy(module, {id(x): x for x in _weights(module)}), False
+    if (traced := safe_to_trace(module)) is not module:
+        module, computes = traced, False
 
     root, error = Call(module), None
     with preserved(module, tensors, copy_buffers=computes), collecting(), torch.no_grad():

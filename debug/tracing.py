@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -40,6 +41,13 @@ def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
             call.outputs = specs_in(record(call.target, args, kwargs))
         finally:
             _look_inside(call, args, kwargs)
+
+
+def safe_to_trace(module: nn.Module) -> Any:
+    """`module`, or a copy with the same weights if tracing would size a new layer's for good."""
+    if all(part._declared for part in module.modules() if isinstance(part, Layer)):
+        return module
+    return copy.deepcopy(module, {id(x): x for x in (*module.parameters(), *module.buffers())})
 
 
 def _is_graph(module: Any) -> bool:
@@ -118,13 +126,14 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
             counts = f"{len(leaves)} values, but {len(step.writes)} when composed"
             raise ShapeError(f"{step.name} returns {counts}")
         for slot, leaf in zip(step.writes, leaves, strict=True):
-            if slot is not None and (leaf.shape, leaf.dtype) != (
-                values[slot].shape,
-                values[slot].dtype,
-            ):
+            if slot is not None and not _is_like(leaf, values[slot]):
                 values[slot] = leaf
                 changed.add(slot)
     return values
+
+
+def _is_like(x: Spec, other: Spec) -> bool:
+    return (x.shape, x.dtype) == (other.shape, other.dtype)
 
 
 def _run_step(parent: Call, target: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -114,7 +114,7 @@ def clear_padding(x: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor
 
     They would make the gradient of every weight that reads them NaN. `x` gives the last keys. A
     mask or a bias that does not fit it is left for the attention to refuse. A symbol is returned as
-    it is, so a layer that `optimize` has opened for inference is spared the work.
+    it is, so a layer that has been opened into steps, as by `optimize`, leaves this out.
     """
     if isinstance(x, Symbolic) or is_known_finite(x):
         return x

@@ -109,6 +109,13 @@ def test_the_edges_follow_a_layer_that_was_replaced():
     }
 
 
+def test_a_new_layer_is_drawn_in_any_dtype_and_left_unbuilt():
+    model = rv.Sequential("b 4", L.Dense(4), L.Dense(2, name="head")).half()
+    model.head = L.Dense(5)
+    assert ("head", "(b, 5)", "output") in read_mermaid(rv.diagram(model).mermaid)[1]
+    assert not model.head.state_dict()
+
+
 def residual(blocks, depth):
     start = x = rv.Input("b 2", name="x")
     for block in range(blocks):
