@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
-from ..functional.containers import deep_flatten, deep_new, format_path
+from ..functional.containers import deep_flatten, format_path
+from ..functional.nodes import split
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 
 
@@ -27,7 +29,7 @@ class Batch(NamedTuple):
     def feed(self, model: Callable[..., Any]) -> Any:
         """Call `model` with tuple inputs by position and dict inputs by keyword."""
         inputs = self.inputs
-        if isinstance(inputs, Tensor):
+        if isinstance(inputs, (Tensor, PackedSequence)):
             return model(inputs)
         if isinstance(inputs, (tuple, list)):
             return model(*inputs)
@@ -42,7 +44,7 @@ class Batch(NamedTuple):
 
 def halves(batch: Any) -> tuple[Any, Any]:
     """Split what a loader gives into inputs and targets. A lone tensor or dict has no targets."""
-    if not isinstance(batch, (tuple, list)):
+    if not isinstance(batch, (tuple, list)) or isinstance(batch, PackedSequence):
         return batch, None
     if len(batch) in (1, 2):
         return batch[0], batch[1] if len(batch) == 2 else None
@@ -52,29 +54,72 @@ def halves(batch: Any) -> tuple[Any, Any]:
     )
 
 
+def map_leaves(tree: Any, fn: Callable[[Any], Any]) -> Any:
+    """`deep_new`, except that a `PackedSequence` is one leaf and not a tuple of four."""
+    if isinstance(tree, (Tensor, PackedSequence)) or (parts := split(tree)) is None:
+        return fn(tree)
+    node, children = parts
+    return node.build([map_leaves(child, fn) for child in children])
+
+
+def from_numpy(array: np.ndarray, dtype: torch.dtype) -> Any:
+    """An array of numbers as a tensor on the CPU, with float64 as `dtype`. Others stay arrays."""
+    if array.dtype.kind not in "biufc":
+        return array
+    tensor = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    return tensor.to(dtype) if tensor.dtype is torch.float64 else tensor
+
+
 def mover(device: torch.device, dtype: torch.dtype) -> Callable[[Any], Any]:
     """Make the function that puts a container on `device`. NumPy's float64 becomes `dtype`."""
-    asynchronous = device.type != "cpu"
+    # Only CUDA is done with a batch's memory, or keeps it alive, when such a copy returns.
+    asynchronous = device.type == "cuda"
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-            native = np.require(leaf, leaf.dtype.newbyteorder("="), ["C", "W"])
-            leaf = torch.as_tensor(native, dtype=dtype if native.dtype == np.float64 else None)
+        if isinstance(leaf, np.ndarray):
+            leaf = from_numpy(leaf, dtype)
         if isinstance(leaf, Tensor):
             return leaf if leaf.device == device else leaf.to(device, non_blocking=asynchronous)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
-    return lambda tree: move(tree) if isinstance(tree, Tensor) else deep_new(tree, move)
+    return lambda tree: map_leaves(tree, move)
+
+
+def take_samples(tree: Any, rows: slice, samples: int) -> Any:
+    """Keep `rows` of the `samples` in a batch."""
+    if isinstance(tree, PackedSequence):
+        return pack_sequence(unpack_sequence(tree)[rows], enforce_sorted=False)
+    if isinstance(tree, (Tensor, np.ndarray)):
+        return tree[rows].contiguous() if isinstance(tree, Tensor) else tree[rows]
+    if (parts := split(tree)) is None:
+        return tree
+    node, children = parts
+    plain = all(isinstance(child, (str, int, float)) for child in children)
+    if plain and node.kind == "sequence" and len(children) == samples:
+        return tree[rows]  # A text or a length for each sample.
+    return node.build([take_samples(child, rows, samples) for child in children])
+
+
+def array_shapes(inputs: Any, targets: Any) -> dict[str, tuple[int, ...]]:
+    """The shape of each array by name. Packed and nested sequences have only their first axis."""
+
+    def shape(leaf: Any) -> torch.Size | None:
+        if isinstance(leaf, PackedSequence):
+            return torch.Size(leaf.batch_sizes[:1].tolist())
+        if isinstance(leaf, Tensor):
+            return torch.Size([leaf.size(0)]) if leaf.is_nested else leaf.shape
+        return torch.Size(leaf.shape) if isinstance(leaf, np.ndarray) else None
+
+    return {
+        f"{half}{format_path(path) if path else ''}": tuple(size)
+        for half, tree in (("inputs", inputs), ("targets", targets))
+        for path, size in deep_flatten(map_leaves(tree, shape))[0].items()
+    }
 
 
 def count_samples(inputs: Any, targets: Any, *, strict: bool) -> int:
     """The size of the first array's first axis. If `strict`, every array must agree with it."""
-    shapes = {
-        f"{half}{format_path(path) if path else ''}": tuple(leaf.shape)
-        for half, tree in (("inputs", inputs), ("targets", targets))
-        for path, leaf in deep_flatten(tree)[0].items()
-        if isinstance(leaf, (Tensor, np.ndarray))
-    }
+    shapes = array_shapes(inputs, targets)
     if not shapes:
         raise ValueError(f"the data holds no tensor or array: its inputs are {_outline(inputs)}")
     first, reference = next(iter(shapes.items()))
@@ -100,4 +145,4 @@ def _outline(tree: Any) -> str:
             return _Text(f"{format_dtype(leaf.dtype)} {format_shape(leaf.shape)}")
         return _Text(type(leaf).__name__)
 
-    return repr(deep_new(tree, describe))
+    return repr(map_leaves(tree, describe))

@@ -5,15 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from .batches import halves
+from .collating import collate_pairs
 from .options import require_count
 from .sources import Arrays, Indexed, Reader, Source, Stream
 
@@ -44,11 +39,13 @@ def as_source(
         return Arrays(reader, pair, batch_size, shuffle, drop_last)
 
     if isinstance(data, IterableDataset):
-        data = DataLoader(data, batch_size, collate_fn=_collate, drop_last=drop_last)
+        data = DataLoader(data, batch_size, collate_fn=collate_pairs, drop_last=drop_last)
     elif hasattr(data, "__getitem__") and isinstance(data, Sized):
         dataset: Any = data
         shuffle = shuffle and len(data) > 0
-        data = DataLoader(dataset, batch_size, shuffle, collate_fn=_collate, drop_last=drop_last)
+        data = DataLoader(
+            dataset, batch_size, shuffle, collate_fn=collate_pairs, drop_last=drop_last
+        )
     elif not isinstance(data, Iterable):
         raise _not_data(data)
     elif not loose and batch_size not in (DEFAULT_BATCH_SIZE, getattr(data, "batch_size", None)):
@@ -95,8 +92,3 @@ def _not_data(data: Any) -> TypeError:
     return TypeError(
         f"expected data as (inputs, targets), a Dataset or a DataLoader, got {got}\n  hint: {hint}"
     )
-
-
-def _collate(samples: list[Any]) -> Any:
-    inputs, targets = zip(*map(halves, samples), strict=True)
-    return default_collate([*inputs]), None if targets[0] is None else default_collate([*targets])

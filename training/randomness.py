@@ -5,13 +5,19 @@ from __future__ import annotations
 import hashlib
 import itertools
 import random
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 T = TypeVar("T")
+
+# The streams that are in use by all the threads, innermost last.
+_entered: list[RandomStream] = []
+_lock = threading.Lock()
 
 
 def derive(*parts: int | str) -> int:
@@ -36,6 +42,8 @@ class RandomStream:
     ) -> None:
         self._device = None if device is None or device.type == "cpu" else device
         self._own = None if own is None else own[0]
+        # The global generator may be of another kind, whose state has another form.
+        self._bits: np.random.BitGenerator = np.random.MT19937(0)
         # All three are Mersenne Twisters: one seed would give them the same numbers.
         self._idle: dict[str, Any] = {
             "torch": _start(derive(seed, "torch"), "cpu"),
@@ -48,11 +56,18 @@ class RandomStream:
             self._idle["own"] = _start(own[1], own[0].device)
 
     def __enter__(self) -> RandomStream:
-        self._swap()
+        with _lock:
+            self._swap()
+            _entered.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._swap()
+        with _lock:
+            # Another thread may have entered a stream since, which holds this one's state.
+            later = _entered[_entered.index(self) + 1 :]
+            for stream in (*reversed(later), self, *later):
+                stream._swap()
+            _entered.remove(self)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of the generators that are now in use."""
@@ -77,17 +92,20 @@ class RandomStream:
             self._own.set_state(state["own"])
 
     def _swap(self) -> None:
-        active = self.state_dict()
+        active = self.state_dict(), np.random.mtrand.get_bit_generator()
+        np.random.mtrand.set_bit_generator(self._bits)
         self.load_state_dict(self._idle)
-        self._idle = active
+        self._idle, self._bits = active
 
 
-def isolated(items: Iterable[T], stream: RandomStream, *, chunk: int = 1) -> Iterator[T]:
-    """Iterate inside `stream`, so that the order does not depend on what else draws numbers."""
-    with stream:
+def isolated(
+    items: Iterable[T], context: AbstractContextManager[Any], *, chunk: int = 1
+) -> Iterator[T]:
+    """Iterate inside `context`, such as a `RandomStream`, and leave it while the items are used."""
+    with context:
         iterator = iter(items)
     while True:
-        with stream:
+        with context:
             ready = list(itertools.islice(iterator, chunk))
         if not ready:
             return

@@ -6,6 +6,7 @@ a batch without asking the others.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections import deque
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -24,11 +26,15 @@ from torch.utils.data import (
 )
 
 from ..functional.containers import deep_flatten, deep_new
-from .batches import Batch, count_samples, halves, mover
+from .batches import Batch, count_samples, halves, map_leaves, mover, take_samples
 from .checksums import checksum_of
+from .collating import count_kept, is_default, with_dtype
 from .randomness import RandomStream, derive, isolated
 
 Part = tuple[Any, Any, int]
+
+# `index_select` has no kernel for a vector of these.
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ class Arrays(Source):
     def __init__(
         self, reader: Reader, pair: Any, batch_size: int, shuffle: bool, drop_last: bool
     ) -> None:
-        self._pair = deep_new(tuple(pair), _as_array)
+        self._pair = map_leaves(tuple(pair), _as_array)
         self._samples = count_samples(*self._pair, strict=True)
         self._batch_size, self._shuffle = batch_size, shuffle
         self._used = self._samples - (self._samples % batch_size if drop_last else 0)
@@ -121,10 +127,10 @@ class Arrays(Source):
         return next(self.batches(skip=self._used // self._batch_size))
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
-        order = torch.arange(self._samples)
+        order = torch.arange(self._samples, device="cpu")
         if self._shuffle:
             generator = torch.Generator().manual_seed(derive(self.reader.seed, "order", epoch))
-            order = torch.randperm(self._samples, generator=generator)
+            order = torch.randperm(self._samples, generator=generator, device="cpu")
         leaves = deep_flatten(self._pair)[0].values()
         if all(isinstance(leaf, Tensor) and leaf.device == self.reader.device for leaf in leaves):
             order = order.to(self.reader.device)
@@ -132,7 +138,8 @@ class Arrays(Source):
         # A gather copies, so a model that works in place cannot change the user's data.
         def gather(tree: Any) -> Any:
             if isinstance(tree, Tensor):
-                return tree.index_select(0, rows.to(tree.device))
+                index = rows.to(tree.device)
+                return tree[index] if tree.dtype in _UNSIGNED else tree.index_select(0, index)
             return tree[rows.numpy()] if isinstance(tree, np.ndarray) else deep_new(tree, gather)
 
         inputs, targets = self._pair
@@ -149,11 +156,12 @@ class Indexed(Source):
         super().__init__(reader, loader.dataset, _length(loader), **layout)
         self._original = loader
         self._plan = _Plan()
-        self._generator = torch.Generator()
+        self._generator = torch.Generator(_loading_device(loader))
         self._loader = DataLoader(
             loader.dataset,
             batch_sampler=self._plan,
             generator=self._generator,
+            collate_fn=with_dtype(loader.collate_fn, reader.dtype),
             **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
         )
 
@@ -165,11 +173,12 @@ class Indexed(Source):
         if not self._is_tiny(samples, sampler.batch_size):
             return None
         # The first samples stand in, since workers would load the whole epoch to reach the last.
-        first = next(isolated(sampler, reader.stream(0, sampler.sampler)))
-        rows, count = reader.share(first[: samples % sampler.batch_size])
-        pair = halves(next(iter(self._load(iter([rows])))))
+        with _loading_device(self._original):
+            first = next(isolated(sampler, reader.stream(0, sampler.sampler)))
+            rows, count = reader.share(first[: samples % sampler.batch_size])
+            inputs, targets, count = self._part(next(self._load(iter([rows]))), count)
         move = mover(reader.device, reader.dtype)
-        return Batch(move(pair[0]), move(pair[1]), count)
+        return Batch(move(inputs), move(targets), count)
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
         loader, reader = self._original, self.reader
@@ -187,21 +196,28 @@ class Indexed(Source):
                 yield mine
 
         self._generator.manual_seed(derive(reader.seed, "workers", epoch, reader.rank))
-        parts = ((*halves(batch), counts.popleft()) for batch in self._load(shares()))
-        return itertools.islice(parts, reloaded, None)
+        parts = (self._part(batch, counts.popleft()) for batch in self._load(shares()))
+        return _loaded(itertools.islice(parts, reloaded, None), loader)
 
-    def _load(self, indices: Iterator[list[int]]) -> Iterable[Any]:
-        loader = self._loader
+    def _part(self, batch: Any, samples: int) -> Part:
+        inputs, targets = halves(batch)
+        if samples and not is_default(self._original.collate_fn):
+            samples = count_kept(inputs, targets, samples)
+        return inputs, targets, samples
+
+    def _load(self, indices: Iterator[list[int]]) -> Iterator[Any]:
+        loader = self._original
         stacks = loader.collate_fn is default_collate and not loader.num_workers
         if stacks and type(dataset := loader.dataset) is TensorDataset and not loader.pin_memory:
             # One gather gives what the loader would stack from single rows.
-            return (dataset[torch.as_tensor(rows)] for rows in indices)
-        self._plan.indices = indices
-        return loader
+            yield from (dataset[torch.as_tensor(rows, device="cpu")] for rows in indices)
+        else:
+            self._plan.indices = indices
+            yield from self._loader
 
 
 _LOADER_OPTIONS = (
-    *("collate_fn", "pin_memory", "timeout", "num_workers", "worker_init_fn"),
+    *("pin_memory", "timeout", "num_workers", "worker_init_fn"),
     *("multiprocessing_context", "prefetch_factor", "persistent_workers"),
 )
 
@@ -221,27 +237,41 @@ class Stream(Source):
     def __init__(self, reader: Reader, batches: Iterable[Any]) -> None:
         data = batches.dataset if isinstance(batches, DataLoader) else batches
         super().__init__(reader, data, _length(batches), size=getattr(batches, "batch_size", None))
+        if type(batches) is DataLoader and is_default(batches.collate_fn):
+            batches = copy.copy(batches)
+            batches.collate_fn = with_dtype(batches.collate_fn, reader.dtype)
         self._batches = batches
 
     def _parts(self, epoch: int, skip: int) -> Iterator[Part]:
         batches, reader = self._batches, self.reader
         owners = (getattr(batches, name, None) for name in ("dataset", "sampler"))
         stream = reader.stream(epoch, batches, *owners)
-
-        def mine(leaf: Any) -> Any:
-            if not isinstance(leaf, (Tensor, np.ndarray)):
-                return leaf
-            part = reader.share(leaf)[0]
-            return part.contiguous() if isinstance(part, Tensor) else part
-
-        for batch in itertools.islice(isolated(batches, stream), skip, None):
+        loaded = itertools.islice(isolated(batches, stream), skip, None)
+        for batch in _loaded(loaded, batches) if isinstance(batches, DataLoader) else loaded:
             pair = halves(batch)
             samples = count_samples(*pair, strict=reader.size > 1)
-            inputs, targets = pair if reader.size == 1 else deep_new(pair, mine)
-            yield inputs, targets, reader.share(range(samples))[1]
+            mine = reader.share(range(samples))[1]
+            if 0 < mine < samples:
+                pair = take_samples(pair, slice(reader.rank, None, reader.size), samples)
+            yield *pair, mine
+
+
+def _loading_device(loader: DataLoader[Any]) -> torch.device:
+    """The default device that a loader needs, since its sampler draws numbers there."""
+    return torch.device("cpu") if loader.generator is None else loader.generator.device
+
+
+def _loaded(batches: Iterator[Any], loader: DataLoader[Any]) -> Iterator[Any]:
+    device = _loading_device(loader)
+    return batches if torch.get_default_device() == device else isolated(batches, device)
 
 
 def _as_array(leaf: Any) -> Any:
+    if isinstance(leaf, PackedSequence):
+        raise TypeError(
+            "a PackedSequence is one batch, and cannot be cut into others\n"
+            "  hint: pack each batch in the collate_fn of a DataLoader"
+        )
     if isinstance(leaf, Tensor):
         return leaf.detach()
     if not hasattr(leaf, "__array__"):
