@@ -152,7 +152,7 @@ class Scheduler(Callback):
     A schedule from `optimizers` needs no callback: it is part of the transformation.
 
     Args:
-        per: Whether the scheduler counts steps or epochs.
+        per: Whether the scheduler counts epochs, or the steps that updated the weights.
     """
 
     def __init__(
@@ -168,7 +168,7 @@ class Scheduler(Callback):
             raise ValueError("the scheduler's optimizer is not the one that fit was given")
 
     def on_step_end(self, run: Run) -> None:
-        if self.per == "step":
+        if self.per == "step" and not run.skipped:
             self.scheduler.step()
 
     def on_epoch_end(self, run: Run) -> None:

@@ -6,10 +6,13 @@ import atexit
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist  # `import torch` has loaded it already.
 from torch import Tensor
+
+from .batches import map_leaves
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,16 @@ class Cluster:
     def any(self, flag: bool) -> bool:
         """Whether any process raised `flag`. It returns only when all of them have called it."""
         return self.sum_numbers([flag])[0] > 0
+
+    def gather(self, tree: Any) -> list[Any]:
+        """Every process's `tree`, a container of tensors of any shapes, in the order of rank."""
+
+        def to(device: torch.device, tree: Any) -> Any:
+            return map_leaves(tree, lambda x: x.to(device) if isinstance(x, Tensor) else x)
+
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, to(torch.device("cpu"), tree))
+        return [to(self.device, tree) for tree in gathered]
 
     def barrier(self) -> None:
         self.any(False)

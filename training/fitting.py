@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,20 +11,22 @@ import torch
 from torch import nn
 
 from . import placement
+from .accumulation import Accumulator
 from .checkpoints import Checkpoint, Saver, find_checkpoint
 from .cluster import Cluster
 from .data import DEFAULT_BATCH_SIZE, as_source
-from .history import History
+from .history import History, require_loggable
 from .inference import measure_all
 from .loop import Loop
 from .meters import Meters
+from .modes import training_mode
 from .objective import Loss, Metrics, Objective, named_metrics
 from .optimizing import PendingOptimizer
 from .options import explains_misuse, require_choice, require_count, require_module
 from .precision import Precision, PrecisionName
 from .progress import display
 from .randomness import RandomStream, derive
-from .rehearsal import rehearse, suggesting_drop_last
+from .rehearsal import rehearse, suggesting_drop_last, undone
 from .run import Callback, Run
 from .sources import Reader
 from .stepping import Stepper
@@ -78,7 +81,8 @@ def fit(
         seed: Fixes the order of the data, dropout and every other draw from the global generators
             of torch, NumPy and Python, which are left as they were. By default torch's draws it.
         accumulate: How many batches make one step.
-        precision: "bfloat16" or "float16" runs under autocast, the latter with loss scaling.
+        precision: "bfloat16" or "float16" runs under autocast, the latter with loss scaling. By
+            default it is that of an autocast around the call.
         compile: Train through `torch.compile`. A dict holds its options.
         device: Where to move the model. By default it stays where it is.
         strategy: Under `torchrun`, whether each process holds the whole model or a shard of it.
@@ -128,21 +132,28 @@ def fit(
     source = as_source(data, reader, batch_size, shuffle=shuffle, drop_last=drop_last)
     held_out = None if validation is None else as_source(validation, reader, batch_size, loose=True)
 
-    with RandomStream(derive(seed, cluster.rank), cluster.device) as randomness:
-        placement.place(model, cluster, shard=strategy == "fsdp", seed=seed)
-        meters, validate = Meters(objective, functions, cluster), None
-        names, unused = rehearse(model, source, objective, meters, autocast, training=True)
-        if epochs and (last := source.tiny_last_batch()) is not None:
-            # A user's callback may stop before that batch, or put batch norm in evaluation mode.
-            steered = any(not type(c).__module__.startswith(f"{__package__}.") for c in callbacks)
-            with suggesting_drop_last(certain=not steered):
-                rehearse(model, source, objective, meters, autocast, training=True, last=last)
-        if held_out is not None:
-            parts = model, held_out, objective, Meters(objective, functions, cluster), autocast
-            names += [f"val_{name}" for name in rehearse(*parts, training=False)[0]]
-            validate = functools.partial(measure_all, *parts)
+    with contextlib.ExitStack() as stack:
+        randomness = stack.enter_context(RandomStream(derive(seed, cluster.rank), cluster.device))
+        stack.enter_context(autocast.suspended())
+        example = (lambda: next(source.batches())) if strategy == "fsdp" else None
+        placement.place(model, cluster, seed=seed, example=example)
+        turn = stack.enter_context(training_mode(model))
 
-        forward: Any = placement.replicate(given, cluster, unused=unused)
+        meters, validate = Meters(objective, functions, cluster), None
+        with turn, undone(model, objective, resuming=saved is not None):
+            names = rehearse(given, source, objective, meters, autocast, training=True)
+            if epochs and (last := source.tiny_last_batch()) is not None:
+                # A user's callback may stop before that batch, or freeze batch norm.
+                own = all(type(c).__module__.startswith(f"{__package__}.") for c in callbacks)
+                with suggesting_drop_last(certain=own):
+                    rehearse(given, source, objective, meters, autocast, training=True, last=last)
+            if held_out is not None:
+                parts = model, held_out, objective, Meters(objective, functions, cluster), autocast
+                names += [f"val_{name}" for name in rehearse(*parts, training=False)]
+                validate = functools.partial(measure_all, *parts)
+        require_loggable(names)
+
+        forward: Any = placement.replicate(given, cluster)
         if compile is not False:
             forward = torch.compile(forward, **({} if compile is True else compile))
         run = Run(
@@ -153,15 +164,14 @@ def fit(
             rank=cluster.rank,
             batches=source.length,
         )
-        stepper = Stepper(
-            forward, run.optimizer, objective, meters, autocast, cluster, check_finite=check_finite
-        )
-        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster)
+        accumulator = Accumulator(forward, objective, autocast, cluster, randomness)
+        stepper = Stepper(accumulator, run.optimizer, meters, check_finite=check_finite)
+        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, turn)
         if checkpoint is not None:
             loop.observers.append(Saver(checkpoint, loop, randomness, seed, saved))
         if progress and cluster.rank == 0:
             loop.observers.append(display())
-        with torch.enable_grad(), placement.mode(model, training=True):
+        with torch.enable_grad():
             loop.train()
     model.zero_grad()
     return run.history

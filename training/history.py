@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..shapes.errors import unknown_name
@@ -71,7 +72,25 @@ class History(Mapping[str, list[float]]):
 
 def format_values(values: Mapping[str, float]) -> str:
     """Print named numbers on one line, with counts in full."""
-    return "  ".join(f"{name} {_format(value)}" for name, value in values.items())
+    return "  ".join(f"{_printable(str(name))} {_format(value)}" for name, value in values.items())
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    """Refuse to give two values one name."""
+    for name, count in Counter(map(str, names)).items():
+        if count > 1:
+            raise ValueError(
+                f"two values would be logged as {name!r}\n  hint: rename that loss or metric"
+            )
+
+
+def require_loggable(names: Sequence[str]) -> None:
+    """Refuse an epoch's names if they clash, also with those that the loggers write."""
+    require_distinct(["epoch", *names, *(f"step/{name}" for name in names)])
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
 
 
 def _format(value: float) -> str:

@@ -15,9 +15,10 @@ from .cluster import Cluster
 from .data import DEFAULT_BATCH_SIZE, as_source
 from .inspection import inspected
 from .meters import Meters
+from .modes import evaluation_mode
 from .objective import Loss, Metrics, Objective, named_metrics
 from .options import explains_misuse, require_module
-from .placement import Device, array_dtype, choose_device, is_meta, mode, sharded_parameter, unwrap
+from .placement import Device, array_dtype, choose_device, is_meta, sharded_parameter, unwrap
 from .precision import Precision, PrecisionName
 from .rehearsal import explained
 from .sources import Reader, Source
@@ -68,7 +69,7 @@ def measure_all(
 ) -> dict[str, float]:
     """One pass of `evaluate`, or of validation, whose first batch was inspected in rehearsal."""
     meters.reset()
-    with torch.no_grad(), mode(model, training=False):
+    with torch.no_grad(), precision.suspended(), evaluation_mode(model):
         for index, batch in enumerate(source.batches()):
             with contextlib.ExitStack() as checks:
                 inspector = None
@@ -82,8 +83,8 @@ def measure_all(
                     outputs = batch.feed(unwrap(model) if inspector else model)
                     terms = {} if objective is None else objective.terms(outputs, batch)
                 meters.update(outputs, batch, terms, inspector)
-    meters.names()
-    return meters.compute()
+        meters.names()
+        return meters.compute()
 
 
 @explains_misuse
@@ -111,16 +112,16 @@ def predict(
     """
     model, device = _ready(model, device)
     source = as_source(data, Reader(device, array_dtype(model)), batch_size, targets=False)
-    autocast = Precision(precision, device).autocast
+    mixed = Precision(precision, device)
     parts: list[Any] = []
-    with torch.no_grad(), mode(model, training=False):
+    with torch.no_grad(), mixed.suspended(), evaluation_mode(model):
         for batch in source.batches():
             with contextlib.nullcontext() if parts else explained(batch, "the first batch"):
-                with autocast():
+                with mixed.autocast():
                     outputs = batch.feed(model)
                 _require_batch_first(outputs, batch.samples)
             parts.append(deep_new(outputs, Tensor.cpu))
-    return deep_map(_join, *parts)
+        return deep_map(_join, *parts)
 
 
 def _ready(model: nn.Module, requested: Device) -> tuple[nn.Module, torch.device]:

@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as nnf
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import debug
+from ..shapes.errors import ShapeError, format_shape
 
 _SQUASHES = frozenset({"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"})
 _KEEPS_VALUES = frozenset(
     """getitem select squeeze unsqueeze view view_as reshape reshape_as flatten ravel transpose
     permute movedim contiguous clone detach to cpu float double type_as clamp clip""".split()  # noqa: SIM905
 )
+_BROADCASTING_LOSSES = (nnf.mse_loss, nnf.l1_loss, nnf.smooth_l1_loss, nnf.huber_loss)
 _INNER = (f"{__package__}.", "contextlib")
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "greater", "less"})
 
@@ -46,6 +49,8 @@ class Inspector(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if not torch.compiler.is_compiling() and func in _BROADCASTING_LOSSES:
+            _refuse_broadcast(*args[:2])
         result = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling() and args and isinstance(result, Tensor):
             self._follow(getattr(func, "__name__", "").strip("_"), args, kwargs or {}, result)
@@ -78,6 +83,16 @@ class Inspector(TorchFunctionMode):
 
         if type(target) is Tensor:
             losses.register_hook(check)
+
+
+def _refuse_broadcast(prediction: Tensor, target: Tensor) -> None:
+    """torch only warns of it."""
+    if prediction.shape != target.shape:
+        raise ShapeError(
+            f"the loss got a prediction {format_shape(prediction.shape)} and a target "
+            f"{format_shape(target.shape)}",
+            hint="it would broadcast them: squeeze or unsqueeze one to the other's shape",
+        )
 
 
 @contextlib.contextmanager

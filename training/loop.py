@@ -8,6 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from .cluster import Cluster
+from .history import require_loggable
+from .inspection import warn
+from .modes import Turn
 from .run import Callback, Run
 from .sources import Source
 from .stepping import Stepper
@@ -24,8 +27,10 @@ class Loop:
     validate: Callable[[], dict[str, float]] | None
     callbacks: Sequence[Callback]
     cluster: Cluster
+    turn: Turn
     # Checkpoints and the display come after the callbacks, so that they see what those did.
     observers: list[Callback] = field(default_factory=list)
+    _updated: bool = field(default=False, init=False)
 
     def train(self) -> None:
         run = self.run
@@ -37,6 +42,11 @@ class Loop:
                 self._epoch()
             self.cluster.copy_from_first(run.model.buffers())
             self._notify("on_fit_end")
+        if run.skipped and not self._updated and run.rank == 0:
+            warn(
+                "no step updated the weights, since no gradient was finite in float16\n  hint: the "
+                "loss scale takes some steps to settle; train for longer, or use 'bfloat16'"
+            )
 
     def _epoch(self) -> None:
         run, meters = self.run, self.stepper.meters
@@ -44,7 +54,10 @@ class Loop:
             self._notify("on_epoch_start")
         batches = self.source.batches(run.epoch, skip=run.batch)
         while not run.stopping and (group := list(itertools.islice(batches, self.accumulate))):
-            run.logs = self.stepper.step(group, run.step + 1)
+            with self.turn:
+                run.logs = self.stepper.step(group, run.step + 1)
+            run.skipped = self.stepper.skipped
+            self._updated |= not run.skipped
             run.step += 1
             run.batch += len(group)
             self._notify("on_step_end")
@@ -54,8 +67,11 @@ class Loop:
         # Each process has gathered its own running statistics, and rank 0's are the ones kept.
         self.cluster.copy_from_first(run.model.buffers())
         run.logs = meters.compute()
-        if self.validate is not None:
-            run.logs |= {f"val_{name}": value for name, value in self.validate().items()}
+        values = {} if self.validate is None else self.validate()
+        held_out = {f"val_{name}": value for name, value in values.items()}
+        # A metric with several values has only now shown their names.
+        require_loggable([*run.logs, *held_out])
+        run.logs |= held_out
         meters.reset()
         run.history.epochs.append(run.logs)
         run.epoch += 1

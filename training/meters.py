@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,8 +13,10 @@ from ..functional.containers import deep_new
 from ..functional.metrics import accuracy
 from .batches import Batch
 from .cluster import Cluster
+from .history import require_distinct
 from .inspection import Inspector
 from .objective import YES_OR_NO, Function, Objective, Term, measure
+from .stateful_metrics import StatefulMetric
 
 
 class Sums:
@@ -57,19 +57,18 @@ class Meters:
         self._objective, self.cluster = objective, cluster
         self._names = list(metrics)
         self._functions: dict[str, Function] = {}
-        self._stateful: dict[str, Any] = {}
+        self._stateful: dict[str, StatefulMetric] = {}
         for name, metric in metrics.items():
             if isinstance(metric, nn.Module) and hasattr(metric, "compute"):
-                # Training and validation each need a torchmetrics object of their own.
-                self._stateful[name] = copy.deepcopy(metric).to(cluster.device)
+                self._stateful[name] = StatefulMetric(name, metric, cluster)
             else:
                 self._functions[name] = metric
         self.reset()
 
     def reset(self) -> None:
         self._losses, self._metrics = Sums(), Sums()
-        for metric in self._stateful.values():
-            metric.reset()
+        for stateful in self._stateful.values():
+            stateful.metric.reset()
 
     def update(
         self,
@@ -95,8 +94,8 @@ class Meters:
                     "yes or no per label, or threshold=0.5 on probabilities"
                 )
             self._metrics.add({name: term})
-        for metric in self._stateful.values() if batch.samples else ():
-            metric.update(outputs, batch.targets)
+        for stateful in self._stateful.values() if batch.samples else ():
+            stateful.metric.update(outputs, batch.targets)
 
     def names(self) -> list[str]:
         """The names of the loss, its terms so far, and the metrics."""
@@ -108,34 +107,31 @@ class Meters:
 
     def compute(self) -> dict[str, float]:
         """The values so far, over all the processes, each of which must call this."""
-        values = {}
+        values: list[tuple[str, float]] = []
         if self._objective is not None:
-            values = self._objective.logs(self._losses.compute(self.cluster))
+            values += self._objective.logs(self._losses.compute(self.cluster)).items()
         functions = self._metrics.compute(self.cluster) if self._functions else {}
         for name in self._names:
             if name in functions:
-                values[name] = functions[name]
+                values.append((name, functions[name]))
             elif name in self._stateful:
-                with warnings.catch_warnings():
-                    # A process that had no samples, or has just resumed, has called no update.
-                    warnings.filterwarnings("ignore", "The ``compute`` method")
-                    values.update(_scalars(name, self._stateful[name].compute()))
-        return values
+                values += self._stateful[name].compute()
+        require_distinct(name for name, _ in values)
+        return dict(values)
 
     def state_dict(self) -> dict[str, Any]:
+        states = [stateful.state_dict() for stateful in self._stateful.values()]
         return {
             "losses": self._losses.state_dict(),
             "metrics": self._metrics.state_dict(),
-            "torchmetrics": {name: metric.metric_state for name, metric in self._with_state()},
+            "torchmetrics": {path: part for state in states for path, part in state.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._losses.load_state_dict(state["losses"])
         self._metrics.load_state_dict(state["metrics"])
-        for name, metric in self._with_state():
-            for field, value in state["torchmetrics"].get(name, {}).items():
-                setattr(metric, field, value)
-            metric.to(self.cluster.device)
+        for stateful in self._stateful.values():
+            stateful.load_state_dict(state["torchmetrics"])
 
     def _for_probabilities(self, name: str, inspector: Inspector) -> Function:
         """Give a metric with the default threshold that of probabilities, and doubt any other."""
@@ -149,11 +145,6 @@ class Meters:
                 "  hint: use threshold=0.5"
             )
         return function
-
-    def _with_state(self) -> Iterator[tuple[str, Any]]:
-        for name, metric in self._stateful.items():
-            modules = metric.named_modules(prefix=name)
-            yield from ((path, part) for path, part in modules if hasattr(part, "metric_state"))
 
 
 def _multi_label(outputs: Tensor, targets: Tensor) -> bool:
@@ -178,13 +169,3 @@ def _detached(leaf: Any) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()
-
-
-def _scalars(name: str, value: Any) -> Iterator[tuple[str, float]]:
-    """Spell out a result with several numbers, such as a score per class, as `name_0`, `name_1`."""
-    value = value.tolist() if isinstance(value, Tensor) else value
-    if isinstance(value, (Mapping, list, tuple)):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _scalars(f"{name}_{key}", item)
-    else:
-        yield name, float(value)

@@ -16,6 +16,7 @@ from ..functional import ctc_loss, losses, margin_losses, metrics
 from ..functional.tallies import Ledger, Tally
 from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .batches import Batch
+from .torch_losses import torch_tally
 
 Function = Callable[[Any, Any], Any]
 Loss = str | Function | Mapping[str, str | Function]
@@ -53,19 +54,31 @@ class Term(NamedTuple):
 
 
 class Objective:
-    """A loss, as named terms with weights. A lone scalar is the term "loss"."""
+    """A loss, as named terms with weights. A lone scalar is the term "loss".
+
+    Attributes:
+        modules: The modules that the loss is made of, which may have state.
+        has_terms: Whether the loss has returned a dict.
+    """
 
     def __init__(self, loss: Loss, weights: Mapping[str, float] | None) -> None:
-        self.function = (
-            _per_output(loss) if isinstance(loss, Mapping) else _function("loss", loss, LOSSES)
-        )
+        given = loss.items() if isinstance(loss, Mapping) else [("loss", loss)]
+        self._functions = {name: _function("loss", part, LOSSES) for name, part in given}
+        self._per_output = isinstance(loss, Mapping)
+        roots = [part for part in self._functions.values() if isinstance(part, nn.Module)]
+        self.modules = [module for root in roots for module in root.modules()]
+        self.has_terms = False
         if not isinstance(weights, Mapping | None):
             raise TypeError(f"expected loss_weights to be a dict by name, got {weights!r}")
         self.weights = dict(weights or {})
 
     def terms(self, outputs: Any, batch: Batch) -> dict[str, Term]:
         with Ledger() as ledger:
-            result = self.function(outputs, batch.targets)
+            if self._per_output:
+                result = _per_output(self._functions, outputs, batch.targets)
+            else:
+                result = self._functions["loss"](outputs, batch.targets)
+        self.has_terms |= isinstance(result, Mapping)
         named = {"loss": result} if not isinstance(result, Mapping) else result
         if not named or ("loss" in named and len(named) > 1):
             raise ValueError(
@@ -78,7 +91,7 @@ class Objective:
         for name, value in named.items():
             if not isinstance(value, Tensor):
                 raise TypeError(f"expected {name!r} to be a tensor, got {type(value).__name__}")
-        return {name: _term(name, value, ledger, batch) for name, value in named.items()}
+        return {name: self._term(name, value, ledger, batch) for name, value in named.items()}
 
     def total(self, values: Mapping[str, Any]) -> Any:
         """The weighted sum of the terms' tensors or numbers."""
@@ -90,6 +103,15 @@ class Objective:
         """The weighted sum as "loss", and then the terms."""
         return {"loss": self.total(values)} | {k: v for k, v in values.items() if k != "loss"}
 
+    def _term(self, name: str, value: Tensor, ledger: Ledger, batch: Batch) -> Term:
+        _require_scalar(name, value)
+        tally = ledger.find(value)
+        if tally is None and name in self._functions:
+            targets = batch.targets
+            target = targets[name] if self._per_output and targets is not None else targets
+            tally = torch_tally(self._functions[name], value, target)
+        return _term(value, tally, batch)
+
 
 def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
     """Call a metric that is a function."""
@@ -98,8 +120,9 @@ def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
     if not isinstance(value, Tensor):
         if not hasattr(value, "__float__"):
             raise TypeError(f"expected {name!r} to be a number, got {type(value).__name__}")
-        value = torch.tensor(value, dtype=torch.float64)
-    return _term(name, value, ledger, batch)
+        value = torch.tensor(value, dtype=torch.float64, device="cpu")
+    _require_scalar(name, value)
+    return _term(value, ledger.find(value) or torch_tally(metric, value, batch.targets), batch)
 
 
 def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
@@ -120,23 +143,18 @@ def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
     return found
 
 
-def _per_output(given: Mapping[str, str | Function]) -> Function:
-    """One function of dict outputs and targets, from a loss for each of some keys."""
-    functions = {key: _function("loss", loss, LOSSES) for key, loss in given.items()}
-
-    def terms(outputs: Any, targets: Any) -> dict[str, Any]:
-        values = {}
-        for key, function in functions.items():
-            output = _entry("output", outputs, key)
-            target = None if targets is None else _entry("target", targets, key)
-            try:
-                values[key] = function(output, target)
-            except Exception as error:
-                error.add_note(f"  in the loss of output {key!r}")
-                raise
-        return values
-
-    return terms
+def _per_output(functions: Mapping[str, Function], outputs: Any, targets: Any) -> dict[str, Any]:
+    """Apply a loss to each of some keys of dict outputs and targets."""
+    values = {}
+    for key, function in functions.items():
+        output = _entry("output", outputs, key)
+        target = None if targets is None else _entry("target", targets, key)
+        try:
+            values[key] = function(output, target)
+        except Exception as error:
+            error.add_note(f"  in the loss of output {key!r}")
+            raise
+    return values
 
 
 def _entry(kind: str, container: Any, key: str) -> Any:
@@ -178,13 +196,15 @@ def _function(kind: str, given: Any, known: Mapping[str, Function]) -> Function:
     return function
 
 
-def _term(name: str, value: Tensor, ledger: Ledger, batch: Batch) -> Term:
+def _require_scalar(name: str, value: Tensor) -> None:
     if value.ndim:
         raise ShapeError(
             f"expected {name!r} to be a scalar, got {format_shape(value.shape)}",
             hint="take its mean",
         )
-    tally = ledger.find(value)
+
+
+def _term(value: Tensor, tally: Tally | None, batch: Batch) -> Term:
     if not batch.samples:
         summed = tally is not None and tally.count is None
         tally = Tally(torch.zeros_like(value), None if summed else 0)

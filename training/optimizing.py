@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from .. import optimizers
+from .placement import is_sharded
 
 
 class PendingOptimizer:
@@ -48,4 +49,6 @@ class PendingOptimizer:
                         "was sharded or initialized\n  hint: pass a transformation instead"
                     )
                 group["params"][index] = new
+            if len(set(map(is_sharded, group["params"]))) > 1 and group.get("foreach", 0) is None:
+                group["foreach"] = False  # Those kernels take no mix of shards and whole tensors.
         return given

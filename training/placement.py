@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import graph
+from .batches import Batch
 from .cluster import Cluster
+from .sharding import shard
 
 Device = torch.device | str | None
 
@@ -63,8 +63,14 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 
-def place(model: nn.Module, cluster: Cluster, *, shard: bool, seed: int) -> None:
-    """Give `model` real weights on the device, the same in every process, and shard it if asked."""
+def place(
+    model: nn.Module, cluster: Cluster, *, seed: int, example: Callable[[], Batch] | None
+) -> None:
+    """Give `model` real weights on the device, the same in every process.
+
+    Args:
+        example: Gives a batch, if the model is to be sharded.
+    """
     meta = is_meta(model)
     real = next((name for name, p in model.named_parameters() if not p.is_meta), None)
     if meta and real is not None:
@@ -72,11 +78,11 @@ def place(model: nn.Module, cluster: Cluster, *, shard: bool, seed: int) -> None
             f"part of the model is on the meta device, but {real} has values, which drawing the "
             "weights would replace\n  hint: call rv.initialize on the part that has none"
         )
+    if not meta:
+        cluster.copy_from_first(tensor for tensor in _tensors(model) if not is_sharded(tensor))
     if sharded_parameter(model) is None:
-        if not meta:
-            cluster.copy_from_first(_tensors(model))
-        if shard and cluster.size > 1:
-            _shard(model, cluster)
+        if example is not None and cluster.size > 1:
+            shard(model, cluster, example)
         elif not meta:
             model.to(cluster.device)
     if meta:
@@ -84,33 +90,17 @@ def place(model: nn.Module, cluster: Cluster, *, shard: bool, seed: int) -> None
         graph.initialize(model, seed=own if isinstance(own, int) else seed, device=cluster.device)
 
 
-def replicate(model: nn.Module, cluster: Cluster, *, unused: bool) -> nn.Module:
-    """The module to call so that gradients are averaged. `unused` says that some get none."""
+def replicate(model: nn.Module, cluster: Cluster) -> nn.Module:
+    """The module to call so that gradients are averaged."""
     spread = sharded_parameter(model) is not None or find_ddp(model) is not None
-    if cluster.size == 1 or spread:
-        return model
-    return DistributedDataParallel(model, find_unused_parameters=cluster.any(unused))
+    return model if cluster.size == 1 or spread else DistributedDataParallel(model)
 
 
-def without_averaging(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """Keep DDP's gradients local. FSDP goes on averaging, since whole gradients would not fit."""
-    ddp = find_ddp(model)
-    return contextlib.nullcontext() if ddp is None else ddp.no_sync()
-
-
-@contextlib.contextmanager
-def mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    """Put `model` in training or evaluation mode, and afterwards each module back in its own."""
-    before = [(module, module.training) for module in model.modules()]
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, was in before:
-            module.training = was
-            # A forward pass with no backward can leave FSDP's whole weights in place of its shards.
-            if hasattr(type(module), "reshard"):
-                module.reshard()  # type: ignore[operator]
+def reshard(model: nn.Module) -> None:
+    """Put FSDP's shards back, which a forward pass with no backward can leave gathered."""
+    for module in model.modules():
+        if hasattr(type(module), "reshard"):
+            module.reshard()  # type: ignore[operator]
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
@@ -120,34 +110,3 @@ def _tensors(model: nn.Module) -> Iterator[Tensor]:
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
     model = model._modules.get("_orig_mod") or model
     return model if isinstance(model, DistributedDataParallel) else None
-
-
-def _shard(model: nn.Module, cluster: Cluster) -> None:
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    def uses(module: nn.Module) -> Counter[int]:
-        return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-
-    mesh = init_device_mesh(cluster.device.type, (cluster.size,))
-    everywhere = uses(model)
-    # Tied weights must be gathered together, so their layers are left to the root.
-    units = [
-        unit
-        for unit in _units(model)
-        if (own := uses(unit)) and all(everywhere[key] == count for key, count in own.items())
-    ]
-    for unit in [*units, model]:
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-
-
-def _units(module: nn.Module) -> Iterator[nn.Module]:
-    """The parts that FSDP gathers one at a time: children, or the blocks of a stack inside them."""
-    stacks = (nn.ModuleList, nn.ModuleDict, nn.Sequential, graph.Model)
-    for child in module.children():
-        holds_stack = any(isinstance(inner, stacks) for inner in child.modules())
-        is_block = isinstance(module, nn.ModuleList) and not isinstance(child, stacks)
-        if type(child).forward is nn.Module.forward or (holds_stack and not is_block):
-            yield from _units(child)
-        else:
-            yield child

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from ..shapes.errors import format_dtype
 from .options import require_choice
@@ -16,19 +18,43 @@ _DTYPES = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16
 
 
 class Precision:
-    """The dtype that forward passes run in. The weights keep theirs."""
+    """The dtype that forward passes run in. The weights keep theirs.
+
+    Without a `name`, it is that of the caller's own autocast.
+    """
 
     def __init__(self, name: PrecisionName, device: torch.device) -> None:
         key = "float32" if name is None else format_dtype(name)
         require_choice("precision", key, _DTYPES)
-        self.dtype = _DTYPES[key]
+        self._inherited = name is None and torch.is_autocast_enabled(device.type)
+        self.dtype = torch.get_autocast_dtype(device.type) if self._inherited else _DTYPES[key]
         self.device = device
 
+    def suspended(self) -> contextlib.AbstractContextManager[Any]:
+        """Keep the caller's autocast from backward passes, the optimizer and the metrics."""
+        return _clearing_cache(torch.autocast(self.device.type, enabled=False, cache_enabled=False))
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """The context of one forward pass."""
         if self.dtype is None:
             return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self.dtype)
+        return _clearing_cache(torch.autocast(self.device.type, self.dtype, cache_enabled=True))
 
-    def scaler(self) -> torch.amp.GradScaler:
+    def scaler(self, model: nn.Module) -> torch.amp.GradScaler:
         """A scaler that keeps float16's small gradients from vanishing, and else does nothing."""
-        return torch.amp.GradScaler(self.device.type, enabled=self.dtype is torch.float16)
+        enabled = self.dtype is torch.float16
+        if enabled and self._inherited:
+            # It refuses float16 weights, and the caller has not asked for it.
+            enabled = not any(p.requires_grad and p.dtype is self.dtype for p in model.parameters())
+        return torch.amp.GradScaler(self.device.type, enabled=enabled)
+
+
+@contextlib.contextmanager
+def _clearing_cache(autocast: torch.autocast) -> Iterator[None]:
+    """torch drops its cast weights only when the outermost autocast ends, so they go stale."""
+    torch.clear_autocast_cache()
+    try:
+        with autocast:
+            yield
+    finally:
+        torch.clear_autocast_cache()

@@ -80,6 +80,7 @@ class Bar(Lines):
                 # Drawing from this thread alone leaves no lock held when a loader forks.
                 auto_refresh=False,
                 transient=True,
+                redirect_stderr=False,
             )
             title = _epoch(run, run.epoch + 1)
             self._bar.add_task(title, total=run.batches, completed=run.batch, values=values)

@@ -23,8 +23,9 @@ class Run:
         rank: This process's number. Callbacks run in every process, so write only where it is 0.
         batches: How many batches an epoch has, if that is known.
         epoch: How many epochs have finished.
-        step: How many updates have finished, over all the epochs.
+        step: How many steps have finished, over all the epochs.
         batch: How many batches of the current epoch have finished.
+        skipped: Whether the last step made no update, since float16's scaled gradients overflowed.
         logs: After a step, its losses. After an epoch, its losses and metrics. Every process sees
             the same numbers, and an entry that `on_epoch_end` adds joins the history.
         history: The `logs` of each finished epoch.
@@ -40,6 +41,7 @@ class Run:
     epoch: int = 0
     step: int = 0
     batch: int = 0
+    skipped: bool = False
     logs: dict[str, float] = field(default_factory=dict)
     history: History = field(default_factory=History)
     stopping: bool = False

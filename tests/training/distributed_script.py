@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import ranvier as rv
@@ -44,6 +45,11 @@ def outcome(model, history):
 
 WEIGHTED = functools.partial(F.cross_entropy, ignore_index=1, weight=torch.tensor([0.3, 1, 2]))
 FSDP = {"strategy": "fsdp"}
+TERMS = {
+    "loss": lambda y, t: {"kept": WEIGHTED(y, t), "sum": F.huber(y, 0 * y, reduction="sum")},
+    "loss_weights": {"sum": 0.05},
+    "accumulate": 3,
+}
 
 
 # 25 samples in batches of 6: the last batch leaves the second process with nothing.
@@ -54,6 +60,8 @@ FSDP = {"strategy": "fsdp"}
     weighted_fsdp={"loss": WEIGHTED, "accumulate": 2, **FSDP},
     summed={"loss": functools.partial(F.cross_entropy, reduction="sum"), "accumulate": 2},
     terms={"loss": lambda y, t: {"kept": WEIGHTED(y, t), "size": y.square().mean()}},
+    accumulated_terms=TERMS,
+    accumulated_terms_fsdp=TERMS | FSDP,
     loader={"data": DataLoader(Subset(TensorDataset(*points(25)), range(25)), 6, shuffle=True)},
     compiled={"compile": {"backend": "eager"}, "batch_size": 25},
 )
@@ -112,22 +120,104 @@ def meta_torch_layers(folder):
     return outcome(model, train(model, optimizer=optimizer, batch_size=6, **FSDP))
 
 
-@scenario(ddp={"wrap": nn.parallel.DistributedDataParallel}, fsdp={"wrap": fully_shard})
-def wrapped_by_the_user(folder, wrap):
+DDP = nn.parallel.DistributedDataParallel
+STATIC = functools.partial(DDP, static_graph=True)
+
+
+@scenario(
+    ddp={"wrap": DDP},
+    static={"wrap": STATIC, "accumulate": 1},
+    static_terms={"wrap": STATIC, **TERMS},
+    finding_unused={"wrap": functools.partial(DDP, find_unused_parameters=True), **TERMS},
+    fsdp={"wrap": fully_shard},
+    fsdp_terms={"wrap": fully_shard, **TERMS},
+    partly_fsdp={"wrap": lambda model: fully_shard(model[0]) and model},
+)
+def wrapped_by_the_user(folder, wrap, **options):
     model = classifier()
     given = wrap(model) if torch.distributed.is_initialized() else model
-    return outcome(model, train(given, batch_size=6, accumulate=2, validation=points(7)))
+    options = {"batch_size": 6, "accumulate": 2, "validation": points(7)} | options
+    return outcome(model, train(given, **options))
+
+
+@scenario(ddp={}, accumulated={"accumulate": 2}, fsdp=FSDP)
+def branches(folder, **options):
+    """Some steps skip a branch, and in others the processes take different ones."""
+    x = rv.Input("batch 4")
+    hidden = L.Cond(L.Dense(4), L.Dense(4))(x[0, 0] > 0, L.Dense(4)(x))
+    model, (x, y) = rv.Model(x, L.Dense(3)(hidden), seed=0), points(16)
+    x[:, 0] = torch.tensor([1, 1, 1, 1, -1, -1, -1, -1, 1, -1, -1, 1, 1, 1, -1, -1])
+    if not torch.distributed.is_initialized():
+        options = {"batch_size": 1, "accumulate": 2 * options.get("accumulate", 1)}
+    options = {"batch_size": 2, "optimizer": torch.optim.AdamW(model.parameters(), 0.01)} | options
+    return outcome(model, train(model, (x, y), shuffle=False, **options))
 
 
 @scenario()
-def evaluated(folder):
-    from torchmetrics.classification import MulticlassAUROC
+def reentrant(folder):
+    model = nn.Sequential(classifier()[0], classifier()[1:])
+    model.forward = lambda x: checkpoint(model[1], model[0](x), use_reentrant=True)
+    return outcome(model, train(model, batch_size=6))
 
-    metrics = ["accuracy", MulticlassAUROC(3)]
+
+@scenario(ddp={}, fsdp=FSDP)
+def frozen_in_turn(folder, **options):
+    def swap(run):
+        model[0].requires_grad_(run.epoch % 2 == 1)
+        model[2].requires_grad_(run.epoch % 2 == 0)
+
     model = classifier()
-    return outcome(
-        model, rv.evaluate(model, points(25), loss=WEIGHTED, metrics=metrics, batch_size=6)
-    )
+    options |= {"optimizer": torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)}
+    model[0].requires_grad_(False)
+    return outcome(model, train(model, epochs=3, callbacks=[Hook(on_epoch_end=swap)], **options))
+
+
+class Borrowing(nn.Module):
+    """Reads a layer's weight without calling it, and has a scalar parameter."""
+
+    def __init__(self, reads_values):
+        super().__init__()
+        self.stack, self.gain = classifier(), nn.Parameter(torch.tensor(1.5))
+        self.reads_values = reads_values
+
+    def forward(self, x):
+        assert not self.reads_values or x.isfinite().all()
+        hidden = self.stack(x.to(self.stack[0].weight.dtype)) @ self.stack[2].weight
+        return self.gain * hidden[:, :3]
+
+
+@scenario(fsdp={}, reading_values={"reads_values": True})
+def borrowing(folder, reads_values=False):
+    optimizer = optimizers.chain(optimizers.clip_by_global_norm(0.1), optimizers.adamw(0.01))
+    for epochs in (1, 2):
+        model = Borrowing(reads_values)
+        options = {"callbacks": [training.Checkpoint(folder)], "resume": True, "epochs": epochs}
+        history = train(model, optimizer=optimizer, batch_size=6, accumulate=2, **options, **FSDP)
+    units = [name for name, module in model.named_modules() if hasattr(module, "reshard")]
+    return outcome(model, history) | {"units": units}
+
+
+def overflowing(folder):
+    """In float16, a whole scalar and sharded weights must skip the same steps."""
+    model, skipped = Borrowing(False), []
+    hook = Hook(on_step_end=lambda run: skipped.append(run.skipped))
+    options = {"loss_weights": {"loss": 50}, "optimizer": optimizers.sgd(1e-3), "callbacks": [hook]}
+    history = train(model, precision="float16", epochs=12, **options, **FSDP)
+    return outcome(model, history) | {"skipped": skipped}
+
+
+@scenario(six={"batch_size": 6}, one={"batch_size": 1})
+def evaluated(folder, batch_size):
+    from torchmetrics import MetricCollection, classification, regression
+
+    metrics = ["accuracy", classification.MulticlassAUROC(3)]
+    model, (x, y) = classifier(), points(25)
+    values = rv.evaluate(model, (x, y), loss=WEIGHTED, metrics=metrics, batch_size=batch_size)
+    both = {"r": regression.SpearmanCorrCoef(2), "e": regression.ExplainedVariance("raw_values")}
+    metrics = {"both": MetricCollection(both), "mse": regression.MeanSquaredError()}
+    data = x[:, :2], x[:, 1:3]
+    values |= rv.evaluate(nn.Identity(), data, metrics=metrics, batch_size=batch_size)
+    return outcome(model, values)
 
 
 @scenario()
@@ -147,15 +237,6 @@ def non_finite(folder, **options):
         train(model, (x, y), batch_size=6, shuffle=False, **options)
     except FloatingPointError as error:
         return outcome(model, {}) | {"error": str(error)}
-
-
-def unfrozen(folder):
-    model = classifier()
-    model[0].requires_grad_(False)
-    try:
-        train(model, epochs=2, callbacks=[Hook(on_epoch_end=lambda run: model.requires_grad_())])
-    except RuntimeError as error:
-        return str(error)
 
 
 def resumed(folder, **options):
@@ -181,6 +262,6 @@ RESUMED = {
 
 
 if __name__ == "__main__":
-    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED | {"unfrozen": unfrozen}
+    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED | {"overflowing": overflowing}
     results = {name: everything[name](root / name) for name in sys.argv[2:] or everything}
     torch.save(results, root / f"results-{RANK}.pt")

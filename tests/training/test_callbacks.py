@@ -165,11 +165,12 @@ def test_off_a_terminal_progress_is_plain_lines(capsys, monkeypatch):
     assert capsys.readouterr() == ("", "")
 
 
-def test_on_a_terminal_there_is_a_bar_and_the_cursor_comes_back(monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
+
+def test_on_a_terminal_there_is_a_bar_and_the_cursor_comes_back(monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(progress.Bar, "interval", 0)
@@ -181,6 +182,24 @@ def test_on_a_terminal_there_is_a_bar_and_the_cursor_comes_back(monkeypatch):
     assert "━" in shown and "2/3" in shown and "epoch 1/2  loss" in shown
     assert shown.count("[bold]") > 1
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")
+
+
+def test_the_bar_leaves_standard_error_alone(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := Terminal())
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress.Bar, "interval", 0)
+    streams = {sys.stderr}
+    look = Hook(on_step_end=lambda run: streams.add(sys.stderr))
+    train(classifier(), batch_size=8, progress=True, callbacks=[look])
+    assert "━" in terminal.getvalue() and len(streams) == 1
+
+
+@pytest.mark.parametrize("name", ["a\x1b[0m", "a\nb", "a\rb", "a\x9bb", "a\u202eb"])
+def test_a_name_is_printed_as_text(name, capsys):
+    history = train(classifier(), loss=lambda y, _: {name: y.mean()}, progress=True)
+    for text in (capsys.readouterr().out.removesuffix("\n"), repr(history)):
+        assert text.isprintable() and repr(name) in text
+    assert list(history) == ["loss", name]
 
 
 def test_the_history_plots_each_value_with_its_validation(monkeypatch):

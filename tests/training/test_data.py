@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence, pad_sequence, unpack_sequence
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -11,15 +12,18 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
     TensorDataset,
+    default_collate,
 )
 
 import ranvier as rv
+from ranvier.training.batches import mover
 from ranvier.training.data import as_source
 from ranvier.training.sources import Reader
 
 from .common import assert_same_weights, classifier, points, train, train_by_hand
 
 X, Y = points()
+WIDE = X.double().numpy()
 
 
 class Rows(Dataset):
@@ -34,8 +38,11 @@ class Rows(Dataset):
 
 
 class Flow(IterableDataset):
+    def __init__(self, inputs=X):
+        self.inputs = inputs
+
     def __iter__(self):
-        return zip(X, Y, strict=True)
+        return zip(self.inputs, Y, strict=True)
 
 
 class Batches:
@@ -57,7 +64,10 @@ KINDS = {
     "dict inputs": ({"input": X}, Y),
     "TensorDataset": TensorDataset(X, Y),
     "Dataset": Rows(zip(X, Y.tolist(), strict=True)),
+    "Dataset of arrays": Rows(zip(WIDE, Y.numpy(), strict=True)),
+    "DataLoader of arrays": DataLoader(Rows(zip(WIDE, Y, strict=True)), 5),
     "IterableDataset": Flow(),
+    "IterableDataset of arrays": Flow(WIDE),
     "DataLoader": DataLoader(TensorDataset(X, Y), 5),
     "DataLoader of rows": DataLoader(Rows(zip(X, Y, strict=True)), 5),
     "DataLoader of batches": DataLoader(list(Batches()), batch_size=None),
@@ -196,3 +206,101 @@ def test_a_batch_size_that_would_be_ignored_is_refused():
 def test_a_loader_that_is_already_split_is_refused():
     with pytest.raises(ValueError, match="DistributedSampler"):
         read(DataLoader(NUMBERS, 5, sampler=DistributedSampler(NUMBERS, 2, 0)), size=2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_default_device_does_not_matter(kind):
+    size = {} if kind in ("iterable", "DataLoader of batches") else {"batch_size": 11}
+    size = {} if isinstance(KINDS[kind], DataLoader) else size
+    options = {"validation": (X, Y), "metrics": {"one": lambda y, t: 1.0}, **size}
+    model, twin = classifier(), classifier()
+    with torch.device("meta"):
+        history = train(model, KINDS[kind], **options)
+    assert dict(history) == dict(train(twin, KINDS[kind], **options))
+    assert_same_weights(model, twin, exactly=True)
+
+
+def test_only_numbers_that_are_not_tensors_yet_become_float32():
+    samples = [((np.ones(2), np.float64(1), 1.0, torch.ones(2).double()), 1)] * 2
+    dtypes = [x.dtype for x in read(Rows(samples))[0].inputs]
+    assert dtypes == [torch.float32] * 3 + [torch.float64]
+    assert read(DataLoader([(WIDE, Y)], batch_size=None))[0].inputs.dtype is torch.float32
+    assert rv.predict(classifier().double(), Rows(WIDE)).dtype is torch.float64
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_integers_are_batched(dtype):
+    for ids in (Y.to(dtype), Y[:, None].to(dtype)):
+        for data in (ids, ids.numpy(), DataLoader(TensorDataset(ids), 5)):
+            assert rv.predict(nn.Identity(), data, batch_size=5).tolist() == ids.tolist()
+
+
+@pytest.mark.parametrize(("device", "expected"), [("cuda", True), ("mps", False), ("xpu", False)])
+def test_only_copies_to_cuda_do_not_block(device, expected):
+    class Spy(torch.Tensor):
+        def to(self, device, non_blocking):
+            return non_blocking
+
+    assert mover(torch.device(device), torch.float32)(X.as_subclass(Spy)) is expected
+
+
+def test_samples_that_a_collate_function_drops_count_for_nothing():
+    loader = DataLoader(
+        Rows(zip(X, Y, strict=True)),
+        4,
+        collate_fn=lambda rows: default_collate([rows[0], *(r for r in rows[1:] if r[1] != 1)]),
+    )
+    x, y = map(torch.cat, zip(*loader, strict=True))
+    model, loss = classifier(), lambda y, t: nn.functional.cross_entropy(y, t)
+    assert rv.evaluate(model, loader, loss=loss)["loss"] == pytest.approx(loss(model(x), y).item())
+    torch.testing.assert_close(rv.predict(model, loader), model(x))
+    train(model, loader, loss=loss, accumulate=6)
+    assert_same_weights(model, train_by_hand(classifier(), (x, y), batch_size=len(y)))
+
+
+SEQUENCES = [(X[i : i + length], Y[i]) for i, length in enumerate([2, 4, 1, 3, 7, 6, 9])]
+
+
+def packed(rows):
+    inputs, targets = zip(*rows, strict=True)
+    return pack_sequence(inputs, enforce_sorted=False), torch.stack(targets)
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        packed,
+        lambda rows: (pad_sequence([x for x, _ in rows]),) * 2,
+        lambda rows: (torch.cat([x for x, _ in rows]), torch.stack([y for _, y in rows])),
+        lambda rows: (["text"] * len(rows), None),
+    ],
+)
+def test_a_batch_that_is_not_batch_first_counts_its_samples(collate):
+    loader = DataLoader(SEQUENCES, 5, collate_fn=collate)
+    assert [batch.samples for batch in read(loader)] == [5, 2]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: {"sequences": x}])
+def test_a_packed_sequence_is_one_input(wrap):
+    class Last(nn.GRU):
+        def forward(self, sequences):
+            return super().forward(sequences)[1][0]
+
+    model, (x, y) = Last(4, 3), packed(SEQUENCES)
+    halves = packed(SEQUENCES[:5]), packed(SEQUENCES[5:])
+    loader = DataLoader([(wrap(x), y) for x, y in halves], batch_size=None)
+    torch.testing.assert_close(rv.predict(model, loader), model(x))
+    torch.testing.assert_close(rv.predict(model, iter([x])), model(x))
+    expected = nn.functional.cross_entropy(model(x), y).item()
+    assert train(model, loader, accumulate=2)["loss"] == [pytest.approx(expected)]
+    with pytest.raises(TypeError, match="pack each batch"):
+        train(model, (x, y))
+
+
+def test_processes_split_packed_sequences_and_lists_of_texts():
+    x, y = packed(SEQUENCES)
+    loader = DataLoader([({"x": x, "names": list("abcdefg")}, y)], batch_size=None)
+    (batch,) = read(loader, rank=1, size=3)
+    assert (batch.samples, batch.inputs["names"]) == (2, ["b", "e"])
+    expected = [sequence for sequence, _ in SEQUENCES[1::3]]
+    torch.testing.assert_close(unpack_sequence(batch.inputs["x"]), expected)

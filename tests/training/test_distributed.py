@@ -62,8 +62,14 @@ def test_a_non_finite_loss_stops_every_process(cluster, strategy):
         assert "nan at step 2" in results[f"non_finite {strategy}"]["error"]
 
 
-def test_unfreezing_under_ddp_is_refused_before_the_processes_drift_apart(cluster):
-    assert all("unfrozen during training" in results["unfrozen"] for results in cluster.ranks)
+def test_only_the_layer_whose_weight_is_borrowed_is_left_to_the_root(cluster):
+    assert cluster.ranks[0]["borrowing fsdp"]["units"] == ["", "stack.0"]
+
+
+def test_every_process_skips_the_steps_that_overflow(cluster):
+    first, second = (results["overflowing"] for results in cluster.ranks)
+    assert first["skipped"] == second["skipped"] and set(first["skipped"]) == {True, False}
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", RESUMED)

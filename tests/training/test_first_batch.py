@@ -1,6 +1,7 @@
 """Mistakes that raise nothing are found before training, and their valid look-alikes pass."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -175,3 +176,60 @@ def test_a_hint_names_something_that_the_caller_can_do(options, message):
 def test_inputs_and_targets_as_two_arguments_are_told_to_pair_up(function):
     with pytest.raises(TypeError, match=r"\(model, \(x, y\)\)"):
         function(classifier(), X, Y, loss="cross_entropy")
+
+
+class Calibrated(nn.Module):
+    """Takes a scale from its first batch, and remembers in one of many ways that it has."""
+
+    def __init__(self, flag, kind):
+        super().__init__()
+        self.body, self.flag = classifier(nn.BatchNorm1d(8)), flag
+        self.calls, self.log, self.notes = 0, [], SimpleNamespace(done=False)
+        self.register_buffer("done", torch.tensor(False))
+        self.scale = {"buffer": nn.Buffer, "parameter": nn.Parameter, "tensor": torch.clone}[kind](
+            torch.ones(4)
+        )
+        if flag == "hook":
+            self.hook = self.register_forward_pre_hook(lambda self, args: self.calibrate(*args))
+
+    def calibrate(self, x):
+        self.scale.data /= x.std(0)
+        if self.flag == "hook":
+            self.hook.remove()
+
+    def forward(self, x):
+        done = {"count": self.calls, "list": self.log, "object": self.notes.done}
+        if not (done | {"buffer": self.done, "hook": True})[self.flag]:
+            self.calibrate(x)
+        self.calls, self.notes.done = self.calls + 1, True
+        self.log.append(len(x))
+        self.done.fill_(True)
+        return self.body(x * self.scale)
+
+
+@pytest.mark.parametrize("kind", ["buffer", "parameter", "tensor"])
+@pytest.mark.parametrize("flag", ["count", "list", "object", "buffer", "hook"])
+def test_an_initialization_from_the_first_batch_happens_once(flag, kind):
+    model = Calibrated(flag, kind)
+    expected = train_by_hand(Calibrated(flag, kind), (3 * X, Y), batch_size=8)
+    train(model, (3 * X, Y), batch_size=8, shuffle=False, validation=points(9))
+    assert_same_weights(model, expected)
+    torch.testing.assert_close(model.scale, expected.scale)
+
+
+def test_a_resumed_model_is_not_initialized_again(tmp_path):
+    def run(folder, *callbacks):
+        model = Calibrated("count", "buffer")
+        callbacks = [training.Checkpoint(tmp_path / folder), *callbacks]
+        train(model, batch_size=8, callbacks=callbacks, resume=True)
+        return model
+
+    run("cut", Hook(on_step_end=lambda run: run.stop()))
+    assert_same_weights(run("cut"), run("whole"), exactly=True)
+
+
+def test_a_lazy_batch_norm_counts_only_the_steps():
+    model = classifier(nn.LazyBatchNorm1d())
+    expected = train_by_hand(classifier(nn.LazyBatchNorm1d()), (X, Y), batch_size=8)
+    train(model, batch_size=8, shuffle=False)
+    assert_same_weights(model, expected)

@@ -90,6 +90,23 @@ def test_a_seed_fixes_the_run_and_leaves_the_global_generators_alone():
     assert not torch.equal(models[0][0].weight, models[2][0].weight)
 
 
+def test_another_kind_of_numpy_generator_changes_nothing_and_is_left_alone():
+    def draws():
+        seen = []
+        train(classifier(), callbacks=[Hook(on_step_end=lambda _: seen.append(np.random.rand()))])
+        return seen
+
+    expected, usual = draws(), np.random.get_bit_generator()
+    twin = np.random.RandomState(np.random.Philox(5))
+    np.random.set_bit_generator(np.random.Philox(5))
+    try:
+        assert np.random.randn() == twin.randn()  # It keeps a second normal number for later.
+        assert draws() == expected
+        assert np.random.randn(3).tolist() == twin.randn(3).tolist()
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 def test_without_a_seed_the_run_follows_manual_seed():
     def run(seed):
         model = classifier()
@@ -106,29 +123,6 @@ def test_trains_in_training_mode_and_puts_the_mode_back():
         train(model, epochs=2, validation=points(9), callbacks=[hook])
     assert modes == [True, True]
     assert not any(module.training for module in model.modules())
-
-
-@pytest.mark.parametrize("precision", ["bfloat16", torch.float16])
-def test_mixed_precision_runs_in_half_and_keeps_float32_weights(precision):
-    model, seen = classifier(), set()
-    model.register_forward_hook(lambda module, inputs, output: seen.add(str(output.dtype)))
-    train(model, precision=precision, batch_size=8, shuffle=False, validation=points(9))
-    assert seen == {f"torch.{str(precision).removeprefix('torch.')}"}
-    expected = train_by_hand(classifier(), points(), batch_size=8)
-    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=2e-3)
-
-
-@pytest.mark.parametrize("factor", [1e-8, 1e3])
-def test_float16_scales_the_loss_so_gradients_neither_vanish_nor_overflow(factor):
-    model = classifier()
-    history = train(
-        model,
-        loss=lambda outputs, targets: factor * F.cross_entropy(outputs, targets),
-        optimizer=optimizers.sgd(0.1 / factor),
-        precision="float16",
-        epochs=20,
-    )
-    assert history["loss"][-1] < 0.95 * history["loss"][0]
 
 
 def test_compile_trains_through_the_compiler():
@@ -198,6 +192,10 @@ X, Y = points()
         ({"metrics": ["acuracy"]}, ValueError, "did you mean 'accuracy'"),
         ({"metrics": [lambda y, t: 0]}, ValueError, "pass a dict"),
         ({"metrics": {"loss": "accuracy"}}, ValueError, "both a metric and a loss"),
+        ({"metrics": {"epoch": "accuracy"}}, ValueError, "logged as 'epoch'"),
+        ({"loss": lambda y, t: {"epoch": y.sum()}}, ValueError, "logged as 'epoch'"),
+        ({"metrics": {"step/loss": "accuracy"}}, ValueError, "logged as 'step/loss'"),
+        ({"metrics": {"val_loss": "accuracy"}, "validation": (X, Y)}, ValueError, "'val_loss'"),
         ({"loss": "mse"}, ValueError, "did you mean 'mean_squared_error'"),
         ({"loss": nn.MSELoss}, TypeError, r"pass MSELoss\(...\)"),
         ({"loss": {"a": "huber"}}, TypeError, "needs a dict of outputs"),

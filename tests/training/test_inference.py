@@ -10,9 +10,9 @@ from torch.nn import functional as nnf
 from torch.utils.data import DataLoader, TensorDataset
 
 import ranvier as rv
-from ranvier import functional as F
+from ranvier import functional as F, training
 
-from .common import classifier, points, train
+from .common import Hook, classifier, points, train
 
 
 @pytest.mark.parametrize("batch_size", [1, 7, 64])
@@ -113,3 +113,33 @@ def test_torchmetrics_objects_keep_training_and_validation_apart():
         assert history[f"{prefix}multiclass_auroc"] == [pytest.approx(expected)]
         per_class = [history[f"{prefix}f1_{index}"][0] for index in range(3)]
         assert per_class == pytest.approx(sk.f1_score(labels, scores.argmax(1), average=None))
+
+
+@pytest.mark.interop
+def test_a_value_of_one_metric_may_not_take_the_name_of_another():
+    from torchmetrics.classification import MulticlassF1Score
+
+    metrics = {"f1": MulticlassF1Score(3, average=None), "f1_2": "accuracy"}
+    with pytest.raises(ValueError, match="logged as 'f1_2'"):
+        rv.evaluate(classifier(), points(), metrics=metrics)
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("step", [2, 8])
+def test_wrapped_and_collected_torchmetrics_resume_within_an_epoch(step, tmp_path):
+    from torchmetrics import MetricCollection, classification, wrappers
+
+    def run(folder, *callbacks):
+        hits, area = classification.MulticlassAccuracy(3), classification.MulticlassAUROC(3)
+        grouped = MetricCollection([hits, area, classification.MulticlassRecall(3)])
+        metrics = {
+            "all": grouped,
+            "last": wrappers.Running(hits, 4),
+            "r": wrappers.MinMaxMetric(hits),
+        }
+        callbacks = [training.Checkpoint(tmp_path / folder), *callbacks]
+        options = {"metrics": metrics, "callbacks": callbacks, "resume": True}
+        return dict(train(classifier(), batch_size=5, epochs=2, **options))
+
+    run("cut", Hook(on_step_end=lambda run: run.step == step and run.stop()))
+    assert run("cut") == run("whole")

@@ -1,0 +1,170 @@
+"""The gradient of the loss on all of a step's samples, however batches and processes split them.
+
+Each term of the loss is a total divided by a count, such as that of the kept tokens. The counts of
+later batches are not known yet, so the gradient is kept as a running mean. That fails if the terms'
+counts grow at different rates: then the other batches are only counted, and the step starts over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .averaging import Averaging
+from .batches import Batch, map_leaves
+from .cluster import Cluster
+from .objective import Objective, Term
+from .placement import is_sharded, unwrap
+from .precision import Precision
+from .randomness import RandomStream
+from .snapshots import Snapshot
+
+Counts = dict[str, Tensor]
+Scale = Callable[[Tensor], Tensor]
+Record = Callable[[Any, Batch, Mapping[str, Term]], None]
+
+
+class Accumulator:
+    """Runs the forward and backward passes of a step.
+
+    Attributes:
+        batch: The latest batch, which an error would have come from.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        precision: Precision,
+        cluster: Cluster,
+        randomness: RandomStream,
+    ) -> None:
+        self.model, self.objective, self.precision = model, objective, precision
+        self.cluster, self._randomness = cluster, randomness
+        self.batch: Batch | None = None
+        self._parameters = list(model.parameters())
+        self._averaging = Averaging(model, cluster)
+
+    def backward(self, batches: Sequence[Batch], scale: Scale, record: Record | None) -> None:
+        """Set each `grad` to that of the scaled loss. `record` sees each batch's results once."""
+        if len(batches) == 1 and self.cluster.size == 1:
+            self._zero_grad()
+            terms = self._forward(batches[0], record)
+            scale(self.objective.total({k: term.value for k, term in terms.items()})).backward()
+            return
+        undo, first = None, batches
+        if len(batches) > 1 and self.objective.has_terms:
+            # A model may work on its inputs in place.
+            undo, first = self.undoer(), [map_leaves(batch, _copied) for batch in batches]
+        if (totals := self._backward_all(first, scale, record, None)) is not None:
+            if undo is not None:
+                undo()
+            self._backward_all(batches, scale, None, totals)
+
+    def undoer(self) -> Callable[[], None]:
+        """A function that returns the model's state and the random generators to this point."""
+        modules = [*unwrap(self.model).modules(), *self.objective.modules]
+        snapshots, random = [Snapshot(m) for m in modules], self._randomness.state_dict()
+
+        def undo() -> None:
+            for snapshot in snapshots:
+                snapshot.restore()
+            self._randomness.load_state_dict(random)
+
+        return undo
+
+    def gradients(self) -> list[Tensor]:
+        """The memory that this process's gradients are in."""
+        gradients: list[Any] = [g for p in self._parameters if (g := p.grad) is not None]
+        return [
+            g._values() if g.is_sparse else g if type(g) is Tensor else _local(g) for g in gradients
+        ]
+
+    def _backward_all(
+        self, batches: Sequence[Batch], scale: Scale, record: Record | None, totals: Counts | None
+    ) -> Counts | None:
+        """Accumulate over `batches`, or return the `totals` that a second attempt needs."""
+        self._zero_grad()
+        seen: Counts = {}
+        counting = False
+        for index, batch in enumerate(batches, 1):
+            last = index == len(batches)
+            with contextlib.nullcontext() if last else self._averaging.postponed():
+                terms = self._forward(batch, record)
+                local, now = self._count(terms, batch, seen)
+                counting = counting or (totals is None and not self._rescale(seen, now))
+                seen = now
+                if not counting:
+                    loss = scale(self._share_of_loss(terms, local, totals or seen))
+                    (self._averaging.backward if last else Tensor.backward)(loss)
+                del terms  # A graph that had no backward pass would outlive the next forward one.
+        return seen if counting else None
+
+    def _zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _forward(self, batch: Batch, record: Record | None) -> dict[str, Term]:
+        self.batch = batch
+        with self.precision.autocast():
+            outputs = batch.feed(self.model)
+            terms = self.objective.terms(outputs, batch)
+        if record is not None:
+            record(outputs, batch, terms)
+        return terms
+
+    def _count(
+        self, terms: Mapping[str, Term], batch: Batch, seen: Counts
+    ) -> tuple[Counts, Counts]:
+        """This process's counts on one batch, and `seen` plus those of all the processes."""
+        counts = [term.tally.count for term in terms.values()]
+        numbers = [bool(batch.samples) if count is None else count for count in counts]
+        local = torch.stack([_scalar(number, self.cluster.device) for number in numbers])
+        now = dict(seen)
+        for name, count, overall in zip(terms, counts, self.cluster.sum(local), strict=True):
+            # A sum is divided by 1, however much it covers.
+            now[name] = torch.ones_like(overall) if count is None else overall + seen.get(name, 0)
+        return dict(zip(terms, local, strict=True)), now
+
+    def _rescale(self, seen: Counts, now: Counts) -> bool:
+        """Turn the gradients into a part of the new mean, if one factor does so for every term."""
+        if not seen:
+            return True
+        factors = [_divide(count, now[name]) for name, count in seen.items()]
+        if len(factors) > 1:
+            # A term that has counted nothing has added no gradient.
+            distinct = set(torch.stack(factors).tolist()) - {0}
+            if len(distinct) > 1:
+                return False
+        if gradients := self.gradients():
+            torch._foreach_mul_(gradients, torch.stack(factors).max())
+        return True
+
+    def _share_of_loss(self, terms: Mapping[str, Term], local: Counts, totals: Counts) -> Tensor:
+        # The gradients are divided by the number of processes when they are averaged.
+        shares = {k: self.cluster.size * _divide(local[k], totals[k]) for k in terms}
+        loss: Tensor = self.objective.total({k: terms[k].value * shares[k] for k in terms})
+        return loss
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def _scalar(number: Tensor | int, device: torch.device) -> Tensor:
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    if isinstance(number, Tensor):
+        return number.detach().to(device, dtype)
+    return torch.full((), number, dtype=dtype, device=device)
+
+
+def _divide(part: Tensor, whole: Tensor) -> Tensor:
+    return part / whole.masked_fill(whole == 0, 1)

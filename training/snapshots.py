@@ -1,0 +1,76 @@
+"""Undoes what a forward pass leaves in a model, besides its parameters."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import SimpleNamespace
+from typing import Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+# Hooks, parameters and submodules, which torch's own tools add to as a model runs.
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Snapshot:
+    """A copy of one module's own buffers and attributes.
+
+    The two go together: a flag may say that a buffer was filled. Lists, dicts, sets, dataclasses
+    and tensors that the module holds directly are copied too.
+
+    Args:
+        saved_only: Copy only the buffers that a `state_dict` holds.
+    """
+
+    def __init__(self, module: nn.Module, *, saved_only: bool = False) -> None:
+        self._module = module
+        left_out = module._non_persistent_buffers_set if saved_only else ()
+        self._buffers = {k: v for k, v in module._buffers.items() if k not in left_out}
+        attributes = [] if saved_only else _attributes(module)
+        containers: list[Any] = [] if saved_only else [vars(module), *_containers(attributes)]
+        self._containers = [(container, copy.copy(container)) for container in containers]
+        items = [item for container in containers[1:] for item in _values(container)]
+        held = [*self._buffers.values(), *attributes, *items]
+        self._tensors = [(x, x.detach().clone()) for x in held if _is_plain_tensor(x)]
+
+    def restore(self) -> None:
+        for name, buffer in self._buffers.items():
+            self._module._buffers[name] = buffer
+        for container, old in self._containers:
+            same = map(operator.is_, _values(container), _values(old))
+            if len(container) != len(old) or not all(same):
+                container.clear()
+                (container.update if isinstance(old, (dict, set)) else container.extend)(old)
+        for tensor, old in self._tensors:
+            if tensor.shape != old.shape:
+                tensor.data = old
+            elif not torch.equal(tensor, old):
+                tensor.detach().copy_(old)
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    return [value for name, value in vars(module).items() if name not in _MODULE_FIELDS]
+
+
+def _containers(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, (list, dict, set, deque)):
+            yield value
+        elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
+            yield getattr(value, "__dict__", {})
+
+
+def _values(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else list(container)
+
+
+def _is_plain_tensor(value: Any) -> TypeGuard[Tensor]:
+    if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+        return False
+    odd = nn.parameter.is_lazy(value) or value.is_meta or value.is_nested
+    return value.layout is torch.strided and not odd
