@@ -59,8 +59,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The module inside the wrappers of DDP and `torch.compile`, whose names have no prefix."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    inner = _uncompiled(model)
+    return model if inner is model else unwrap(inner)
 
 
 def place(
@@ -83,7 +83,7 @@ def place(
     if sharded_parameter(model) is None:
         if example is not None and cluster.size > 1:
             shard(model, cluster, example)
-        elif not meta:
+        elif not meta and any(tensor.device != cluster.device for tensor in _tensors(model)):
             model.to(cluster.device)
     if meta:
         own = getattr(model, "seed", None)
@@ -108,5 +108,9 @@ def _tensors(model: nn.Module) -> Iterator[Tensor]:
 
 
 def find_ddp(model: nn.Module) -> DistributedDataParallel | None:
-    model = model._modules.get("_orig_mod") or model
+    model = _uncompiled(model)
     return model if isinstance(model, DistributedDataParallel) else None
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    return dict(model.named_children()).get("_orig_mod", model)

@@ -249,6 +249,13 @@ def test_weights_that_exist_are_never_drawn_again():
         train(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3, device="meta")))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_scripted_module_trains():
+    model = torch.jit.script(classifier(nn.BatchNorm1d(8)))
+    train(model, batch_size=8, shuffle=False, validation=points(9))
+    assert_same_weights(model, train_by_hand(classifier(nn.BatchNorm1d(8)), points(), batch_size=8))
+
+
 def test_lazy_modules_train():
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     losses = train(model, epochs=2)["loss"]
