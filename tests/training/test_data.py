@@ -213,7 +213,8 @@ def test_the_default_device_does_not_matter(kind):
     size = {} if kind in ("iterable", "DataLoader of batches") else {"batch_size": 11}
     size = {} if isinstance(KINDS[kind], DataLoader) else size
     options = {"validation": (X, Y), "metrics": {"one": lambda y, t: 1.0}, **size}
-    model, twin = (rv.Sequential("batch 4", rv.layers.Dense(3), seed=0) for _ in range(2))
+    x = rv.Input("batch 4", name="input")
+    model, twin = (rv.Model(x, rv.layers.Dense(3)(x), seed=0) for _ in range(2))
     with torch.device("meta"):
         history = train(model, KINDS[kind], **options)
     assert dict(history) == dict(train(twin, KINDS[kind], **options))
