@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
-import inspect
 import os
 import sys
 from importlib.machinery import SourceFileLoader
@@ -16,6 +15,7 @@ from torch import nn
 
 from .debug.summarizing import summary
 from .shapes.errors import unknown_name
+from .shapes.signatures import signature_of
 
 
 class _UsageError(Exception):
@@ -66,7 +66,7 @@ def _load(reference: str) -> nn.Module:
         found = getattr(found, name)
     if callable(found) and not isinstance(found, nn.Module):
         try:
-            inspect.signature(found).bind()
+            signature_of(found).bind()
         except TypeError as error:
             raise _UsageError(f"cannot call {path} without arguments: {error}") from None
         found = found()

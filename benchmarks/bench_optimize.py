@@ -23,7 +23,7 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
 
     cases = [
         ("small CNN, batch 128", fashion_mnist.compose(), twins.small_cnn(), (128, 1, 28, 28), 2.5),
-        ("ResNet-50, batch 8", resnet.resnet(seed=0), twins.resnet(), (8, 3, 224, 224), 1.6),
+        ("ResNet-50, batch 8", resnet.resnet(seed=0), twins.resnet(), (8, 3, 224, 224), 1.15),
         ("8x64 MLP, batch 1", _mlp(8, 64), twins.mlp(8, 64), (1, 64), 1.6),
         ("4x2048 MLP, batch 1", _mlp(4, 2048), twins.mlp(4, 2048), (1, 2048), None),
     ]

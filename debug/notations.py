@@ -6,7 +6,7 @@ import html
 import re
 from typing import Literal, NamedTuple
 
-from .tables import printable
+from ..shapes.errors import printable
 
 Role = Literal["end", "learned", "layer", "operation"]
 

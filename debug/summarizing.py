@@ -17,12 +17,13 @@ from ..graph.layer import Layer
 from ..graph.model import Model
 from ..graph.symbol import symbols_in
 from ..shapes.dims import Dim, Size
+from ..shapes.errors import printable
 from ..shapes.requirements import collecting
 from .amounts import format_bytes, format_count, size_in_bytes
 from .calls import Call, Recorder, specs_in
 from .preserving import preserved, set_training, tensors_in
 from .rows import Row, rows_of, total_cost
-from .tables import as_html, as_text, cells_of, printable
+from .tables import as_html, as_text, cells_of
 from .tracing import Arguments, Keywords, safe_to_trace, trace
 
 

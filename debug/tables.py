@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from ..shapes.errors import format_dtype, format_shape
+from ..shapes.errors import format_dtype, format_shape, printable
 from ..shapes.spec import Spec
 from .amounts import format_bytes, format_count, size_in_bytes
 from .rows import Row
@@ -21,11 +21,6 @@ _LINES = "─│├└"
 _ASCII_LINES = str.maketrans(_LINES, "-|+`")
 
 Cells = list[str]
-
-
-def printable(text: str) -> str:
-    """Escape line breaks and control characters, which a name may hold."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def shortened(text: str, width: int) -> str:

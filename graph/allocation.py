@@ -78,10 +78,11 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
         old = getattr(layer, name)
         replace_contents(old, draw(layer._weights[name], path, seed, place(old), old.dtype))
         layer._unallocated.discard(name)
-    for tensor in tensors:
-        if id(tensor) not in declared and tensor.device != place(tensor):
-            move = torch.empty_like if tensor.is_meta else torch.Tensor.to
-            replace_contents(tensor, move(tensor.detach(), device=place(tensor)))
+    with swappable(module):
+        for tensor in tensors:
+            if id(tensor) not in declared and tensor.device != place(tensor):
+                move = torch.empty_like if tensor.is_meta else torch.Tensor.to
+                replace_contents(tensor, move(tensor.detach(), device=place(tensor)))
     for path, reset in foreign:
         with _seeded(seed, path), torch.no_grad(), _whole(reset.__self__):
             reset()
@@ -148,6 +149,19 @@ def replace_contents(old: torch.Tensor, values: torch.Tensor) -> None:
         return
     new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
     torch.utils.swap_tensors(old, new)
+
+
+@contextmanager
+def swappable(model: nn.Module) -> Iterator[None]:
+    """Drop the weak references of torch's RNNs for a while, since `swap_tensors` refuses them."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()
 
 
 def seed_for(seed: int, path: str) -> int:

@@ -197,7 +197,7 @@ class Model(Layer):
         """The entry does this, in `forward`, after any hook has had its turn at the inputs."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._dtype = fn(torch.empty(0, dtype=self._dtype)).dtype
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
         fixed: dict[str, Any] = {name: self._buffers[name] for name in self._graph.fixed_dtype}
         nn.Module._apply(self, fn, recurse)
         for name, old in fixed.items():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..graph import Model
-from ..graph.allocation import replace_contents
+from ..graph.allocation import replace_contents, swappable
 from ..shapes.errors import format_dtype, format_shape
 from . import limits
 from .describing import Description
@@ -26,7 +26,7 @@ from .rebuilding import rebuild
 from .replay import keep_dtype, require_model
 from .values import MissingClassError
 from .weight_files import is_torch_file
-from .weights import dtype_kind, require_built, swappable, tied_names
+from .weights import dtype_kind, require_built, tied_names
 
 VERSION = 2
 _KEY = "ranvier"

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..graph.allocation import declared_weights, draw, replace_contents
+from ..graph.allocation import declared_weights, draw, replace_contents, swappable
 from ..graph.layer import Layer
 from ..shapes.errors import format_dtype, format_shape
 from .filesystem import PathLike, local_path
@@ -108,19 +107,6 @@ def _assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -
         layer._unallocated.discard(name)
     if computed := {name: value for name, value in values.items() if name not in tensors}:
         model.load_state_dict(computed, strict=False)  # extra state, and what hooks make
-
-
-@contextmanager
-def swappable(model: nn.Module) -> Iterator[None]:
-    """Drop the weak references of torch's RNNs for a while, since `swap_tensors` refuses them."""
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    for module in recurrent:
-        module._flat_weight_refs = []
-    try:
-        yield
-    finally:
-        for module in recurrent:
-            module._init_flat_weights()
 
 
 def tied_names(state: Mapping[str, Any]) -> list[list[str]]:

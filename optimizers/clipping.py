@@ -12,7 +12,7 @@ from .leaves import widen
 from .norms import clipping_divisors, magnitude
 from .plain import clip_by_global_norm
 from .recipes import arguments, maker
-from .sharding import mixing, whole
+from .sharding import mixing, placed_like, whole
 
 # The CPU's norm kernel keeps running totals, which drift by 3% over 50 million equal values.
 _BLOCK = 2**16
@@ -29,7 +29,8 @@ def prepared(steps: list[GradientTransformation], gradients: list[Tensor]) -> li
             gradients = _clipped(gradients, arguments(step)["max_norm"])
         else:
             with mixing(gradients):
-                gradients, _ = step.update(gradients, None)
+                updates, _ = step.update(gradients, None)
+            gradients = list(map(placed_like, updates, gradients))
     return gradients
 
 

@@ -19,7 +19,11 @@ def _composite(layer: Layer, bind: Binder) -> Kernel:
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         try:
-            return copy.forward(*args, **kwargs)
+            if len(args) != 1 or kwargs:
+                return copy.forward(*args, **kwargs)
+            held = list(args)
+            del args  # so that the layer can free its input before it returns
+            return copy.forward(held.pop())
         except Exception as error:
             name_in(error, layer)
             raise

@@ -9,23 +9,30 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import layers as L
+from .. import functional as F, layers as L
 from ..functional.eager import are_plain_float32, is_unwatched_on_cpu
 from .elementwise import identity, unchecked
 from .passes import Binder, Kernel, binds
 
 _LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
 _FEW = 4  # MKL shares out more rows by itself
+_IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {
+    torch.relu: torch.relu_,
+    torch.tanh: torch.tanh_,
+    torch.sigmoid: torch.sigmoid_,
+}
 
 
 @binds(L.Dense, L.TiedHead)
 def _dense(layer: Any, _: Binder) -> Kernel:
-    activation, units = unchecked(getattr(layer, "activation", None)), layer.weight.shape[:1]
+    activation, shape = _activation_for(layer), layer.weight.shape
+    in_place, units = _IN_PLACE.get(activation, activation), shape[:1]
     has_bias = vars(layer).get("bias", True) is not None
     is_large = layer.weight.numel() >= _LARGE and _is_mkl_on_amd()
     linear = _threaded_linear if is_large else torch.nn.functional.linear
@@ -35,14 +42,28 @@ def _dense(layer: Any, _: Binder) -> Kernel:
         try:
             weight, bias = parameters["weight"], parameters["bias"] if has_bias else None
             # Torch would take a vector for the weight, and broadcast the bias.
-            if weight.ndim == 2 and not weight.is_meta and (bias is None or bias.shape == units):
+            if (
+                weight.shape == shape
+                and not weight.is_meta
+                and (bias is None or bias.shape == units)
+            ):
                 y = linear(x, weight, bias)
-                return y if activation is identity else activation(y)
+                if activation is identity:
+                    return y
+                return activation(y) if y.requires_grad else in_place(y)
         except (KeyError, RuntimeError):
             pass
         return layer(x)
 
     return Kernel(forward)
+
+
+def _activation_for(layer: Any) -> Callable[[Tensor], Tensor]:
+    activation: Any = getattr(layer, "activation", None)
+    is_softmax = getattr(activation, "func", None) is F.softmax
+    if is_softmax and activation.keywords == {"dim": -1} and len(layer.weight) > 1:
+        return lambda y: y.softmax(-1)  # which needs no check, given more than one unit
+    return unchecked(activation)
 
 
 def _threaded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -14,11 +14,26 @@ from ..functional.activations import is_elementwise
 from .passes import Binder, Kernel, binds
 
 RELUS = (F.relu, torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
-_BUILT_IN = {F.relu: torch.relu, F.tanh: torch.tanh, F.sigmoid: torch.sigmoid}
+_FEW = 2048  # values
 
 
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """For a few values, starting oneDNN's float32 kernel costs more than using float64."""
+    if x.numel() <= _FEW and x.is_cpu and x.dtype is torch.float32 and approximate == "none":
+        return torch.nn.functional.gelu(x.double()).float()
+    return torch.nn.functional.gelu(x, approximate=approximate)
+
+
+_KERNELS: dict[Any, Callable[[Tensor], Tensor]] = {
+    F.relu: torch.relu,
+    F.tanh: torch.tanh,
+    F.sigmoid: torch.sigmoid,
+    F.gelu: _gelu,
+}
 
 
 def unchecked(activation: Any) -> Callable[[Tensor], Tensor]:
@@ -29,7 +44,7 @@ def unchecked(activation: Any) -> Callable[[Tensor], Tensor]:
         return activation  # type: ignore[no-any-return]
     if isinstance(activation, partial):
         return partial(unchecked(activation.func), **activation.keywords)
-    return _BUILT_IN.get(activation) or activation.__wrapped__
+    return _KERNELS.get(activation) or activation.__wrapped__
 
 
 @binds(L.Activation)

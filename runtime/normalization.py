@@ -16,17 +16,17 @@ from .passes import Binder, Kernel, binds, with_fallback
 
 @binds(L.LayerNorm, L.RMSNorm)
 def _last_axis_norm(layer: Any, _: Binder) -> Kernel | None:
-    if layer.dim != -1:
+    if layer.dim != -1 or layer.weight is None or layer.weight.ndim != 1:
         return None
-    is_rms, eps = type(layer) is L.RMSNorm, layer.eps
+    is_rms, shape, eps = type(layer) is L.RMSNorm, tuple(layer.weight.shape), layer.eps
 
     def normalize(x: Tensor) -> Tensor | None:
         weight, bias = layer.weight, layer.bias
-        if weight is None or weight.is_meta or weight.dtype != x.dtype:
+        if weight is None or weight.is_meta or weight.dtype is not x.dtype:
             return None
         if is_rms:
-            return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
-        return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
+            return torch.nn.functional.rms_norm(x, shape, weight, eps)
+        return torch.layer_norm(x, shape, weight, bias, eps)
 
     return Kernel(with_fallback(layer, normalize))
 

@@ -45,18 +45,19 @@ def run_chain(model: Model, x: Any) -> Any:
     For a small model, `Module.__call__` and the numbered slots cost as much as the arithmetic.
     """
     plan: Plan | None = model._plans.get(model.training)
-    if plan is None or not plan.is_chain or _is_observed() or has_hooks(model) or is_patched(model):
+    if plan is None or not plan.is_chain or _is_observed() or has_hooks(model):
         return None
-    if not (plan.is_current(model) and model._has_accepted(x)):
+    if "forward" in model.__dict__ or not (plan.is_current(model) and model._has_accepted(x)):
         return None
+    held = [x]  # a name would keep each value alive for the whole of the next step
     try:
         for step in plan.steps:
-            x = step.function(x)  # type: ignore[misc]
+            held.append(step.function(held.pop()))  # type: ignore[misc]
     except Exception as error:
         step.note(error)
         name_in(error, model)
         raise
-    return x
+    return held.pop()
 
 
 def _is_observed() -> bool:

@@ -65,9 +65,6 @@ class Cluster:
         dist.all_gather_object(gathered, to(torch.device("cpu"), tree))
         return [to(self.device, tree) for tree in gathered]
 
-    def barrier(self) -> None:
-        self.any(False)
-
     def first(self, number: int) -> int:
         """Rank 0's `number`, which is below 2**53."""
         return int(self.sum_numbers([number if self.rank == 0 else 0])[0])

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..shapes.errors import unknown_name
+from ..shapes.errors import printable, unknown_name
 
 
 class History(Mapping[str, list[float]]):
@@ -72,7 +72,7 @@ class History(Mapping[str, list[float]]):
 
 def format_values(values: Mapping[str, float]) -> str:
     """Print named numbers on one line, with counts in full."""
-    return "  ".join(f"{_printable(str(name))} {_format(value)}" for name, value in values.items())
+    return "  ".join(f"{printable(str(name))} {_format(value)}" for name, value in values.items())
 
 
 def require_distinct(names: Iterable[str]) -> None:
@@ -87,10 +87,6 @@ def require_distinct(names: Iterable[str]) -> None:
 def require_loggable(names: Sequence[str]) -> None:
     """Refuse an epoch's names if they clash, also with those that the loggers write."""
     require_distinct(["epoch", *names, *(f"step/{name}" for name in names)])
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
 
 
 def _format(value: float) -> str:

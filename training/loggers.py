@@ -43,7 +43,8 @@ class CSVLogger(Callback):
             return
         with replacing(self.path) as new, new.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            writer.writerow(["epoch", *map(_as_text, self._names)])
+            names = ["logs/epoch" if name == "epoch" else name for name in self._names]
+            writer.writerow(["epoch", *map(_as_text, names)])
             writer.writerows(self._row(*entry) for entry in enumerate(run.history.epochs, 1))
 
     def _row(self, epoch: int, values: dict[str, float]) -> list[object]:

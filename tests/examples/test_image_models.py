@@ -4,6 +4,7 @@ from torch.testing import assert_close
 
 import ranvier as rv
 from examples import resnet, unet
+from ranvier.runtime import normalization
 
 
 def test_unet_runs_at_sizes_that_its_poolings_divide():
@@ -33,14 +34,14 @@ def test_resnets_have_their_published_sizes(depths, bottleneck, published):
 
 
 def test_resnet_stays_channels_last_from_stem_to_pooling(monkeypatch):
-    seen, batch_norm = [], torch.nn.functional.batch_norm
+    seen, batch_norm = [], normalization.batch_norm
 
     def spy(x, *args):
         seen.append(x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous())
         return batch_norm(x, *args)
 
     model = resnet.resnet((1, 1), classes=3)
-    monkeypatch.setattr(torch.nn.functional, "batch_norm", spy)
+    monkeypatch.setattr(normalization, "batch_norm", spy)
     assert model(torch.randn(2, 3, 32, 24)).shape == (2, 3)
     assert seen == [True] * 9
 

@@ -96,3 +96,10 @@ def test_making_a_meta_model_real_keeps_its_trained_parts():
     before = linear.weight.clone()
     assert not rv.initialize(make(linear, device="meta")).a.weight.is_meta
     assert torch.equal(linear.weight, before)
+
+
+def test_a_torch_lstm_on_the_meta_device_is_initialized():
+    lstm, x = rv.initialize(torch.nn.LSTM(2, 3, device="meta"), seed=0), torch.ones(4, 1, 2)
+    twin = torch.nn.LSTM(2, 3)
+    twin.load_state_dict(lstm.state_dict())
+    torch.testing.assert_close(lstm(x), twin(x))

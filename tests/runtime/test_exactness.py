@@ -109,6 +109,11 @@ TRAINED = {
         [copying(8), L.PReLU(channels="first"), L.GlobalAvgPool()],
         [nn.Conv2d(8, 8, 1, bias=False), nn.PReLU(8), nn.AdaptiveAvgPool2d(1), nn.Flatten()],
     ),
+    "small_gelu": lambda: (
+        (4, 64),
+        [L.Dense(64, activation="gelu")],
+        [nn.Linear(64, 64), nn.GELU()],
+    ),
     "dense_and_norms": lambda: (
         (64, 256),
         [L.Dense(256), L.LayerNorm(), L.Activation("gelu_tanh"), L.RMSNorm(eps=1e-6)],

@@ -188,7 +188,7 @@ class Borrowing(nn.Module):
 
 @scenario(fsdp={}, reading_values={"reads_values": True})
 def borrowing(folder, reads_values=False):
-    optimizer = optimizers.adamw(0.01)
+    optimizer = optimizers.chain(optimizers.clip_by_global_norm(0.5), optimizers.adamw(0.01))
     for epochs in (1, 2):
         model = Borrowing(reads_values)
         options = {"callbacks": [training.Checkpoint(folder)], "resume": True, "epochs": epochs}

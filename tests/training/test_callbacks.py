@@ -198,7 +198,7 @@ def test_the_bar_leaves_standard_error_alone(monkeypatch):
 def test_a_name_is_printed_as_text(name, capsys):
     history = train(classifier(), loss=lambda y, _: {name: y.mean()}, progress=True)
     for text in (capsys.readouterr().out.removesuffix("\n"), repr(history)):
-        assert text.isprintable() and repr(name) in text
+        assert text.isprintable() and repr(name)[1:-1] in text
     assert list(history) == ["loss", name]
 
 
