@@ -37,7 +37,7 @@ def _dense(layer: Any, _: Binder) -> Kernel:
     is_large = layer.weight.numel() >= _LARGE and _is_mkl_on_amd()
     linear = _threaded_linear if is_large else torch.nn.functional.linear
 
-    def forward(x: Tensor) -> Any:  # `with_fallback`, written out to save a call
+    def forward(x: Tensor) -> Any:  # as `with_fallback`, with one call fewer
         parameters: Any = layer._parameters
         try:
             weight, bias = parameters["weight"], parameters["bias"] if has_bias else None
