@@ -3,7 +3,7 @@ VENV ?= .venv
 OLDEST_VENV ?= build/venv-oldest
 NEWEST_VENV ?= build/venv-newest
 BIN := $(VENV)/bin
-FOLDERS := shapes functional initializers optimizers graph layers runtime models debug training
+FOLDERS := shapes functional initializers optimizers ops graph layers runtime models debug training
 PYTEST := pytest -q -n auto --maxprocesses 4
 
 # The oldest Python and the oldest dependencies that pyproject.toml admits.

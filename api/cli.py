@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from . import __version__, summary_command
 from .debug.watcher import watch
-from .debug.watcher.findings import RULES
+from .debug.watcher.checks import RULES
 from .debug.watcher.script import run_watched
 
 
@@ -47,7 +47,7 @@ def _declare_debug(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="RULE",
-        help=f"silence a rule; may be repeated. The rules: {', '.join(RULES)}",
+        help=f"silence a rule; may be repeated. The rules: {', '.join(sorted(RULES))}",
     )
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the program and its arguments")
     parser.set_defaults(run=_debug, parser=parser)

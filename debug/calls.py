@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import threading
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from ..functional.containers import deep_flatten
+from ..functional.leaves import tensors_in
+from ..ops.table import multiply_adds
 from ..shapes.spec import Spec
-from .costs import multiply_adds
+from .observer import Observer, TorchCall, submodule_calls
 
 
 @dataclass(eq=False)
@@ -35,42 +35,29 @@ class Call:
 
 def specs_in(tree: Any) -> list[Spec]:
     """The shape and dtype of each tensor or symbol in a container."""
-    leaves = deep_flatten(tree)[0].values()
-    return [Spec(x.shape, x.dtype) for x in leaves if isinstance(x, Spec | torch.Tensor)]
+    return [Spec(x.shape, x.dtype) for x in tensors_in(tree)]
 
 
-class Recorder(TorchFunctionMode):
-    """Adds the submodules that run to `root`, and each operation's cost to the innermost."""
+@contextmanager
+def recording(stack: list[Call]) -> Iterator[None]:
+    """Add the submodules that run to `stack`'s one call, and each operation's cost to its own."""
 
-    def __init__(self, root: Call) -> None:
-        super().__init__()
-        self.stack = [root]
-        self._thread = threading.get_ident()
+    def count(call: TorchCall, result: Any, error: Exception | None) -> None:
+        stack[-1].multiply_adds += multiply_adds(call.function, call.args, call.kwargs, result)
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **kwargs or {})
-        self.stack[-1].multiply_adds += multiply_adds(func, args, kwargs or {}, result)
-        return result
+    def enter(module: nn.Module, arguments: object) -> None:
+        stack[-1].children.append(Call(module))
+        stack.append(stack[-1].children[-1])
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with ExitStack() as hooks, self:
-            for module in list(self.stack[0].target.modules())[1:]:
-                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                    hooks.enter_context(module.register_forward_pre_hook(self._enter, prepend=True))
-                    hooks.enter_context(module.register_forward_hook(self._leave))
-            yield
+    def leave(result: Any) -> None:
+        call = stack.pop()
+        call.outputs = None if result is None and sys.exception() else specs_in(result)
 
-    def _enter(self, module: nn.Module, args: object) -> None:
-        if threading.get_ident() == self._thread:
-            call = Call(module)
-            self.stack[-1].children.append(call)
-            self.stack.append(call)
-
-    def _leave(self, module: nn.Module, args: object, result: Any) -> None:
-        if threading.get_ident() == self._thread:
-            while (call := self.stack.pop()).target is not module:
-                call.outputs = []  # it raised, and its caller went on
-            call.outputs = specs_in(result)
+    with (
+        submodule_calls(stack[0].target, enter, leave),
+        Observer(lambda call: partial(count, call)),
+    ):
+        yield
+    for call in stack[0].walk():
+        if call is not stack[0] and call.outputs is None:
+            call.outputs = []  # it raised, and its caller went on

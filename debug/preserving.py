@@ -12,12 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..functional.containers import deep_flatten
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    """The tensors among a container's leaves."""
-    return [leaf for leaf in deep_flatten(tree)[0].values() if isinstance(leaf, torch.Tensor)]
+from ..functional.leaves import tensors_in
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..functional.containers import deep_flatten, deep_new
 from ..functional.nodes import Path
 from ..shapes.broadcasting import axis_index
+from .observer import submodule_calls
 from .preserving import preserved, set_training
 
 
@@ -74,19 +75,16 @@ class Probe:
         args, kwargs = ((), {**given, **kwargs}) if isinstance(given, dict) else (given, kwargs)
         stack = [Visit(self.module, {})]
 
-        def enter(module: nn.Module, args: Any, kwargs: Any) -> None:
-            stack[-1].children.append(Visit(module, deep_new(_tensors((args, kwargs)), _copy)))
+        def enter(module: nn.Module, arguments: Any) -> None:
+            stack[-1].children.append(Visit(module, deep_new(_tensors(arguments), _copy)))
             stack.append(stack[-1].children[-1])
 
-        def leave(module: nn.Module, args: Any, result: Any) -> None:
+        def leave(result: Any) -> None:
             stack.pop().outputs = deep_new(_tensors(result), _copy)
 
-        with preserved(self.module, given), torch.no_grad(), ExitStack() as hooks:
+        calls = submodule_calls(self.module, enter, leave) if deep else nullcontext()
+        with preserved(self.module, given), torch.no_grad(), calls:
             set_training(self.module, self.training)
-            for module in list(self.module.modules())[1:] if deep else ():
-                if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(leave, always_call=True))
             stack[0].outputs = deep_new(_tensors(self.module(*args, **kwargs)), _copy)
         return stack[0]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..graph.naming import operation_name
 from ..graph.wrap import Wrap
+from ..ops.table import operation_name
 from ..shapes.dims import Size
 from ..shapes.spec import Spec
 from .calls import Call

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ..functional.containers import deep_flatten, deep_new
+from ..functional.leaves import tensors_in
 from ..graph.building import symbolic_arguments
 from ..graph.inputs import Input
 from ..graph.layer import Layer
@@ -20,8 +21,8 @@ from ..shapes.dims import Dim, Size
 from ..shapes.errors import printable
 from ..shapes.requirements import collecting
 from .amounts import format_bytes, format_count, size_in_bytes
-from .calls import Call, Recorder, specs_in
-from .preserving import preserved, set_training, tensors_in
+from .calls import Call, recording, specs_in
+from .preserving import preserved, set_training
 from .rows import Row, rows_of, total_cost
 from .tables import as_html, as_text, cells_of
 from .tracing import Arguments, Keywords, safe_to_trace, trace
@@ -142,7 +143,7 @@ def summary(
 
 def _compute(root: Call, args: Arguments, kwargs: Keywords) -> None:
     args, kwargs = deep_new((args, kwargs), lambda x: x.clone() if torch.is_tensor(x) else x)
-    with Recorder(root).recording():
+    with recording([root]):
         root.outputs = specs_in(root.target(*args, **kwargs))
     if any(isinstance(part, torch.jit.ScriptModule) for part in root.target.modules()):
         root.multiply_adds = None  # its operations cannot be seen

@@ -17,12 +17,12 @@ from ..graph.recording import record
 from ..graph.steps import DEVICE, DTYPE, FIRST_VALUE, SIZES, fill
 from ..graph.symbol import INPUT_DEVICE, Node, Symbol, composing
 from ..graph.wrap import Wrap
+from ..ops.table import multiply_adds
 from ..shapes.callsite import user_site
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
-from .calls import Call, Recorder, specs_in
-from .costs import multiply_adds
+from .calls import Call, recording, specs_in
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -208,7 +208,7 @@ class _Attempt:
 
     def __init__(self, module: Any) -> None:
         self.call = Call(module)
-        self._recorder = Recorder(self.call)
+        self._stack = [self.call]
         self._layers: dict[Call, Node] = {}
         self._delegate = cast(Any, tracing.delegate)  # a method of the `FakeRun` in progress
         self._sizes = self._delegate.__self__.sizes
@@ -216,12 +216,12 @@ class _Attempt:
     def make(self, args: Arguments, kwargs: Keywords) -> None:
         module = self.call.target
         tracing.delegate = self._on_layer  # until the run ends
-        with self._recorder.recording():
+        with recording(self._stack):
             body = module.forward if isinstance(module, Layer) else module
             self.call.outputs = specs_in(body(*args, **kwargs))
 
     def _on_layer(self, layer: Layer, args: Arguments, kwargs: Keywords) -> Any:
-        stack, nodes = self._recorder.stack, composing.stack[-1].inner
+        stack, nodes = self._stack, composing.stack[-1].inner
         place, depth, count = Call(layer), len(stack), len(nodes)
         stack[-1].children.append(place)
         stack.append(Call(layer))  # takes whatever the layer's own tracing sets off

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..functional.containers import deep_flatten, deep_merge, deep_new
+from ..functional.leaves import leaves_of
 from ..functional.nodes import format_path
 from ..shapes.callsite import Site
 from ..shapes.dims import evaluate, names_in
@@ -22,7 +23,7 @@ from ..shapes.patterns import Pattern
 from ..shapes.requirements import Requirement, collecting, note
 from ..shapes.spec import Spec
 from .inputs import Input
-from .symbol import Symbol, leaves_of
+from .symbol import Symbol
 from .unmet import unmet, wrong_size_hint
 
 

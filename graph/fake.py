@@ -13,12 +13,12 @@ from typing import Any
 from torch import nn
 
 from ..functional.containers import deep_new
+from ..functional.leaves import leaves_of
 from ..shapes.dims import Dim, evaluate, names_in
 from ..shapes.requirements import Requirement, at_least, collecting
 from ..shapes.spec import Spec
 from .fake_run import FakeRun
 from .fake_sizes import NoFormulaError
-from .symbol import leaves_of
 
 # Example sizes are one of these times a different odd number for each name. Code that halves a size
 # five times needs the first, a short position table the second, and a long stride the last.

@@ -23,6 +23,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from ..functional.containers import deep_new
+from ..functional.leaves import leaves_of
+from ..ops.table import is_torchs, operation_name
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import collecting, note
@@ -30,9 +32,7 @@ from ..shapes.spec import Spec, Symbolic
 from .fake_sizes import FakeSizes, NoFormulaError
 from .fake_stand_ins import STAND_INS
 from .layer import Layer, describe, restoring, tracing
-from .naming import operation_name
-from .rules.table import is_torchs
-from .symbol import Node, Symbol, composing, leaves_of
+from .symbol import Node, Symbol, composing
 
 _NEEDS_VALUES = (
     DataDependentOutputException,

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ..functional.containers import deep_flatten, deep_new
+from ..functional.leaves import leaves_of
 from ..functional.nodes import format_path
+from ..ops.table import operation_name
 from ..shapes.dims import Dim, names_in
 from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
@@ -16,10 +18,10 @@ from ..shapes.spec import Spec
 from .capturing import MODEL_DTYPE
 from .inputs import Input
 from .layer import Layer, describe
-from .naming import name_layers, operation_name
+from .naming import name_layers
 from .refusals import refuse_partial_no_grad
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
-from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, leaves_of, symbols_in
+from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, symbols_in
 
 _CASTS = ("float", "double", "half", "bfloat16")
 

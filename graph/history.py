@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from ..ops.table import operation_name
 from ..shapes.errors import ShapeError, format_shape
 from .layer import Layer, describe
-from .naming import name_layers, operation_name
+from .naming import name_layers
 from .symbol import Node, Symbol, ancestry
 
 # Constructor arguments that set the width of a layer's output, and a layer that changes it.

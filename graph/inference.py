@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from ..functional.containers import deep_new
+from ..functional.leaves import leaves_of
+from ..ops.sizes import specs_of
 from ..shapes.dims import Dim
 from ..shapes.spec import Spec
 from .layer import Layer, restoring, shallow_copy
 from .misuse import explain_call
-from .rules import rule_for
-from .symbol import Node, Symbol, composing, leaves_of
+from .symbol import Node, Symbol, composing
 from .wrap import Wrap
 
 _NOT_A_TENSOR = (TypeError, AttributeError, RuntimeError, AssertionError)
@@ -37,9 +38,8 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         body = target.__wrapped__
         return _trace(lambda: body(*args, **kwargs), lambda: _fake(body, args, kwargs))
 
-    rule = rule_for(target)
-    result = NotImplemented if rule is None else rule(target, args, kwargs)
-    return _fake(target, args, kwargs) if result is NotImplemented else result
+    result = specs_of(target, args, kwargs)
+    return _fake(target, args, kwargs) if result is None else result
 
 
 def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,20 +1,13 @@
-"""The names that layers and operations go by in a model."""
+"""The names that layers go by in a model."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from .layer import Layer
 from .symbol import Node
-
-
-def operation_name(function: Any) -> str:
-    """`add`, for `torch.add`, `Tensor.__add__` and `operator.add` alike."""
-    name: str = getattr(function, "__name__", type(function).__name__)
-    return name.strip("_") if name.startswith("__") or name in ("and_", "or_") else name
 
 
 def name_layers(nodes: Iterable[Node]) -> dict[Layer, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..functional.containers import deep_flatten, deep_unflatten
+from ..functional.leaves import leaves_of
 from ..shapes.callsite import Site, is_library, user_site
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
@@ -19,7 +20,7 @@ from .history import locate
 from .inference import infer
 from .layer import Layer
 from .refusals import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
-from .symbol import INPUT_DEVICE, Node, Symbol, composing, leaves_of, refuse_unrecorded_caller
+from .symbol import INPUT_DEVICE, Node, Symbol, composing, refuse_unrecorded_caller
 
 
 def record(

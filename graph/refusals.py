@@ -5,14 +5,11 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from ..functional.leaves import leaves_of
+from ..ops.table import is_torchs, operation_name, operator_for
 from ..shapes.errors import format_shape
 from .layer import Layer, describe
-from .naming import operation_name
-from .rules.table import is_torchs
-from .symbol import Node, composing, leaves_of
-
-# Where a function that is not named for dropout takes its rate.
-_DROPOUT_ARGUMENTS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+from .symbol import Node, composing
 
 
 def refuse_mutation(node: Node) -> None:
@@ -26,8 +23,8 @@ def refuse_fixed_mode(node: Node) -> None:
     name = operation_name(node.target)
     if not is_torchs(node.target) or not node.kwargs.get("training", True):
         return
-    position = _DROPOUT_ARGUMENTS.get(name, len(node.args))
-    if "dropout" in name or node.kwargs.get("dropout_p") or any(node.args[position:][:1]):
+    entry = operator_for(node.target, node.args, node.kwargs)
+    if "dropout" in name or (entry and entry.bind(node.args, node.kwargs).get("dropout_p")):
         raise TypeError(
             f"{name} on a symbol would go on dropping after model.eval(). Use L.Dropout or a "
             "layer's dropout=, or if that is what you want, put the call in an L.Lambda."

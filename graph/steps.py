@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from ..functional.containers import deep_new
+from ..functional.leaves import leaves_of
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim, evaluate
 from ..shapes.errors import printable
-from .symbol import leaves_of
 
 
 class Slot:

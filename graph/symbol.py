@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..functional.nodes import split
+from ..functional.leaves import leaves_of
 from ..shapes.broadcasting import axis_index
 from ..shapes.callsite import Site, is_library, position_of
 from ..shapes.dims import Size, product
@@ -25,7 +25,6 @@ from ..shapes.spec import Spec, Symbolic
 # What `symbol.device` gives. As an argument, this very object stands for the input's device.
 INPUT_DEVICE = torch.device("cpu")
 
-_LEAVES = (torch.Tensor, Spec, int, float, str)
 _serials = itertools.count()
 
 
@@ -185,20 +184,6 @@ class Symbol(Spec, Symbolic):
 
 def _call_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return Symbolic.record(method, args, kwargs)
-
-
-def leaves_of(tree: Any) -> list[Any]:
-    """The leaves of a container, and the parts of any slice among them."""
-    kind = type(tree)
-    if kind is slice:
-        return [tree.start, tree.stop, tree.step]
-    children = tree if kind is tuple or kind is list else tree.values() if kind is dict else None
-    if children is None:
-        parts = None if isinstance(tree, _LEAVES) else split(tree)
-        if parts is None:
-            return [tree]
-        children = parts[1]
-    return [leaf for child in children for leaf in leaves_of(child)]
 
 
 def symbols_in(tree: Any) -> list[Symbol]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..functional.containers import deep_flatten, deep_new
+from ..functional.leaves import leaves_of
 from ..graph import Layer, Model
 from ..graph.layer import describe
 from ..graph.steps import FIRST_VALUE
-from ..graph.symbol import leaves_of
 from ..shapes.dims import Dim, names_in
 from ..shapes.errors import unknown_name
 from .opening import Opening

@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 
 from .. import initializers
+from ..functional.leaves import leaves_of
 from ..graph import Layer, Model
 from ..graph.entry import Port
 from ..graph.layer import describe
 from ..graph.steps import FIRST_VALUE, Slot, Step
-from ..graph.symbol import leaves_of
 from ..shapes.callsite import Site
 from ..shapes.errors import format_dtype
 from . import vocabulary

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import functional as F, layers as L
-from ..graph.rules.reshaping import MOST_PARTS
-from ..graph.symbol import leaves_of
+from ..functional.leaves import leaves_of
+from ..ops.reshaping import MOST_PARTS
 from ..shapes.dims import Dim, Floor
 from ..shapes.patterns import Formula, Pattern
 from ..shapes.spec import Spec

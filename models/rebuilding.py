@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from .. import initializers
 from ..functional.containers import deep_new
+from ..functional.leaves import leaves_of
 from ..graph import Input, Layer, Model, Symbol
 from ..graph.recording import record
-from ..graph.symbol import leaves_of, symbols_in
+from ..graph.symbol import symbols_in
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim
 from ..shapes.patterns import parse

@@ -18,7 +18,7 @@ from .opening import Attend
 
 _OPERATORS = """
     add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem neg pos abs
-    invert
+    invert lshift rshift
 """
 # These may also be a layer's argument, such as its activation.
 _ACTIVATIONS = """
@@ -65,7 +65,8 @@ _TORCH = """
     frac sgn signbit sinc deg2rad rad2deg logaddexp2 float_power greater less greater_equal
     less_equal not_equal ravel fliplr flipud dstack column_stack atleast_1d atleast_2d atleast_3d
     logspace randint_like normal multinomial complex polar fftn ifftn rfftn irfftn fftshift
-    ifftshift
+    ifftshift absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh expit isreal mode
+    nanmedian positive rsub split_with_sizes xlog1py
     fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
 """
 _NAMESPACES = {
@@ -74,6 +75,7 @@ _NAMESPACES = {
     "torch.nn.functional": torch.nn.functional,
     "torch.linalg": torch.linalg,
     "torch.fft": torch.fft,
+    "torch.special": torch.special,
 }
 
 
@@ -112,6 +114,18 @@ def layers() -> dict[str, type[Layer]]:
 
 @cache
 def containers() -> dict[str, type]:
-    results = ("max", "min", "sort", "topk", "median", "cummax", "cummin", "kthvalue", "aminmax")
+    results = (
+        "max",
+        "min",
+        "sort",
+        "topk",
+        "median",
+        "cummax",
+        "cummin",
+        "kthvalue",
+        "aminmax",
+        "mode",
+        "nanmedian",
+    )
     named = {f"torch.return_types.{name}": getattr(torch.return_types, name) for name in results}
     return {"collections.OrderedDict": OrderedDict, **named}

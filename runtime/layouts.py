@@ -10,6 +10,30 @@ from torch import Tensor
 
 from ..functional.containers import deep_new
 from ..functional.eager import is_mapped
+from ..graph.steps import Step
+from ..ops.table import operator_for
+
+_ANY_LAYOUT = (
+    "cat",
+    "mean",
+    "sum",
+    "amax",
+    "interpolate",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "detach",
+)
+
+
+def ignores_layout(step: Step) -> bool:
+    """Whether a step's function gives the same values however its inputs are stored."""
+    entry = operator_for(step.function, step.args, step.kwargs)
+    # An elementwise operator with no dtype is random, and would draw in another order.
+    return bool(
+        entry and (entry.name in _ANY_LAYOUT or (entry.family == "elementwise" and entry.dtype))
+    )
 
 
 def into_channels_last(x: Any) -> Any:

@@ -18,11 +18,10 @@ from torch.nn.modules import module as torch_module
 from .. import layers as L
 from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of, name_in
 from ..graph.model import Model
-from ..graph.rules import ignores_layout
 from ..graph.steps import FIRST_VALUE, Slot, Step, with_releases
 from ..graph.symbol import composing
 from .elementwise import RELUS, identity
-from .layouts import into_channels_last, to_contiguous
+from .layouts import ignores_layout, into_channels_last, to_contiguous
 from .passes import Binder, Kernel
 from .slicing import sliced
 
@@ -143,7 +142,7 @@ class _Schedule:
                 kernel, layout = self._bind(target), layout_of(target)
             else:
                 kernel = Kernel(target, before_relu=identity if target in RELUS else None)
-                layout = "any" if ignores_layout(target) else "contiguous"
+                layout = "any" if ignores_layout(step) else "contiguous"
             if layout == "contiguous":
                 self._make_contiguous(step.reads, step)
                 channels_last = False

@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = """
-    shapes functional initializers optimizers graph layers runtime models debug training api
+    shapes functional initializers optimizers ops graph layers runtime models debug training api
 """.split()  # noqa: SIM905
 
 

@@ -5,30 +5,24 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 from torch.nn import functional as nnf
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .. import debug
+from ..debug.observer import Observer, TorchCall
+from ..debug.watcher.findings import Report
+from ..debug.watcher.step import Step
+from ..debug.watcher.tracker import Tracker
+from ..shapes import names
 from ..shapes.errors import ShapeError, format_shape
 
-_SQUASHES = frozenset({"sigmoid", "expit", "special_expit", "hardsigmoid", "softmax"})
-_KEEPS_VALUES = frozenset(
-    """getitem select squeeze unsqueeze view view_as reshape reshape_as flatten ravel transpose
-    permute movedim contiguous clone detach to cpu float double type_as clamp clip""".split()  # noqa: SIM905
-)
 _BROADCASTING_LOSSES = (nnf.mse_loss, nnf.l1_loss, nnf.smooth_l1_loss, nnf.huber_loss)
 _INNER = (f"{__package__}.", "contextlib")
-_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "greater", "less"})
 
 
-class Inspector(TorchFunctionMode):
-    """Follows which tensors are probabilities, by the operations that make and take them.
+class Inspector:
+    """A check for the watcher's tracker, which knows which tensors are probabilities.
 
     Values would not tell, since an untrained model's logits often lie between 0 and 1.
 
@@ -38,36 +32,18 @@ class Inspector(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        self._probabilities = WeakIdKeyDictionary()
         self.cuts_at_zero = 0
         self.doubts: list[str] = []
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if not torch.compiler.is_compiling() and func in _BROADCASTING_LOSSES:
-            _refuse_broadcast(*args[:2])
-        result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and args and isinstance(result, Tensor):
-            self._follow(getattr(func, "__name__", "").strip("_"), args, kwargs or {}, result)
-        return result
-
-    def _follow(self, op: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> None:
-        known = self._probabilities
-        if op in _SQUASHES or (op in _KEEPS_VALUES and args[0] in known):
-            known[result] = True
-        elif op == "binary_cross_entropy":
-            known[args[0]] = True
-        elif op in _COMPARISONS and args[0] in known:
-            self.cuts_at_zero += isinstance(args[-1], (int, float)) and args[-1] == 0
-        elif op == "binary_cross_entropy_with_logits" and result.requires_grad and len(args) == 2:
-            self._check_targets(args[1], kwargs.get("weight"), result)
-        elif result is args[0]:
-            known.pop(result, None)  # It was changed in place.
+    def check(self, step: Step) -> None:
+        if step.op == "binary_cross_entropy":
+            step.first.squashed = True
+        elif step.op in ("gt", "ge", "lt", "le") and len(step.records) == 1:
+            self.cuts_at_zero += step.first.squashed and step.args[1:] == (0,)
+        elif step.op == "binary_cross_entropy_with_logits" and step.results[0].requires_grad:
+            self._check_targets(
+                step.arguments["target"], step.kwargs.get("weight"), step.results[0]
+            )
 
     def _check_targets(self, target: Tensor, weight: Tensor | None, losses: Tensor) -> None:
         def check(gradient: Tensor) -> None:
@@ -81,12 +57,14 @@ class Inspector(TorchFunctionMode):
                     "hinge or soft_margin; mask out a value that stands for a missing label"
                 )
 
-        if type(target) is Tensor:
-            losses.register_hook(check)
+        losses.register_hook(check)
 
 
-def _refuse_broadcast(prediction: Tensor, target: Tensor) -> None:
+def _refuse_broadcast(call: TorchCall) -> None:
     """torch only warns of it."""
+    if call.function not in _BROADCASTING_LOSSES:
+        return
+    prediction, target = call.args[:2]
     if prediction.shape != target.shape:
         raise ShapeError(
             f"the loss got a prediction {format_shape(prediction.shape)} and a target "
@@ -97,16 +75,15 @@ def _refuse_broadcast(prediction: Tensor, target: Tensor) -> None:
 
 @contextlib.contextmanager
 def inspected(*, watch: bool, speak: bool) -> Iterator[Inspector]:
-    """Inspect the block, with `rv.watch` too if `watch`. If `speak`, warn of what was found."""
-    watcher = debug.watch(quiet=True)
-    with (
-        watcher if watch and not _watched() else contextlib.nullcontext(),
-        Inspector() as inspector,
-    ):
+    """Inspect the block. If `speak`, warn of doubts, and with `watch` of the watcher's findings."""
+    watch = watch and not names.listeners  # the user's own watcher reports by itself
+    report, inspector = Report((), quiet=True), Inspector()
+    tracker = Tracker(report, nan=False, checks=[inspector.check])
+    with tracker.following(), Observer(_refuse_broadcast):
         yield inspector
     if not speak:
         return
-    for finding in watcher.findings:
+    for finding in report.findings() if watch else ():
         if finding.rule != "error":  # The program caught that error itself.
             message = f"[{finding.rule}] {finding.message}"
             warnings.warn_explicit(message, UserWarning, finding.file, finding.line)
@@ -120,9 +97,3 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INNER):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
-
-
-def _watched() -> bool:
-    """Whether the user's own watcher is on. It reports by itself, and has its own `ignore`."""
-    modes = _get_current_function_mode_stack()
-    return any(type(mode).__module__.startswith(debug.__name__) for mode in modes)

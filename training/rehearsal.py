@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..debug.preserving import tensors_in
+from ..functional.leaves import tensors_in
 from ..shapes.errors import ShapeError
 from .batches import Batch
 from .checksums import checksum_of

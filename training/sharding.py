@@ -6,14 +6,15 @@ import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .. import graph, layers
-from ..functional.containers import deep_flatten
+from ..debug.observer import Observer, TorchCall, submodule_calls
+from ..functional.leaves import tensors_in
 from .batches import Batch, map_leaves
 from .cluster import Cluster
 from .snapshots import Snapshot
@@ -74,7 +75,14 @@ def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     stand_ins = {name: _on_meta(tensor) for name, tensor in tensors.items()}
     unit_of: dict[Tensor, nn.Module] = {p: unit for unit in units for p in unit.parameters()}
-    uses = _Uses({stand_ins[name]: unit_of[t] for name, t in tensors.items() if t in unit_of})
+    owners = {stand_ins[name]: unit_of[t] for name, t in tensors.items() if t in unit_of}
+    running: list[nn.Module] = []
+    outside: set[nn.Module] = set()
+
+    def note(call: TorchCall, result: Any, error: Exception | None) -> None:
+        if tensors_in(result):  # a shard tells its dtype and its shape as well as the whole does
+            used = {owners[x] for x in tensors_in(call.args, call.kwargs) if x in owners}
+            outside.update(used.difference(running))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return torch.func.functional_call(model, stand_ins, args, kwargs)
@@ -82,43 +90,16 @@ def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             stack.callback(Snapshot(module).restore)
-        for unit in units:
-            stack.enter_context(unit.register_forward_pre_hook(uses.enter, prepend=True))
-            stack.enter_context(unit.register_forward_hook(uses.leave))
+        stack.enter_context(
+            submodule_calls(model, lambda m, _: running.append(m), lambda _: running.pop())
+        )
         try:
-            with torch.no_grad(), uses:
+            with torch.no_grad(), Observer(lambda each: partial(note, each)):
                 map_leaves(batch, _on_meta).feed(call)
         except Exception:  # It reads values, or it has a mistake that the first batch will show.
-            return uses.outside | {unit for unit in units if not [*unit.children()]}
-    return uses.outside
+            return outside | {unit for unit in units if not [*unit.children()]}
+    return outside
 
 
 def _on_meta(leaf: Any) -> Any:
     return leaf.detach().to("meta") if isinstance(leaf, Tensor) else leaf
-
-
-class _Uses(TorchFunctionMode):
-    """Notes the modules whose parameters are computed with while they are not being called."""
-
-    def __init__(self, owners: dict[Tensor, nn.Module]) -> None:
-        self._owners = owners
-        self._running: list[nn.Module] = []
-        self.outside: set[nn.Module] = set()
-
-    def enter(self, module: nn.Module, *_: Any) -> None:
-        self._running.append(module)
-
-    def leave(self, *_: Any) -> None:
-        self._running.pop()
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        # A shard tells its dtype and its shape as well as the whole does.
-        if any(isinstance(leaf, Tensor) for leaf in deep_flatten(result)[0].values()):
-            for leaf in deep_flatten((args, kwargs))[0].values():
-                owner = self._owners.get(leaf) if isinstance(leaf, Tensor) else None
-                if owner is not None and owner not in self._running:
-                    self.outside.add(owner)
-        return result

@@ -1,8 +1,8 @@
 """Finds shape mistakes in running PyTorch code.
 
-`tracker` sees each torch call and hands it to its family in an `ops_*` file, which works out the
-identity of the result's axes and consults the `rule_*` files. `failures` explains a call that
-raised, and `findings` decides what is said. Only `context` and `findings` load with the package.
+For each torch call, `tracker` has `followers` work out which axis is which in the result, then runs
+the `checks` that subscribe to that operator. `failures` explains a call that raised, and `findings`
+decides what is said. Only `context` and `findings` load with the package.
 """
 
 from .context import Watcher, watch

@@ -6,8 +6,9 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, Flag, auto
+from enum import Flag, auto
 
+from ...ops.signature import Role
 from .findings import Place
 
 Shape = tuple[int, ...]
@@ -16,17 +17,6 @@ Shape = tuple[int, ...]
 _LONGEST_HISTORY = 16
 _BATCH_NAMES = frozenset({"bs", "bsz", "batch", "batch_size", "batchsize", "n_batch"})
 _clock = itertools.count()
-
-
-class Role(Enum):
-    """What made an axis. Where two meet, the result takes the one with the higher value."""
-
-    INSERTED = 0  # added on purpose, by `None`, `unsqueeze`, `expand` or `repeat`
-    KEPT = 1  # left behind by `keepdim=True`
-    RULER = 2  # counted out by `arange` and its like
-    WEIGHT = 3  # an axis of a parameter
-    DATA = 4  # nothing is known
-    FEATURE = 5  # the units or channels that a layer made
 
 
 class Use(Flag):
@@ -186,7 +176,7 @@ def merge(axes: Iterable[Axis], event: Event) -> Axis:
 def unify(first: Axis, second: Axis) -> None:
     """Record that the program treats two axes of data as one.
 
-    Rulers, weights and features never join a class: one of them may serve several axes.
+    Ranges, weights and features never join a class: one of them may serve several axes.
     """
     if first.size == 1 or first.size != second.size:
         return

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from .findings import Finding, Report
-
-if TYPE_CHECKING:
-    from .tracker import Tracker
 
 
 class Watcher:
@@ -18,7 +16,7 @@ class Watcher:
     def __init__(self, report: Report, *, nan: bool) -> None:
         self._report = report
         self._nan = nan
-        self._tracker: Tracker | None = None
+        self._following: AbstractContextManager[None] | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -30,13 +28,21 @@ class Watcher:
         """Tracebacks of the watcher's own errors. It skips the operation and carries on."""
         return list(self._report.faults.values())
 
+    @property
+    def unfollowed(self) -> dict[str, tuple[str, int]]:
+        """The operations that it could not follow, each with the file and line of its first call.
+
+        Their results got new axes, so a mistake across one of them can be missed.
+        """
+        return {name: (place.file, place.line) for name, place in self._report.unfollowed.items()}
+
     def __enter__(self) -> Self:
         from .tracker import Tracker
 
-        if self._tracker is not None:
+        if self._following is not None:
             raise RuntimeError("this watcher is already watching; call watch() again for another")
-        self._tracker = Tracker(self._report, nan=self._nan)
-        self._tracker.start()
+        self._following = Tracker(self._report, nan=self._nan).following()
+        self._following.__enter__()
         return self
 
     def __exit__(
@@ -45,9 +51,9 @@ class Watcher:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        tracker, self._tracker = self._tracker, None
-        if tracker is not None:
-            tracker.stop(error)
+        following, self._following = self._following, None
+        if following is not None:
+            following.__exit__(kind, error, traceback)
 
 
 def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = False) -> Watcher:
@@ -69,4 +75,6 @@ def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = 
         >>> [finding.rule for finding in watcher.findings]
         ['keepdim']
     """
+    from . import checks  # noqa: F401  They give the names of the rules.
+
     return Watcher(Report([ignore] if isinstance(ignore, str) else ignore, quiet=quiet), nan=nan)

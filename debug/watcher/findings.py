@@ -14,21 +14,7 @@ from typing import NamedTuple
 
 from ...shapes.errors import unknown_name
 
-RULES = (
-    "error",
-    "broadcast",
-    "keepdim",
-    "axis-mismatch",
-    "reshape",
-    "batch-first",
-    "softmax-axis",
-    "one-unit",
-    "mask-axis",
-    "class-axis",
-    "feature-axis",
-    "logits",
-    "nan",
-)
+RULES = {"error", "nan"}  # and those that the checks say they report
 
 
 class Place(NamedTuple):
@@ -72,6 +58,7 @@ class Report:
             raise unknown_name("rule", rule, RULES)
         self.quiet = quiet
         self.faults: dict[tuple[str, int | None], str] = {}
+        self.unfollowed: dict[str, Place] = {}
         self._found: dict[tuple[str, Place], Finding] = {}
         self._pending: dict[tuple[str, Place], Callable[[], bool]] = {}
         self._silenced: dict[tuple[str, Place], bool] = {}

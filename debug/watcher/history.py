@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...ops.signature import Role
+from ...ops.table import named
 from ...shapes.errors import format_shape
-from .axes import Axis, Event, Role
+from .axes import Axis, Event
 
 Line = tuple[str, Event]
 
-RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
-_JOINS = frozenset({"cat", "concat", "concatenate", "stack"})
+RECURRENT = named("recurrent")
+_JOINS = named("cat stack")
 _LONGEST = 6
 
 

@@ -6,15 +6,13 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor, nn
 
+from ...ops.signature import Removal, Role
 from ...shapes.errors import format_shape
-from .axes import Axes, Axis, Event, Role, Shape, fresh
-
-if TYPE_CHECKING:
-    from .step import Step
+from .axes import Axes, Axis, Event, Shape, fresh
 
 _MOST_SUSPICIONS = 8
 
@@ -28,40 +26,30 @@ class Kind(Enum):
     LOG_PROBABILITIES = auto()
     SIGMOID = auto()
     MASK = auto()
-    RULER = auto()
+    RANGE = auto()  # counted out by `arange` and its like
     RESIDUAL = auto()  # a prediction less its target
     ERROR = auto()  # the square or the size of that
-
-
-class Fate(Enum):
-    """How an operation uses up an axis."""
-
-    SUMMED = auto()  # by a sum or a mean
-    REDUCED = auto()  # by any other reduction
-    CONTRACTED = auto()  # by a matrix product or a layer
-    PICKED = auto()  # by an integer index
-    SELECTED = auto()  # by a slice, a gather or a tensor of indices
-    NORMALIZED = auto()  # by a softmax, which alone leaves the axis in place
 
 
 @dataclass(frozen=True)
 class Suspicion:
     """Something that valid code also does. It travels downstream until a later step decides.
 
-    Each hook may report a finding. It returns what travels on, which is None once it is decided.
+    Each method takes the `Step`, and may report a finding.
+    It returns what travels on, which is None once it is decided.
     """
 
     event: Event
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def combined(self, step: Any, operands: Sequence[Record]) -> Suspicion | None:
         """The tensor is an operand of an elementwise operation."""
         return self
 
-    def consumed(self, step: Step, record: Record, axes: Axes, fate: Fate) -> Suspicion | None:
+    def consumed(self, step: Any, record: Record, axes: Axes, removal: Removal) -> Suspicion | None:
         """The tensor loses `axes`."""
         return self
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def judged(self, step: Any, prediction: Record, target: Record, samples: Axes) -> None:
         """The tensor reaches a loss, which takes `samples` for independent."""
 
     def remark(self) -> str | None:
@@ -81,6 +69,7 @@ class Record:
     kind: Kind | None = None
     over: Axis | None = None  # the axis that `source` normalized or reduced
     suspicions: tuple[Suspicion, ...] = ()
+    squashed: bool = False  # its values were put between 0 and 1, by a sigmoid or a softmax
 
     @property
     def shape(self) -> Shape:

@@ -1,44 +1,72 @@
-"""One call of a torch function, as the operation families and the rules see it."""
+"""One call of a torch function, as the followers and the checks see it."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from .axes import Axes, Axis, Event, Role
+from ...ops.signature import Removal, Role, Signature
+from ...ops.table import OPERATORS, Operator
+from .axes import Axes, Axis, Event
 from .findings import Place, Report
-from .records import Fate, Record, Suspicion, Table, pooled
+from .records import Record, Suspicion, Table, pooled
 from .stack import module_path, outward, user_place
 
 
+class Recut(NamedTuple):
+    """A reshape cut across the `old` axes, into the `new` ones."""
+
+    given: list[Axis]  # `old`, as the operand had merged them
+    old: list[Axis]
+    new: list[Axis]
+    clean: bool  # each new axis is made of whole pieces of old ones
+
+
 class Step:
-    """A call: its arguments and result, their records, and where to report."""
+    """A call: its arguments and results, their records, and where to report.
+
+    Attributes:
+        op: The operator's name, whichever alias was called.
+        arguments: By the names in the operator's entry.
+        records: What is known of each of `tensors`, the tensors among the arguments.
+        made: What is known of each of `results`, by index.
+        removed: The operands' axes that the call used up.
+        pairs: The axes that it lined up. Unless it is `flagged`, each pair is then taken for one.
+        slices: For an index, each axis that it sliced, what that became, and the slice.
+        recuts: For a reshape, the `Recut`s that it made.
+    """
 
     def __init__(
         self,
-        op: str,
+        name: str,
+        operator: Operator | None,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         frame: FrameType,
         table: Table,
         report: Report,
     ) -> None:
-        self.op = op
-        self.args = args
-        self.kwargs = kwargs
-        self.frame = frame
-        self.table = table
-        self.report = report
-        self.place = user_place(frame)
-        self.tensors = tensors_in([*args, *(v for k, v in kwargs.items() if k != "out")])
+        self.op, self.operator = operator.name if operator else name, operator
+        self.args, self.kwargs, self.frame = args, kwargs, frame
+        self.table, self.report, self.place = table, report, user_place(frame)
+        self.arguments = (operator or OPERATORS["pointwise"]).bind(args, kwargs)
+        self.tensors: list[Tensor] = list(self.arguments["operands"])
         self.records: list[Record] = []
         self.results: list[Tensor] = []
-        self.event = Event(op, self.place, None, ())
+        self.made: dict[int, Record] = {}
+        self.event = Event(self.op, self.place, None, ())
+        self.signature: Signature | None = None
+        self.removed: Axes = ()
+        self.pairs: list[tuple[Axis, Axis]] = []
+        self.slices: list[tuple[Axis, Axis, slice]] = []
+        self.recuts: list[Recut] = []
+        self.flagged = False
 
     def read_operands(self) -> None:
         """Look up the operands. This comes before the call, which may reshape one in place."""
@@ -50,16 +78,13 @@ class Step:
         self.results = results
         self.event.after = tuple(results[0].shape)
 
-    def arg(self, position: int, *names: str, default: Any = None) -> Any:
-        """An argument, whether it was given by position or by one of `names`."""
-        if position < len(self.args):
-            return self.args[position]
-        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+    def optional(self, name: str) -> Record | None:
+        """The record of the argument of that name, if it is a tensor."""
+        return self.operand(name) if isinstance(self.arguments.get(name), Tensor) else None
 
-    def operand(self, position: int, *names: str) -> Record | None:
-        """The record of an argument, if that is a tensor."""
-        value = self.arg(position, *names)
-        return self.of(value) if isinstance(value, Tensor) else None
+    def operand(self, name: str) -> Record:
+        """The record of the argument of that name."""
+        return self.of(self.arguments[name])
 
     def of(self, tensor: Tensor) -> Record:
         return next(r for t, r in zip(self.tensors, self.records, strict=True) if t is tensor)
@@ -70,26 +95,24 @@ class Step:
     @property
     def first(self) -> Record:
         """The record of the tensor that is operated on."""
-        return self.operand(0, "input", "self") or self.records[0]
+        return self.optional("input") or self.records[0]
 
-    def dim(self, value: Any) -> int:
-        """An axis of the first operand, counted from the front."""
-        return operator.index(value) % max(len(self.first.axes), 1)
+    @property
+    def result(self) -> Record:
+        """The record of the first result."""
+        return self.made[0]
 
-    def dims(self, value: Any) -> list[int]:
-        return [self.dim(each) for each in (value if isinstance(value, Sequence) else [value])]
-
-    def sizes(self) -> list[Any]:
-        """The shape that a view or reshape asks for, whether as one argument or as several."""
-        given = self.args[1:] if len(self.args) > 2 else self.arg(1, "shape", "size")
-        return list(given) if isinstance(given, Sequence) else [given]
+    def dim(self, default: int = 0) -> int:
+        """The argument `dim`, counted from the front of the first operand."""
+        dim = self.arguments.get("dim")
+        return operator.index(default if dim is None else dim) % max(len(self.first.axes), 1)
 
     def new(self, size: int, role: Role = Role.DATA) -> Axis:
         return Axis(size, self.event, role)
 
-    def surviving(self, record: Record, axes: Axes, fate: Fate) -> list[Suspicion | None]:
+    def surviving(self, record: Record, axes: Axes, removal: Removal) -> list[Suspicion | None]:
         """Tell the suspicions on `record` that it loses `axes`, and return what is left of them."""
-        return [each.consumed(self, record, axes, fate) for each in record.suspicions]
+        return [each.consumed(self, record, axes, removal) for each in record.suspicions]
 
     def computed(
         self,
@@ -106,17 +129,15 @@ class Step:
         record.learned = any(each.learned for each in self.records)
         record.arranged = any(each.arranged for each in alike)
         record.suspicions = pooled(suspicions)
-        self.table[self.results[result]] = record
+        self.table[self.results[result]] = self.made[result] = record
         return record
 
     def viewed(self, axes: Iterable[Axis], result: int = 0) -> Record:
         """Record a result that holds the first operand's values, perhaps laid out anew."""
         old, axes = self.first, tuple(axes)
         shaped = old.shaped if axes == old.axes else self.event
-        record = Record(
-            axes, old.source, shaped, old.learned, old.arranged, old.kind, old.over, old.suspicions
-        )
-        self.table[self.results[result]] = record
+        record = replace(old, axes=axes, shaped=shaped)
+        self.table[self.results[result]] = self.made[result] = record
         return record
 
     def flag(
@@ -131,6 +152,7 @@ class Step:
     ) -> None:
         """Report a finding at this call, or at the earlier event that this call shows up."""
         place: Place = (at and at.place) or self.place
+        self.flagged = True
         if place == self.place and (path := module_path(outward(self.frame))):
             fact = f"{fact}\n  in {path}"
         places = [*(cause.place for cause in causes if cause), self.place]
@@ -140,30 +162,7 @@ class Step:
         return str(self.event)
 
 
-Family = Callable[[Step], None]
-FAMILIES: dict[str, Family] = {}
-
-
-def family(names: str) -> Callable[[Family], Family]:
-    """Have a function follow the axes through the torch functions with these names."""
-
-    def register(follow: Family) -> Family:
-        FAMILIES.update(dict.fromkeys(names.split(), follow))
-        return follow
-
-    return register
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among `values`, and in the lists and tuples among them."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        # A long list of numbers is data for `torch.tensor`, and not worth searching.
-        elif isinstance(value, list | tuple) and (len(value) < 16 or isinstance(value[0], Tensor)):
-            found += [each for each in value if isinstance(each, Tensor)]
-    return found
+Check: TypeAlias = Callable[[Step], object]
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -13,10 +13,9 @@ from torch.nn import functional as T
 
 import ranvier as rv
 from ranvier import functional as F, initializers, layers as L
-from ranvier.graph.naming import operation_name
-from ranvier.graph.rules.table import _RULES
 from ranvier.models import vocabulary
 from ranvier.models.arguments import _parameters
+from ranvier.ops.table import OPERATORS, plain_name
 from tests.layers.cases import every_case
 from tests.layers.test_contract import Subject, leaves
 
@@ -87,8 +86,8 @@ def test_operations_come_back(function, tmp_path):
 
 
 def test_every_operation_with_a_shape_rule_can_be_saved():
-    savable = {operation_name(f) for f in vocabulary.operations().values()}
-    assert set(_RULES) <= savable
+    savable = {plain_name(f) for f in vocabulary.operations().values()}
+    assert {name for name, entry in OPERATORS.items() if entry.dtype} - savable == set()
 
 
 @pytest.mark.parametrize(("make", "sample"), EXAMPLES)

@@ -1,0 +1,179 @@
+"""Axes that a product, a join or a loss pairs up because their sizes agree, though they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ....ops.signature import Role
+from ..axes import Axis, leaves, means_batch
+from ..records import Kind, Record
+from ..step import Step
+from .subscriptions import PATTERN, check
+
+Pairs = Sequence[tuple[Axis, Axis]]
+
+
+def label(record: Record, axis: Axis) -> str:
+    """An axis of a tensor in words: `axis 0 (batch)`."""
+    root = axis.root
+    what = root.name or ("batch" if root.batch else "")
+    what = what or ("heads" if axis.is_heads else "features" if axis.is_feature else "")
+    return f"axis {record.axes.index(axis)}" + (f" ({what})" if what else "")
+
+
+def alike(first: Axis, second: Axis) -> bool:
+    """Whether two axes are known to be one, by identity or by name."""
+    ours, theirs = first.root, second.root
+    return ours is theirs or (
+        first.size == second.size
+        and ((ours.batch and theirs.batch) or (ours.name is not None and ours.name == theirs.name))
+    )
+
+
+def home_of(axis: Axis, met: Axis, other: Record, pairs: Pairs) -> Axis | None:
+    """Where `axis` belongs in `other`, if not at `met` and nothing else has taken that place."""
+    if not (axis.varies and met.varies) or axis.size != met.size or alike(axis, met):
+        return None
+    taken = [each for pair in pairs if alike(*pair) for each in pair]
+    homes = (each for each in other.axes if alike(axis, each) and each not in taken)
+    return next(homes, None)
+
+
+def check_order(step: Step, first: Record, second: Record, pairs: Pairs) -> bool:
+    """Report two flattened axes that hold the same axes in different orders."""
+    for ours, theirs in pairs:
+        if ours is theirs or ours.size != theirs.size or not (ours.parts and theirs.parts):
+            continue
+        if len(ours.parts) != len(theirs.parts) or ours.is_feature or theirs.is_feature:
+            continue
+        facing = list(zip(ours.parts, theirs.parts, strict=True))
+        if all(Role.INSERTED in (a.role, b.role) and a.size == b.size for a, b in facing):
+            continue  # `repeat` against `repeat_interleave` lists every pair
+        moved = any(
+            not alike(a, b) and a.role is Role.DATA and a.among(theirs.parts) for a, b in facing
+        )
+        tiled = (ours.parts[0].role is Role.INSERTED) != (theirs.parts[0].role is Role.INSERTED)
+        if moved or (tiled and _are_reversed(ours, theirs)):
+            _report_order(step, first, second, ours, theirs)
+            return True
+    return False
+
+
+def _are_reversed(ours: Axis, theirs: Axis) -> bool:
+    """Whether two axes were merged from the same two unequal sizes, in opposite orders."""
+    sizes = [part.size for part in ours.parts]
+    return len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]
+
+
+def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs: Axis) -> None:
+    orders = ["·".join(str(part.size) for part in axis.parts) for axis in (ours, theirs)]
+    repeated = any(part.role is Role.INSERTED for part in leaves((ours, theirs)))
+    is_mask = Kind.MASK in (first.kind, second.kind)
+    step.flag(
+        "mask-axis" if is_mask else "axis-mismatch",
+        f"{step.op} pairs {first} with {second}, which were flattened in different orders: "
+        f"{orders[0]} by {ours.born}, "
+        f"{orders[1]} by {theirs.born}",
+        "repeat copies the whole batch, and repeat_interleave each sample: use the other"
+        if repeated
+        else "transpose or permute one side before flattening, so that both have the batch first",
+        causes=[ours.born, theirs.born],
+    )
+
+
+def check_targets(step: Step, prediction: Record, target: Record, pairs: Pairs) -> bool:
+    """Report targets that lie in another order than their predictions."""
+    for ours, theirs in pairs:
+        if _are_reversed(ours, theirs):
+            _report_order(step, prediction, target, ours, theirs)
+            return True
+    if check_order(step, prediction, target, pairs):
+        return True
+    # A symmetric matrix is rightly held against its own transpose.
+    if set(prediction.axes) == set(target.axes) or len(prediction.axes) < 3:
+        return False
+    return check_crossed(step, prediction, target, pairs)
+
+
+def check_crossed(step: Step, first: Record, second: Record, pairs: Pairs) -> bool:
+    """Report a pair of which one axis is known to stand elsewhere in the other's tensor."""
+    if check_order(step, first, second, pairs):
+        return True
+    for pair in pairs:
+        for (axis, met), ours, theirs in ((pair, first, second), (pair[::-1], second, first)):
+            if axis.role is Role.DATA and (home := home_of(axis, met, theirs, pairs)):
+                step.flag(
+                    "axis-mismatch",
+                    f"{step.op} pairs {label(ours, axis)} of {ours} with {label(theirs, met)} of "
+                    f"{theirs}, but it belongs with {label(theirs, home)} there",
+                    "one side lacks a transpose or permute",
+                    causes=[theirs.shaped, ours.shaped],
+                )
+                return True
+    return False
+
+
+@check("cat stack")
+def _joined(step: Step) -> None:
+    first, last = step.records[0], step.records[-1]
+    dim = step.arguments.get("dim", 0) % len(step.result.axes)
+    check_order(step, first, last, list(zip(first.axes, last.axes, strict=False))[:dim])
+
+
+@check("attention")
+def _attention(step: Step) -> None:
+    query = step.operand("query")
+    for other in map(step.operand, ("key", "value")):
+        pairs = list(zip(query.axes[-3::-1], other.axes[-3::-1], strict=False))
+        check_crossed(step, query, other, pairs)
+
+
+@check("multi_head_attention")
+def _attention_layer(step: Step) -> None:
+    check_crossed(step, step.first, step.operand("key"), step.pairs)
+
+
+@check("matmul einsum tensordot", "axis-mismatch")
+def _product(step: Step) -> None:
+    """Check a matrix product's batch axes, and that it does not sum features against positions."""
+    if not (step.pairs and step.signature):
+        return
+    left, right = (step.of(tensor) for tensor, _ in step.signature.operands)
+    inner = [pair for pair in step.pairs if pair[0] in step.removed]
+    outer = [pair for pair in step.pairs if pair not in inner]
+    if len(left.axes) == len(right.axes) and check_crossed(step, left, right, outer):
+        return
+    for ours, theirs in inner:
+        columns = right.axes[-1]
+        if (
+            left.kind is Kind.LOGITS
+            and right.kind is Kind.LOGITS
+            and ours.is_feature
+            and columns.is_feature
+            and columns.size == ours.size > 1
+            and theirs.role is Role.DATA
+            and theirs.among(left.axes[-2:-1])
+        ):
+            step.flag(
+                "axis-mismatch",
+                f"{step.op} sums the features of {left} against the positions of {right}",
+                "use transpose(-2, -1) on the second operand",
+            )
+
+
+@check(PATTERN)
+def _names(step: Step) -> None:
+    """Report a pattern that calls one axis the batch while another is known to be."""
+    record, names = step.first, step.args[1]
+    for position, (axis, name) in enumerate(zip(record.axes, names, strict=True)):
+        named_otherwise = axis.root.name and not axis.root.batch and axis.size > 1
+        if name and means_batch(name, position) and named_otherwise:
+            known = (each for each in record.axes if each.root.batch and each.size == axis.size)
+            if batch := next(known, None):
+                step.flag(
+                    "axis-mismatch",
+                    f"the pattern calls {label(record, axis)} of {record} {name!r}, "
+                    f"but the batch is axis {record.axes.index(batch)}",
+                    "the sizes agree only by chance: a transpose is missing, or is one too many",
+                    causes=[record.shaped],
+                )

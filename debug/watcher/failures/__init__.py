@@ -1,0 +1,6 @@
+"""Explains a call that raised: the axes at fault, where they came from, and the likely fix."""
+
+from . import losses  # noqa: F401
+from .notes import Failures
+
+__all__ = ["Failures"]

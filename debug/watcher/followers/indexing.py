@@ -1,0 +1,199 @@
+"""Follows the operators that move, select, copy or join axes without computing anything."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....ops.signature import Removal, Role
+from ..axes import Axes, Axis, broadcast, distinct, fresh, strongest
+from ..records import Kind, Record
+from ..stack import module_name
+from ..step import Step
+from .signature import follows, lose, result_axes
+
+
+@follows("permute t transpose movedim")
+def _permute(step: Step) -> None:
+    step.viewed(result_axes(step)[0]).arranged |= len(step.first.axes) > 1
+
+
+@follows("unsqueeze expand repeat repeat_interleave")
+def _view(step: Step) -> None:
+    step.viewed(result_axes(step)[0])
+
+
+@follows("unfold")
+def _unfold(step: Step) -> None:
+    (axes,) = result_axes(step)
+    if len(axes) > len(step.first.axes):
+        step.viewed(axes).kind = None
+    else:
+        step.computed(axes, ())
+
+
+@follows("getitem")
+def _getitem(step: Step) -> None:
+    record, index = step.first, step.args[1]
+    items = [_as_index(item) for item in (index if isinstance(index, tuple) else [index])]
+    if any(item is NotImplemented for item in items):
+        return
+    spare = len(record.axes) - sum(map(_width, items))
+    at = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [slice(None)] * spare
+
+    axes: list[Axis] = []
+    lost: list[tuple[Axis, Removal]] = []
+    lookups: list[tuple[int, Axes | None]] = []
+    remaining, one_each = list(record.axes), False
+    for item in items:
+        if item is None:
+            axes.append(step.new(1, Role.INSERTED))
+        elif isinstance(item, slice):
+            axis = remaining.pop(0)
+            axes.append(axis.resized(len(range(*item.indices(axis.size))), step.event))
+            if axes[-1].size == 1 < axis.size:
+                lost.append((_picked(axis, item.start or 0), Removal.PICKED))
+            elif item != slice(None) and (axes[-1] is not axis or axis.size == 1):
+                lost.append((axis, Removal.SELECTED))
+                step.slices.append((axis, axes[-1], item))
+        elif isinstance(item, int):
+            lost.append((_picked(remaining.pop(0), item), Removal.PICKED))
+        elif _counts_along(step, item, remaining[0]):
+            lookups.append((len(axes), (remaining.pop(0),)))
+            one_each = True
+        else:
+            removal = Removal.REDUCED if one_each else Removal.SELECTED
+            lost += [(remaining.pop(0), removal) for _ in range(_width(item))]
+            by_position = isinstance(item, Tensor) and not _is_mask(item)
+            lookups.append((len(axes), step.of(item).axes if by_position else None))
+    if lookups:
+        _insert_looked_up(step, axes, lookups)
+    result = step.viewed(axes)
+    for axis, removal in lost:
+        lose(step, result, axis, removal)
+    step.removed = record.axes if len(lookups) == len(record.axes) else ()  # one value an index
+
+
+def _as_index(item: Any) -> Any:
+    """`item` as None, an ellipsis, an integer, a slice, a flat list or a tensor, if it is one."""
+    if isinstance(item, bool):
+        return NotImplemented
+    if isinstance(item, Tensor):
+        # Reading a tensor's value would wait for its device, so its position stays unknown.
+        return item if item.ndim else NotImplemented if _is_mask(item) else 1
+    if isinstance(item, slice):
+        bounds = (item.start, item.stop, item.step)
+        return NotImplemented if any(isinstance(each, Tensor) for each in bounds) else item
+    if isinstance(item, list | range):
+        return item if all(isinstance(each, int) for each in item) else NotImplemented
+    if item is None or item is ...:
+        return item
+    is_integer = hasattr(item, "__index__") and not getattr(item, "ndim", 0)
+    return operator.index(item) if is_integer else NotImplemented
+
+
+def _counts_along(step: Step, item: Any, axis: Axis) -> bool:
+    """Whether an index is the `arange(n)` of `x[arange(n), chosen]`, which keeps its axis."""
+    if not isinstance(item, Tensor):
+        return isinstance(item, range) and item == range(axis.size)
+    return step.of(item).kind is Kind.RANGE and item.shape == (axis.size,)
+
+
+def _is_mask(item: Tensor) -> bool:
+    return item.dtype in (torch.bool, torch.uint8)
+
+
+def _width(item: Any) -> int:
+    """How many axes an index stands for."""
+    if item is None or item is ...:
+        return 0
+    return item.ndim if isinstance(item, Tensor) and _is_mask(item) else 1
+
+
+def _insert_looked_up(step: Step, axes: list[Axis], lookups: list[tuple[int, Axes | None]]) -> None:
+    """Put the axes of the index tensors where they stood if that was together, else in front."""
+    places = {place for place, _ in lookups}
+    at = places.pop() if len(places) == 1 else 0
+    sizes = step.event.after[at : at + len(step.event.after) - len(axes)]
+    known = [each for _, each in lookups if each is not None]
+    found = broadcast(known) if len(known) == len(lookups) else fresh(sizes, step.event)
+    axes[at:at] = found
+    axes[:] = distinct(axes)
+
+
+def _picked(axis: Axis, index: int) -> Axis:
+    if len(axis.root.picks) < 3:
+        axis.root.picks |= {index}
+    return axis
+
+
+@follows("select unbind")
+def _select(step: Step) -> None:
+    axis = step.first.axes[step.dim()]
+    for i, axes in enumerate(result_axes(step)):
+        index = int(step.arguments.get("index", i))
+        lose(step, step.viewed(axes, i), _picked(axis, index), Removal.PICKED)
+
+
+@follows("split chunk resize")
+def _resize(step: Step) -> None:
+    for i, axes in enumerate(result_axes(step)):
+        result = step.viewed(axes, i)
+        for axis in set(step.first.axes).difference(axes):
+            lose(step, result, axis, Removal.SELECTED)
+        if step.op in ("glu", "diff"):
+            result.kind = None
+
+
+@follows("gather index_select")
+def _gather(step: Step) -> None:
+    (axes,) = result_axes(step)
+    step.removed = (step.first.axes[step.dim()],)
+    removal = Removal.REDUCED if axes[step.dim()].size == 1 else Removal.SELECTED
+    step.computed(axes, step.surviving(step.first, step.removed, removal))
+
+
+@follows("broadcast_tensors")
+def _broadcast_tensors(step: Step) -> None:
+    axes = broadcast([record.axes for record in step.records])
+    for i, record in enumerate(step.records):
+        if record.shape != step.event.after:
+            step.computed(axes, record.suspicions, i).learned = record.learned
+        else:
+            step.table[step.results[i]] = step.made[i] = record
+
+
+@follows("cat stack")
+def _join(step: Step) -> None:
+    shape = step.event.after
+    dim = operator.index(step.arguments.get("dim", 0)) % len(shape)
+    rank = len(shape) - (step.op == "stack")
+    records = [record for record in step.records if len(record.axes) == rank]
+    if not records:
+        return
+    columns = list(zip(*(record.axes for record in records), strict=True))
+    axes = [strongest(column) for column in columns]
+    step.pairs += [(axis, axes[0]) for axis in columns[0]] if dim and columns else ()
+    if step.op == "stack":
+        axes.insert(dim, step.new(shape[dim]))
+        axes[dim].batch = dim == 0 and module_name(step.frame).startswith("torch.utils.data")
+    else:
+        axes[dim] = axes[dim].resized(shape[dim], step.event)
+        if dim == 0 and axes[0].source and _are_passes(records):
+            axes[0].parts = (step.new(len(records)), columns[0][0])
+    result = step.computed(distinct(axes))
+    result.shaped = step.event
+    result.stay_probabilities(records, records[0].over)
+
+
+def _are_passes(records: list[Record]) -> bool:
+    """Whether these hold one batch several times over, as its steps or its views."""
+    batch = records[0].axes[0]
+    if batch.size == 1 or batch.role is not Role.DATA or batch.parts:
+        return False
+    shapes = {record.shape for record in records}
+    return len(shapes) == 1 and all(each.learned or each.axes[0].same(batch) for each in records)

@@ -1,0 +1,50 @@
+"""Reads an operator's entry for the shape and dtype of its result, as composing needs."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from ..functional.containers import deep_new
+from ..functional.leaves import tensors_in
+from ..shapes.dims import Dim
+from ..shapes.errors import ShapeError
+from ..shapes.spec import Spec
+from .signature import Signature
+from .table import call, operator_for
+
+
+def specs_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call's result with a `Spec` for each tensor, or None if only fake tensors can tell."""
+    entry = operator_for(function, args, kwargs)
+    if entry is None or entry.dtype is None or not entry.knows(args, kwargs):
+        return None
+    result = call(entry.rule, entry.bind(args, kwargs))
+    if not isinstance(result, Signature):
+        return result
+    shapes = result.shapes()
+    if entry.dtype == "asked":
+        return deep_new(_on_one_element(function, args, kwargs), lambda y: Spec(shapes[0], y.dtype))
+    dtype = tensors_in(args, kwargs)[0].dtype if entry.dtype == "same" else entry.dtype
+    specs = tuple(Spec(shape, dtype) for shape in shapes)
+    return specs[0] if result.parts is None else specs
+
+
+def _on_one_element(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Let torch apply its own promotion rules and argument checks, to tensors of one element."""
+
+    def miniature(leaf: Any) -> Any:
+        if isinstance(leaf, Spec | torch.Tensor):
+            return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype)
+        return 1 if isinstance(leaf, Dim) else leaf
+
+    # A variance of one element warns.
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*degrees of freedom")
+        args, kwargs = deep_new((args, kwargs), miniature)
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            raise ShapeError(str(error)) from None
