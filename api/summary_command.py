@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from .debug.summarizing import summary
+from .debug.summaries.summary import summary
 from .shapes.errors import unknown_name
 from .shapes.signatures import signature_of
 

@@ -1,8 +1,8 @@
 """The watcher, checks on values, summaries and diagrams."""
 
-from .drawing import Diagram, diagram
-from .leaks import assert_causal, assert_independent
-from .summarizing import Summary, summary
+from .diagrams.diagram import Diagram, diagram
+from .leaks.assertions import assert_causal, assert_independent
+from .summaries.summary import Summary, summary
 from .watcher import Finding, Watcher, watch
 
 __all__ = [

@@ -31,23 +31,19 @@ from .adaptive_pooling import (
     global_lp_pool,
     global_max_pool,
 )
-from .attention import attention
-from .cells import conv_lstm_cell, gru_cell, lstm_cell, rnn_cell
-from .combining import add, cond, multiply, residual, subtract
-from .containers import (
-    Structure,
-    deep_flatten,
-    deep_map,
-    deep_map_reduce,
-    deep_merge,
-    deep_new,
-    deep_reduce,
-    deep_unflatten,
+from .autodiff.flat_call import select_gradients_by_argnums
+from .autodiff.gradients import (
+    create_ones_like_cotangent,
+    grad,
+    jvp,
+    validate_scalar_output,
+    value_and_grad,
+    vjp,
 )
+from .autodiff.isolation import as_function
+from .autodiff.jacobians import hessian, jacfwd, jacrev
 from .convolution import conv, conv_transpose, depthwise_conv, separable_conv
-from .ctc_loss import ctc
-from .dropout import alpha_dropout, drop_path, dropout, feature_alpha_dropout, spatial_dropout
-from .filling import (
+from .creation.constants import (
     empty,
     empty_like,
     full,
@@ -58,33 +54,22 @@ from .filling import (
     zeros,
     zeros_like,
 )
-from .flat_call import select_gradients_by_argnums
-from .gradients import (
-    create_ones_like_cotangent,
-    grad,
-    jvp,
-    validate_scalar_output,
-    value_and_grad,
-    vjp,
+from .creation.matrices import diag, diagflat, eye, identity, tri, tril, triu
+from .creation.memory import (
+    as_contiguous,
+    ascontiguousarray,
+    copy,
+    empty_reduced,
+    from_data,
+    required_bytes,
 )
-from .isolation import as_function
-from .jacobians import hessian, jacfwd, jacrev
+from .creation.ranges import arange, linspace, meshgrid
+from .dropout import alpha_dropout, drop_path, dropout, feature_alpha_dropout, spatial_dropout
+from .einops_patterns import rearrange
 from .linear import add_bias, bilinear, dense, embedding, expand_batch
-from .losses import (
-    binary_cross_entropy,
-    cosine_similarity_loss,
-    cross_entropy,
-    huber,
-    kl_divergence,
-    log_cosh,
-    mean_absolute_error,
-    mean_squared_error,
-    poisson,
-)
-from .margin_losses import categorical_hinge, hinge, margin_ranking, soft_margin
-from .matrices import diag, diagflat, eye, identity, tri, tril, triu
-from .memory import as_contiguous, ascontiguousarray, copy, empty_reduced, from_data, required_bytes
-from .metrics import (
+from .losses.ctc import ctc
+from .losses.margin import categorical_hinge, hinge, margin_ranking, soft_margin
+from .losses.metrics import (
     accuracy,
     false_negatives,
     false_positives,
@@ -96,6 +81,18 @@ from .metrics import (
     true_negatives,
     true_positives,
 )
+from .losses.standard import (
+    binary_cross_entropy,
+    cosine_similarity_loss,
+    cross_entropy,
+    huber,
+    kl_divergence,
+    log_cosh,
+    mean_absolute_error,
+    mean_squared_error,
+    poisson,
+)
+from .merging import add, cond, multiply, residual, subtract
 from .normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from .numerics import (
     l2_normalize,
@@ -108,13 +105,23 @@ from .numerics import (
 )
 from .operation import operation
 from .pooling import avg_pool, blur_pool, lp_pool, max_pool
-from .positions import learned_positions, rotary, sinusoidal_positions, sinusoids
-from .ranges import arange, linspace, meshgrid
-from .rearranging import rearrange
-from .recurrent import conv_lstm, gru, lstm, rnn
+from .recurrent.cells import conv_lstm_cell, gru_cell, lstm_cell, rnn_cell
+from .recurrent.recurrences import conv_lstm, gru, lstm, rnn
 from .reshaping import concatenate, flatten, permute, reshape, split, squeeze, stack
 from .resizing import pad, resize
-from .tree_checks import assert_trees_close, assert_trees_equal_shapes
+from .transformer.attention import attention
+from .transformer.positions import learned_positions, rotary, sinusoidal_positions, sinusoids
+from .trees.assertions import assert_trees_close, assert_trees_equal_shapes
+from .trees.containers import (
+    Structure,
+    deep_flatten,
+    deep_map,
+    deep_map_reduce,
+    deep_merge,
+    deep_new,
+    deep_reduce,
+    deep_unflatten,
+)
 
 __all__ = [
     "Structure",

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_shape
-from .conversion import plain
+from .creation.conversion import plain
 
 Dims = int | Sequence[int] | None
 

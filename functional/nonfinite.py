@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from .eager import is_eager, is_eager_on_cpu, needs_gradient
+from ..shapes.eager import is_eager, is_eager_on_cpu, needs_gradient
 
 
 def is_known_finite(*tensors: Tensor) -> bool:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..shapes.broadcasting import axis_index
 from ..shapes.dims import product
+from ..shapes.eager import needs_gradient
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
-from .eager import needs_gradient
 from .operation import operation
 from .options import Channels, channel_axis, require_floating, require_groups
 

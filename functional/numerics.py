@@ -14,14 +14,21 @@ import torch
 from torch import Tensor
 
 from ..shapes.broadcasting import broadcast
+from ..shapes.eager import is_constant, is_eager, is_eager_on_cpu
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
 from .axes import Dims, reduced_axes, reduced_shape
-from .conversion import as_tensor, common_device, common_dtype, floating, is_number, is_tensor_like
-from .eager import is_constant, is_eager, is_eager_on_cpu
+from .block_sums import sum_of
+from .creation.conversion import (
+    as_tensor,
+    common_device,
+    common_dtype,
+    floating,
+    is_number,
+    is_tensor_like,
+)
 from .nonfinite import is_known_finite
 from .operation import operation
-from .summing import sum_of
 
 _LOG2_E = math.log2(math.e)
 

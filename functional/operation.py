@@ -8,9 +8,9 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from ..shapes.compiling import Function, with_own_code
+from ..shapes.compiler import Function, with_own_code
 from ..shapes.errors import ShapeError
-from ..shapes.spec import Symbolic
+from ..shapes.symbolic import Symbolic
 
 
 def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Function]:

@@ -1,7 +1,7 @@
 """Symbols, the layer base class, models and building."""
 
 from .allocation import initialize
-from .building import build
+from .builder import build
 from .inputs import Input
 from .layer import Layer
 from .model import Model

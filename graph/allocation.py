@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..shapes.eager import is_sharded
 from ..shapes.errors import format_dtype
+from ..shapes.torch_internals import swappable
 from .layer import Layer, Module as Module
 from .weight import Weight
 
@@ -139,7 +141,7 @@ def draw(
 
 def replace_contents(old: torch.Tensor, values: torch.Tensor) -> None:
     """Change a tensor's contents but not its identity, which its ties and optimizers rely on."""
-    if hasattr(old, "device_mesh") and not hasattr(values, "device_mesh"):
+    if is_sharded(old) and not is_sharded(values):
         from torch.distributed.tensor import distribute_tensor
 
         values = distribute_tensor(values, old.device_mesh, old.placements, src_data_rank=None)  # type: ignore[attr-defined]
@@ -149,19 +151,6 @@ def replace_contents(old: torch.Tensor, values: torch.Tensor) -> None:
         return
     new = nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
     torch.utils.swap_tensors(old, new)
-
-
-@contextmanager
-def swappable(model: nn.Module) -> Iterator[None]:
-    """Drop the weak references of torch's RNNs for a while, since `swap_tensors` refuses them."""
-    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
-    for module in recurrent:
-        module._flat_weight_refs = []
-    try:
-        yield
-    finally:
-        for module in recurrent:
-            module._init_flat_weights()
 
 
 def seed_for(seed: int, path: str) -> int:
@@ -180,7 +169,7 @@ def _seeded(seed: int | None, path: str) -> Iterator[None]:
 def _whole(module: nn.Module) -> Iterator[None]:
     """Stand whole tensors in for FSDP's shards, each of which would draw the same numbers."""
     tables: list[dict[str, Any]] = [part._parameters for part in module.modules()]
-    shards = [(t, name, t[name]) for t in tables for name in t if hasattr(t[name], "device_mesh")]
+    shards = [(t, name, t[name]) for t in tables for name in t if is_sharded(t[name])]
     for table, name, shard in shards:
         table[name] = nn.Parameter(shard.full_tensor())
     yield

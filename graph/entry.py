@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_flatten, deep_merge, deep_new
-from ..functional.leaves import leaves_of
-from ..functional.nodes import format_path
+from ..functional.trees.containers import deep_flatten, deep_merge, deep_new
+from ..functional.trees.leaves import leaves_of
+from ..functional.trees.nodes import format_path
 from ..shapes.callsite import Site
 from ..shapes.dims import evaluate, names_in
 from ..shapes.dtypes import has_dtype
 from ..shapes.errors import unknown_name
-from ..shapes.explaining import explain, wrong_dtype
 from ..shapes.matching import Sizes, match
+from ..shapes.messages import explain, wrong_dtype
 from ..shapes.patterns import Pattern
 from ..shapes.requirements import Requirement, collecting, note
 from ..shapes.spec import Spec
+from .errors.requirements import unmet, wrong_size_hint
 from .inputs import Input
 from .symbol import Symbol
-from .unmet import unmet, wrong_size_hint
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_flatten, deep_new
-from ..functional.leaves import leaves_of
-from ..functional.nodes import format_path
+from ..functional.trees.containers import deep_flatten, deep_new
+from ..functional.trees.leaves import leaves_of
+from ..functional.trees.nodes import format_path
 from ..ops.table import operation_name
 from ..shapes.dims import Dim, names_in
 from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
-from .capturing import MODEL_DTYPE
+from .constants import MODEL_DTYPE
+from .errors.refusals import refuse_partial_no_grad
 from .inputs import Input
 from .layer import Layer, describe
-from .naming import name_layers
-from .refusals import refuse_partial_no_grad
+from .names import name_layers
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
 from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, symbols_in
 

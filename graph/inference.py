@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..functional.containers import deep_new
-from ..functional.leaves import leaves_of
+from ..functional.trees.containers import deep_new
+from ..functional.trees.leaves import leaves_of
 from ..ops.sizes import specs_of
 from ..shapes.dims import Dim
 from ..shapes.spec import Spec
+from .errors.misuse import explain_call
 from .layer import Layer, restoring, shallow_copy
-from .misuse import explain_call
 from .symbol import Node, Symbol, composing
 from .wrap import Wrap
 
@@ -55,7 +55,7 @@ def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def _declare_sublayers(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Only `forward` shows the sublayers their inputs, so trace it as far as it will go."""
-    from .fake_sizes import NoFormulaError
+    from .fake.sizes import NoFormulaError
 
     with suppress(NoFormulaError, *_NOT_A_TENSOR):
         _trace_layer(layer, args, kwargs)
@@ -133,7 +133,7 @@ def _fake(
     kwargs: dict[str, Any],
     layer: Layer | None = None,
 ) -> Any:
-    from .fake import trace
+    from .fake.trace import trace
 
     return trace(body, args, kwargs, layer)
 

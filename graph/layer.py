@@ -14,11 +14,11 @@ from torch import nn
 
 from ..functional.operation import holds_symbolic
 from ..shapes.callsite import Site, user_site
-from ..shapes.compiling import with_own_code
+from ..shapes.compiler import with_own_code
 from ..shapes.errors import ShapeError, printable
 from ..shapes.signatures import signature_of
-from ..shapes.spec import Symbolic
-from .misuse import explaining_misuse
+from ..shapes.symbolic import Symbolic
+from .errors.misuse import explaining_misuse
 from .weight import Weight
 
 Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]

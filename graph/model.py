@@ -9,17 +9,18 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from ..functional.containers import deep_new
-from ..shapes.compiling import with_own_code
+from ..functional.trees.containers import deep_new
+from ..shapes.axis_names import announce, listeners
+from ..shapes.compiler import with_own_code
 from ..shapes.dims import evaluate
+from ..shapes.eager import is_tracing
 from ..shapes.matching import Sizes
-from ..shapes.names import announce, listeners
 from ..shapes.spec import Spec
 from .allocation import allocate
 from .entry import Entry, default_value, inputs_in
 from .graph import Flattener
 from .layer import ABOUT_FORWARD, Layer
-from .reference import choose_reference, reference_weight
+from .model_dtype import choose_reference, reference_weight
 from .steps import FIRST_VALUE, Step, fill, run
 
 _REMEMBERED_CALLS = 256
@@ -167,7 +168,7 @@ class Model(Layer):
         return values
 
     def _checked_sizes(self, given: Sequence[Any], dtype: torch.dtype) -> Sizes:
-        if torch.compiler.is_compiling() or torch._C._get_tracing_state():  # sizes are not numbers
+        if torch.compiler.is_compiling() or is_tracing():  # sizes are not numbers
             return self._entry.check(given, dtype)
         key = (dtype, *[(x.shape, x.dtype) if type(x) is Tensor else x is None for x in given])
         sizes = self._passed.get(key)

@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_flatten, deep_unflatten
-from ..functional.leaves import leaves_of
+from ..functional.trees.containers import deep_flatten, deep_unflatten
+from ..functional.trees.leaves import leaves_of
 from ..shapes.callsite import Site, is_library, user_site
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.requirements import collecting, note
 from ..shapes.signatures import signature_of
-from ..shapes.spec import Spec, Symbolic
-from .capturing import MODEL_DTYPE, captured, concrete
-from .history import locate
+from ..shapes.spec import Spec
+from ..shapes.symbolic import Symbolic
+from .constants import MODEL_DTYPE, captured, concrete
+from .errors.history import locate
+from .errors.refusals import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
 from .inference import infer
 from .layer import Layer
-from .refusals import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
 from .symbol import INPUT_DEVICE, Node, Symbol, composing, refuse_unrecorded_caller
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from ..shapes.patterns import PatternLike
+from .errors.misuse import require_callable
 from .inputs import Input
 from .layer import Layer
-from .misuse import require_callable
 from .model import Model
 from .recording import record
 from .symbol import Symbol

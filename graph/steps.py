@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_new
-from ..functional.leaves import leaves_of
+from ..functional.trees.containers import deep_new
+from ..functional.trees.leaves import leaves_of
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim, evaluate
 from ..shapes.errors import printable

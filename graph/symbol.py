@@ -15,12 +15,13 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..functional.leaves import leaves_of
+from ..functional.trees.leaves import leaves_of
 from ..shapes.broadcasting import axis_index
 from ..shapes.callsite import Site, is_library, position_of
 from ..shapes.dims import Size, product
 from ..shapes.requirements import Requirement
-from ..shapes.spec import Spec, Symbolic
+from ..shapes.spec import Spec
+from ..shapes.symbolic import Symbolic
 
 # What `symbol.device` gives. As an argument, this very object stands for the input's device.
 INPUT_DEVICE = torch.device("cpu")

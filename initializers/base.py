@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.conversion import Device, DType, as_dtype
-from ..functional.filling import checked_shape
+from ..functional.creation.constants import checked_shape
+from ..functional.creation.conversion import Device, DType, as_dtype
 from ..shapes.errors import format_dtype
 
 

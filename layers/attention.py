@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import functional as F, initializers
-from ..functional.attention import Cache, cached_length, extend_cache, split_heads
-from ..functional.attention_masks import clear_padding
 from ..functional.options import positive, probability
 from ..functional.sequences import require_sequence, require_sizes
+from ..functional.transformer.attention import Cache, cached_length, extend_cache, split_heads
+from ..functional.transformer.masks import clear_padding
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError, axis_index

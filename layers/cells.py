@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import functional as F, initializers
-from ..functional.cells import Nonlinearity, Pair, check_nonlinearity, require_step
 from ..functional.options import Channels, channel_axis, positive
+from ..functional.recurrent.cells import Nonlinearity, Pair, check_nonlinearity, require_step
 from ..functional.windows import PerAxis, check_options, per_axis, spatial_axes
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike

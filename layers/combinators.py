@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .. import functional as F
 from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..graph import Layer, Wrap
+from ..graph.errors.misuse import require_callable
 from ..graph.layer import Layout, layout_of
-from ..graph.misuse import require_callable
 
 
 class Lambda(Layer):

@@ -16,6 +16,7 @@ from ..functional.options import Channels, channel_axis, positive, probability
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
+from ..shapes.torch_internals import BatchNormBase
 
 
 class _Norm(Layer):
@@ -42,7 +43,7 @@ class _Norm(Layer):
         self.bias = self.bias_init and Weight(shape, self.bias_init)
 
 
-class _TorchBatchNorm(nn.modules.batchnorm._BatchNorm):
+class _TorchBatchNorm(BatchNormBase):
     """The class by which torch's tools know a batch norm, without its eager constructor."""
 
     track_running_stats = True

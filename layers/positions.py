@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from .. import functional as F, initializers
-from ..functional.angles import Frequencies, check_frequencies
 from ..functional.options import positive
 from ..functional.sequences import require_sequence
+from ..functional.transformer.angles import Frequencies, check_frequencies
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike
 

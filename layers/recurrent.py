@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import functional as F
-from ..functional.cells import Nonlinearity, check_nonlinearity
 from ..functional.options import Channels, positive
-from ..functional.recurrent import frame_of
+from ..functional.recurrent.cells import Nonlinearity, check_nonlinearity
+from ..functional.recurrent.recurrences import frame_of
 from ..functional.sequences import require_sequence
 from ..functional.windows import PerAxis, check_options
 from ..graph import Layer

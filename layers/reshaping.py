@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from .. import functional as F
-from ..functional.rearranging import parse
+from ..functional.einops_patterns import parse
 from ..graph import Layer
 from ..graph.layer import Layout
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, resolve
-from ..functional.attention import Cache
-from ..functional.attention_masks import clear_padding
 from ..functional.options import positive, probability
+from ..functional.transformer.attention import Cache
+from ..functional.transformer.masks import clear_padding
 from ..graph import Layer
 from ..initializers.lookup import InitializerLike
 from ..shapes.errors import ShapeError, unknown_name

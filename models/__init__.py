@@ -1,12 +1,12 @@
 """What is done to a whole model: saving, loading, rewriting and optimizing."""
 
-from .adapting import lora, merge_lora, quantize
-from .cutting import cut
 from .freezing import freeze, unfreeze
-from .optimizing import optimize
-from .rewriting import rewrite
-from .saving import load, save
-from .weights import load_weights
+from .io.model_files import load, save
+from .io.weights import load_weights
+from .rewriting.cut import cut
+from .rewriting.lora_and_int8 import lora, merge_lora, quantize
+from .rewriting.optimize import optimize
+from .rewriting.rewrite import rewrite
 
 __all__ = [
     "cut",

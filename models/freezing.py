@@ -8,8 +8,8 @@ from functools import partial
 from torch import nn
 
 from ..graph.allocation import Module
-from .selecting import matching
-from .weights import require_built
+from .globs import matching
+from .io.weights import require_built
 
 
 def freeze(model: Module, *patterns: str) -> Module:

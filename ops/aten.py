@@ -1,4 +1,7 @@
-"""Tells from ATen's tags whether a function that has no entry is elementwise."""
+"""Tells from ATen's tags whether a function that has no entry is elementwise.
+
+Only a dispatch mode shows which ATen operators a function runs, and torch keeps that class private.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..functional.containers import deep_new
+from ..functional.trees.containers import deep_new
 
 _HARMLESS = ("alias", "detach", "_to_copy", "lift_fresh", "scalar_tensor")
 _known: dict[Any, bool] = {}

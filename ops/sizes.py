@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ..functional.containers import deep_new
-from ..functional.leaves import tensors_in
+from ..functional.trees.containers import deep_new
+from ..functional.trees.leaves import tensors_in
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
 from ..shapes.spec import Spec
+from ..shapes.torch_internals import no_autocast, no_torch_function
 from .signature import Signature
 from .table import call, operator_for
 
@@ -41,7 +42,7 @@ def _on_one_element(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         return 1 if isinstance(leaf, Dim) else leaf
 
     # A variance of one element warns.
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), warnings.catch_warnings():
+    with no_torch_function(), no_autocast(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*degrees of freedom")
         args, kwargs = deep_new((args, kwargs), miniature)
         try:

@@ -11,14 +11,13 @@ from typing import Any, Literal
 
 import torch
 
-from ..functional.leaves import tensors_in
-from ..shapes.compiling import Function
+from ..functional.trees.leaves import tensors_in
+from ..shapes.compiler import Function
 from ..shapes.errors import unknown_name
+from ..shapes.torch_internals import OPERATOR_MODULES
 from .signature import Removal
 
-_MODULES = {"_operator", "torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.init"}
-_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg", "sparse", "fft")}
-_MODULES |= {"torch.nn.functional"}
+_MODULES = {*OPERATOR_MODULES, "torch.nn.init", "_operator"}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "self": "input", "x": "input", "tensor": "input"}
 _ARITHMETIC = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _REFLECTED = {f"__{side}{name}__": name for name in _ARITHMETIC.split() for side in "ri"}

@@ -10,9 +10,9 @@ from .base import (
     apply_updates,
     with_extra_args_support,
 )
-from .bridge import as_optimizer
-from .combining import chain
-from .gating import MultiSteps, apply_if_finite
+from .bridge.entry import as_optimizer
+from .chains import chain
+from .classics import adadelta, adafactor, adagrad, lars, lion, muon, noisy_sgd, rmsprop, sgd
 from .injection import inject_hyperparams
 from .masking import freeze, masked, partition
 from .matrices import scale_by_factored_rms, scale_by_muon, scale_by_shape
@@ -30,21 +30,7 @@ from .moments import (
     scale_by_yogi,
     trace,
 )
-from .named import adadelta, adafactor, adagrad, lars, lion, muon, noisy_sgd, rmsprop, sgd
 from .noise import add_noise
-from .plain import (
-    centralize,
-    clip,
-    clip_by_block_rms,
-    clip_by_global_norm,
-    identity,
-    scale,
-    scale_by_param_block_rms,
-    scale_by_trust_ratio,
-    set_to_zero,
-    stateless,
-    stateless_with_tree_map,
-)
 from .rates import add_decayed_weights, scale_by_learning_rate, scale_by_schedule
 from .rounding import carry_remainder
 from .schedules import (
@@ -60,6 +46,20 @@ from .schedules import (
     polynomial_schedule,
     warmup_cosine_decay_schedule,
 )
+from .stateless import (
+    centralize,
+    clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+    identity,
+    scale,
+    scale_by_param_block_rms,
+    scale_by_trust_ratio,
+    set_to_zero,
+    stateless,
+    stateless_with_tree_map,
+)
+from .wrappers import MultiSteps, apply_if_finite
 
 __all__ = [
     "EmptyState",

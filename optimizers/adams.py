@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
+from .arguments import recorded
 from .base import GradientTransformationExtraArgs
-from .combining import chain
+from .chains import chain
 from .leaves import Scalar
 from .masking import Mask
 from .moments import scale_by_adam, scale_by_adamax, scale_by_belief, scale_by_radam, scale_by_yogi
-from .plain import identity, scale_by_trust_ratio
 from .rates import Rate, add_decayed_weights, scale_by_learning_rate
-from .recipes import recorded
+from .stateless import identity, scale_by_trust_ratio
 
 
 @recorded

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..functional.nodes import Path, matching_children, split
-from ..shapes.compiling import with_own_code
+from ..functional.trees.nodes import Path, matching_children, split
+from ..shapes.compiler import with_own_code
 from .leaves import as_tensor, check_shape, widen
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, ParamSpec
 import torch
 from torch import Tensor
 
-from ..functional.conversion import plain
+from ..functional.creation.conversion import plain
 from ..shapes.errors import unknown_name
 from ..shapes.signatures import signature_of
 from .base import GradientTransformation, GradientTransformationExtraArgs, compiled_apart, run

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_new
-from ..functional.conversion import as_dtype
-from ..functional.nodes import Path, format_path
-from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
+from ..functional.creation.conversion import as_dtype
+from ..functional.trees.containers import deep_new
+from ..functional.trees.nodes import Path, format_path
+from ..functional.trees.paths import leaves_by_path, map_with_paths, with_leaves
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, check_shape, root, widen, zero_count
 

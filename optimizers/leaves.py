@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..functional.nodes import Path, format_path
-from ..functional.paths import leaves_by_path, map_with_paths
+from ..functional.trees.nodes import Path, format_path
+from ..functional.trees.paths import leaves_by_path, map_with_paths
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 
 Scalar = float | Tensor

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ..functional.containers import deep_flatten
-from ..functional.nodes import Path, format_path
-from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
+from ..functional.trees.containers import deep_flatten
+from ..functional.trees.nodes import Path, format_path
+from ..functional.trees.paths import leaves_by_path, map_with_paths, with_leaves
 from ..shapes.errors import unknown_name
+from .arguments import recorded
 from .base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     check_transformation,
     run,
 )
-from .plain import set_to_zero, stateless
-from .recipes import recorded
+from .stateless import set_to_zero, stateless
 
 # A container of bools shaped like the parameters, in which one bool may stand for a whole branch,
 # or a function from the parameters to such a container.

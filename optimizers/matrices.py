@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape, unknown_name
+from .arguments import recorded
 from .base import GradientTransformation
 from .leafwise import FactoredState, MomentsState, absent, blend, filled, leafwise, momentum
 from .leaves import Scalar, floored, root
 from .norms import magnitude, norm
-from .plain import each_update
-from .recipes import recorded
+from .stateless import each_update
 
 Coefficients = Sequence[float] | Sequence[Sequence[float]] | Literal["standard", "dion"]
 Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..shapes.errors import unknown_name
+from .arguments import recorded
 from .base import GradientTransformation
 from .leafwise import (
     EmaState,
@@ -23,7 +24,6 @@ from .leafwise import (
     momentum,
 )
 from .leaves import Scalar, root
-from .recipes import recorded
 
 
 class TraceState(NamedTuple):

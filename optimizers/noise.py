@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.conversion import plain
-from ..functional.nodes import Path
-from ..functional.paths import map_with_paths
+from ..functional.creation.conversion import plain
+from ..functional.trees.nodes import Path
+from ..functional.trees.paths import map_with_paths
+from .arguments import recorded
 from .base import GradientTransformation
 from .leaves import Scalar, as_tensor, widen, zero_count
-from .recipes import recorded
 from .sharding import placed_like
 
 _WORD = 2**32 - 1

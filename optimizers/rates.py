@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .arguments import recorded
 from .base import GradientTransformation, run
 from .leaves import Scalar, zero_count
 from .masking import Mask, masked
-from .plain import each_pair, each_update, identity
-from .recipes import recorded
 from .schedules import Schedule
+from .stateless import each_pair, each_update, identity
 
 Rate = Scalar | Schedule
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_new
-from ..functional.nodes import Path
-from ..functional.paths import leaves_by_path, map_with_paths, with_leaves
+from ..functional.trees.containers import deep_new
+from ..functional.trees.nodes import Path
+from ..functional.trees.paths import leaves_by_path, map_with_paths, with_leaves
+from .arguments import recorded
 from .base import GradientTransformation
 from .leaves import HALF, as_tensor, check_shape, require_params
-from .recipes import recorded
 
 # The remainder's key in `optimizer.state[param]`.
 REMAINDER = "param_remainder"

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .arguments import recorded
 from .base import Recipe
-from .recipes import recorded
 
 Schedule = Callable[[Any], Any]
 

@@ -8,9 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-
-def is_sharded(value: object) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "placements")
+from ..shapes.eager import is_sharded
 
 
 def whole(tensor: Any) -> Any:

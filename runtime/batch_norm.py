@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import wrap_torch_function
 
-from ..functional.eager import is_eager
+from ..shapes.eager import is_eager
 
 _RUN = 64  # rows that one thread adds up in float32
 

@@ -12,12 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import layers as L
-from ..functional.eager import (
-    are_plain_float32,
-    has_full_float32,
-    is_unwatched_on_cpu,
-    needs_gradient,
-)
+from ..shapes.eager import are_plain_float32, has_full_float32, is_unwatched_on_cpu, needs_gradient
 
 _FEWEST_FILTERS = 256  # below it oneDNN is ahead
 _FEWEST_PIXELS = 32

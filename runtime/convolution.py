@@ -12,9 +12,9 @@ from torch import Tensor
 from .. import layers as L
 from ..functional.activations import is_elementwise
 from ..functional.convolution import KERNELS, crashes_onednn
-from ..functional.eager import needs_gradient
 from ..functional.windows import Window, per_axis
 from ..graph.layer import layout_of
+from ..shapes.eager import needs_gradient
 from .elementwise import RELUS, identity, unchecked
 from .layouts import to_contiguous
 from .passes import Binder, Kernel, binds, with_fallback

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import functional as F, layers as L
-from ..functional.eager import are_plain_float32, is_unwatched_on_cpu
+from ..shapes.eager import are_plain_float32, is_unwatched_on_cpu
 from .elementwise import identity, unchecked
 from .passes import Binder, Kernel, binds
 

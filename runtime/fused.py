@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional as nn_functional
 
 from .. import functional as F, layers as L
-from ..functional.combining import residual_shape
 from ..functional.linear import dense_shape
+from ..functional.merging import residual_shape
 from ..functional.options import positive
 from ..graph import Layer, Weight
 from ..graph.layer import Layout, layout_of, name_in

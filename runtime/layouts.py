@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.containers import deep_new
-from ..functional.eager import is_mapped
+from ..functional.trees.containers import deep_new
 from ..graph.steps import Step
 from ..ops.table import operator_for
+from ..shapes.eager import is_mapped
 
 _ANY_LAYOUT = (
     "cat",

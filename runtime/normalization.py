@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import layers as L
-from ..functional.eager import are_plain_float32, is_eager_on_cpu
 from ..functional.normalization import sums_over_batch
+from ..shapes.eager import are_plain_float32, is_eager_on_cpu
 from .batch_norm import batch_norm
 from .passes import Binder, Kernel, binds, with_fallback
 

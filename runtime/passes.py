@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from ..graph.layer import Layer, is_patched, layout_of
-from ..shapes.compiling import Function
+from ..shapes.compiler import Function
 
 
 class Kernel(NamedTuple):

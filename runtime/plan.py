@@ -13,13 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from .. import layers as L
 from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of, name_in
 from ..graph.model import Model
 from ..graph.steps import FIRST_VALUE, Slot, Step, with_releases
 from ..graph.symbol import composing
+from ..shapes.eager import is_tracing
+from ..shapes.torch_internals import are_transforms_active, has_global_hooks
 from .elementwise import RELUS, identity
 from .layouts import ignores_layout, into_channels_last, to_contiguous
 from .passes import Binder, Kernel
@@ -61,12 +62,7 @@ def run_chain(model: Model, x: Any) -> Any:
 
 def _is_observed() -> bool:
     """Whether something is tracing this thread, or has hooked every module."""
-    return bool(
-        composing.stack
-        or torch_module._has_any_global_hook()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return bool(composing.stack or has_global_hooks() or are_transforms_active() or is_tracing())
 
 
 class Plan:

@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ..functional.eager import is_unwatched_on_cpu, needs_gradient
 from ..graph.steps import Step, run
+from ..shapes.eager import is_unwatched_on_cpu, needs_gradient
 
 _BYTES_PER_THREAD = 2**22  # in the largest map of a slice
 _FEWEST_STEPS = 3  # with fewer, putting the slices together costs what they save

@@ -1,6 +1,8 @@
 """Dimensions, patterns, assertions and annotations."""
 
-from .annotating import Shape, checks
+from .annotations.annotation import checks
+from .annotations.decorator import checked
+from .annotations.shape import Shape
 from .assertions import (
     assert_broadcastable,
     assert_divisible,
@@ -14,7 +16,6 @@ from .assertions import (
     assert_shapes,
 )
 from .broadcasting import axis_index, broadcast
-from .checking import checked
 from .dims import Dim
 from .errors import ShapeError
 from .requirements import agree, at_least, divisible

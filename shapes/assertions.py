@@ -13,21 +13,21 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
 
+from .axis_names import announce, listeners
 from .broadcasting import axis_index, broadcast
+from .cache import remembering
 from .callsite import describe_call
-from .compiling import Function, with_own_code
+from .compiler import Function, with_own_code
 from .dims import Dim, Size
 from .dtypes import dtype_name, has_dtype
 from .errors import ShapeError, format_shape
-from .explaining import explain, wrong_dtype
 from .matching import Shape, Sizes, match
-from .names import announce, listeners
+from .messages import explain, wrong_dtype
 from .patterns import PatternLike, parse
-from .remembering import remembering
 from .requirements import agree, at_least, divisible, required_of
 from .spec import Spec
+from .torch_internals import assert_async, pytree
 
 
 def _assertion(function: Function) -> Function:
@@ -216,7 +216,7 @@ def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None)
         if torch.compiler.is_compiling() or values.is_meta or hasattr(values, "fake_mode"):
             what = f"{name or 'a tensor'}{path and ' at '}{path}"
             message = f"{caller or 'assert_finite'}: {what} holds NaN or infinity"
-            torch._assert_async(finite.all(), message)
+            assert_async(finite.all(), message)
         elif not finite.all():
             nans, bad = int(values.isnan().sum()), (~finite).nonzero()
             raise ShapeError(

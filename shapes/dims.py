@@ -18,7 +18,7 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 
 from .callsite import is_library
-from .spec import Symbolic
+from .symbolic import Symbolic
 
 _SEARCH_LIMIT = 4096
 

@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 
 import torch
 
-from .compiling import OLD_COMPILER
+from .compiler import OLD_COMPILER
 
 
 class ShapeError(ValueError):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 
-from .compiling import constant
+from .compiler import constant
 from .dims import Dim
 from .dtypes import dtype_name
 from .errors import format_dtype, format_shape

@@ -14,7 +14,6 @@ from typing import Any, Literal
 
 from .callsite import user_site
 from .dims import Dim, Size, evaluate, has_large_root, is_nonnegative, names_in
-from .spec import Spec
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def collecting() -> Iterator[list[Requirement]]:
 
 
 @contextmanager
-def required_of(values: Sequence[Spec], assertion: str) -> Iterator[None]:
+def required_of(values: Sequence[Any], assertion: str) -> Iterator[None]:
     """Attach the requirements that an assertion raises in this block to the values it is about."""
     with collecting() as found:
         yield

@@ -1,36 +1,14 @@
-"""Stand-ins for values that do not exist until a model runs."""
+"""A shape and a dtype with no data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable
 
 import torch
 
+from .dims import Size
 from .errors import format_dtype, format_shape
-
-if TYPE_CHECKING:
-    from .dims import Size
-    from .requirements import Requirement
-
-
-class Symbolic:
-    """Anything that stands for a run-time value. Torch functions record it, and do not compute."""
-
-    __slots__ = ()
-
-    # The graph package, which this one may not import, supplies the recorder.
-    record: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        function: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        return Symbolic.record(function, args, kwargs or {})
+from .requirements import Requirement
 
 
 class Spec:

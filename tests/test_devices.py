@@ -12,7 +12,7 @@ import torch
 import ranvier as rv
 from ranvier import functional as F, layers as L, optimizers, training
 
-from .functional.test_losses import TABLE as LOSSES
+from .functional.losses.test_losses import TABLE as LOSSES
 from .layers.cases import every_case
 from .layers.test_contract import Subject, leaves
 from .models.common import EXAMPLES, nested, reloaded, roughened, vectors

@@ -1,11 +1,14 @@
 """The folders' order, and what importing the package may do."""
 
 import ast
+import graphlib
 import importlib
 import importlib.util
+import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -21,19 +24,23 @@ def module_name(path):
     return ".".join(["ranvier", *(part for part in parts if part not in ("api", "__init__"))])
 
 
-def folders_imported_by(path):
+SOURCES = {module_name(path): path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")}
+
+
+def modules_imported_by(path):
+    """Ranvier's own, including those imported inside a function or only for type checking."""
     package = module_name(path.with_name("__init__.py"))
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
+            yield from (alias.name for alias in node.names if alias.name in SOURCES)
         elif isinstance(node, ast.ImportFrom):
             source = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{source}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        for top, folder, *_ in (f"{name}.".split(".") for name in names):
-            if top == "ranvier":
-                yield folder if folder in FOLDERS else "api"
+            for name in (f"{source}.{alias.name}" for alias in node.names if source in SOURCES):
+                yield name if name in SOURCES else source
+
+
+def folders_imported_by(path):
+    return {SOURCES[name].relative_to(ROOT).parts[0] for name in modules_imported_by(path)}
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
@@ -42,6 +49,35 @@ def test_a_folder_imports_only_from_those_before_it(folder):
     imports = {path: set(folders_imported_by(path)) for path in (ROOT / folder).rglob("*.py")}
     assert any(imports.values())
     assert {path.name: used - allowed for path, used in imports.items() if used - allowed} == {}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    imports = {name: set(modules_imported_by(path)) for name, path in SOURCES.items()}
+    assert set(graphlib.TopologicalSorter(imports).static_order()) == set(SOURCES)
+
+
+def test_no_folder_holds_more_than_twenty_files():
+    counts = Counter(path.parent for path in SOURCES.values())
+    assert [folder for folder, count in counts.items() if count > 20] == []
+
+
+def test_the_followers_import_no_check():
+    followers = [path for path in SOURCES.values() if path.parent.name == "followers"]
+    imported = {name for path in followers for name in modules_imported_by(path)}
+    assert imported and not any(".checks" in name for name in imported)
+
+
+def test_torchs_private_interfaces_stand_in_four_files():
+    private = re.compile(
+        r"^[^\"\n]*(\btorch(\.\w+)*\._(?!_)|from torch\S* import .*\b_[a-z])", re.M
+    )
+    users = {name for name, path in SOURCES.items() if private.search(path.read_text())}
+    assert {name for name in users if not name.startswith("ranvier.graph.fake.")} == {
+        "ranvier.shapes.torch_internals",
+        "ranvier.functional.recurrent.compiled_kernels",
+        "ranvier.optimizers.bridge.fused",
+        "ranvier.ops.aten",
+    }
 
 
 def test_every_package_is_installed():

@@ -1,7 +1,7 @@
 """The training loop, its callbacks and checkpoints."""
 
 from .callbacks import EarlyStopping, ReduceOnPlateau, Scheduler
-from .checkpoints import Checkpoint
+from .checkpoint.callback import Checkpoint
 from .fitting import fit
 from .history import History
 from .inference import evaluate, predict

@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .averaging import Averaging
-from .batches import Batch, map_leaves
-from .cluster import Cluster
-from .objective import Objective, Term
-from .placement import is_sharded, unwrap
+from ..shapes.eager import is_sharded
+from ..shapes.torch_internals import foreach_mul_
+from .data.batches import Batch, map_leaves
+from .distributed.cluster import Cluster
+from .distributed.gradients import Averaging
+from .distributed.placement import unwrap
+from .objective.terms import Objective, Term
 from .precision import Precision
 from .randomness import RandomStream
 from .snapshots import Snapshot
@@ -141,7 +143,7 @@ class Accumulator:
             if len(distinct) > 1:
                 return False
         if gradients := self.gradients():
-            torch._foreach_mul_(gradients, torch.stack(factors).max())
+            foreach_mul_(gradients, torch.stack(factors).max())
         return True
 
     def _share_of_loss(self, terms: Mapping[str, Term], local: Counts, totals: Counts) -> Tensor:

@@ -10,26 +10,26 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
-from . import placement
 from .accumulation import Accumulator
-from .checkpoints import Checkpoint, Saver, find_checkpoint
-from .cluster import Cluster
-from .data import DEFAULT_BATCH_SIZE, as_source
+from .checkpoint.callback import Checkpoint, Saver, find_checkpoint
+from .data.kinds import DEFAULT_BATCH_SIZE, as_source
+from .data.sources import Reader
+from .distributed import placement
+from .distributed.cluster import Cluster
+from .dry_run import rehearse, suggesting_drop_last, undone
 from .history import History, require_loggable
 from .inference import measure_all
 from .loop import Loop
-from .meters import Meters
 from .modes import training_mode
-from .objective import Loss, Metrics, Objective, named_metrics
-from .optimizing import PendingOptimizer
+from .objective.meters import Meters
+from .objective.terms import Loss, Metrics, Objective, named_metrics
+from .optimizer_setup import PendingOptimizer
 from .options import explains_misuse, require_choice, require_count, require_module
 from .precision import Precision, PrecisionName
 from .progress import display
 from .randomness import RandomStream, derive
-from .rehearsal import rehearse, suggesting_drop_last, undone
 from .run import Callback, Run
-from .sources import Reader
-from .stepping import Stepper
+from .step import Stepper
 
 if TYPE_CHECKING:
     from ..optimizers import GradientTransformation

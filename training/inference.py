@@ -9,19 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..functional.containers import deep_flatten, deep_map, deep_new, format_path
+from ..functional.trees.containers import deep_flatten, deep_map, deep_new, format_path
 from ..shapes.errors import ShapeError, format_shape
-from .cluster import Cluster
-from .data import DEFAULT_BATCH_SIZE, as_source
-from .inspection import inspected
-from .meters import Meters
+from .data.kinds import DEFAULT_BATCH_SIZE, as_source
+from .data.sources import Reader, Source
+from .distributed.cluster import Cluster
+from .distributed.placement import (
+    Device,
+    array_dtype,
+    choose_device,
+    is_meta,
+    sharded_parameter,
+    unwrap,
+)
+from .dry_run import explained
+from .first_batch_checks import inspected
 from .modes import evaluation_mode
-from .objective import Loss, Metrics, Objective, named_metrics
+from .objective.meters import Meters
+from .objective.terms import Loss, Metrics, Objective, named_metrics
 from .options import explains_misuse, require_module
-from .placement import Device, array_dtype, choose_device, is_meta, sharded_parameter, unwrap
 from .precision import Precision, PrecisionName
-from .rehearsal import explained
-from .sources import Reader, Source
 
 
 @explains_misuse

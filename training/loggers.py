@@ -6,7 +6,7 @@ import csv
 import os
 from typing import Any
 
-from ..models.filesystem import local_path, replacing
+from ..models.io.filesystem import local_path, replacing
 from .options import require_count
 from .run import Callback, Run
 

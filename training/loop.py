@@ -7,13 +7,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from .cluster import Cluster
+from .data.sources import Source
+from .distributed.cluster import Cluster
+from .first_batch_checks import warn
 from .history import require_loggable
-from .inspection import warn
 from .modes import Turn
 from .run import Callback, Run
-from .sources import Source
-from .stepping import Stepper
+from .step import Stepper
 
 
 @dataclass

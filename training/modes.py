@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import fx, nn
 
-from .placement import reshard
+from .distributed.placement import reshard
 
 _changed = threading.Condition()
 _turns: list[Turn] = []  # Those that have started or are waiting to, in order of arrival.

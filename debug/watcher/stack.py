@@ -10,10 +10,10 @@ from types import FrameType
 
 from torch import nn
 
+from ...shapes.torch_internals import DISPATCHING_MODULES
 from .findings import Place
 
 _LIBRARIES = frozenset({"torch", "ranvier", "einops", "typeguard", "contextlib"})
-_DISPATCHERS = ("torch.overrides", "torch._tensor")
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -43,7 +43,7 @@ def user_place(frame: FrameType) -> Place:
 
 def swaps_tensors(frame: FrameType) -> bool:
     """Whether the calling function uses `swap_tensors`, which refuses weakly referenced tensors."""
-    while frame.f_back is not None and frame.f_globals.get("__name__") in _DISPATCHERS:
+    while frame.f_back is not None and frame.f_globals.get("__name__") in DISPATCHING_MODULES:
         frame = frame.f_back
     return "swap_tensors" in frame.f_code.co_names
 

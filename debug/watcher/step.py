@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...ops.signature import Removal, Role, Signature
 from ...ops.table import OPERATORS, Operator
+from ...shapes.torch_internals import are_transforms_active
 from .axes import Axes, Axis, Event
 from .findings import Place, Report
 from .records import Record, Suspicion, Table, pooled
@@ -170,5 +171,5 @@ def is_readable(tensor: Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_quantized)
-        and not torch._C._are_functorch_transforms_active()
+        and not are_transforms_active()
     )

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...functional.leaves import tensors_in
+from ...functional.trees.leaves import tensors_in
 from ...ops.aten import is_pointwise
 from ...ops.table import OPERATORS, is_torchs, operator_for, plain_name
 from ...runtime.batch_norm import batch_norm
-from ...shapes import ShapeError, names
+from ...shapes import ShapeError, axis_names
+from ...shapes.eager import is_tracing
 from ..observer import Observer, TorchCall
 from .axes import fresh, unify
 from .checks import checks_for
@@ -54,7 +55,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        names.listeners.append(self._lend_names)
+        axis_names.listeners.append(self._lend_names)
         try:
             with Observer(partial(self._guarded, self._before)):
                 yield
@@ -62,7 +63,7 @@ class Tracker:
             self._guarded(self.failures.escaped, error)
             raise
         finally:
-            names.listeners.remove(self._lend_names)
+            axis_names.listeners.remove(self._lend_names)
             self._guarded(self.report.settle)
             if self.nans:
                 self.nans.close()
@@ -84,7 +85,7 @@ class Tracker:
         name = plain_name(function)
         if name in _QUERIES or (updates_weights(frame) and not self.nans):
             return None
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
+        if torch.compiler.is_compiling() or is_tracing():
             return None
         operator = operator_for(function, args, kwargs)
         step = Step(name, operator, args, kwargs, frame, self.table, self.report)
@@ -138,7 +139,7 @@ class Tracker:
             self._guarded(self._take_names, tensor, given)
 
     def _take_names(self, tensor: Any, given: Sequence[str | None]) -> None:
-        if _is_plain(tensor) and not torch._C._is_tracing():
+        if _is_plain(tensor) and not is_tracing():
             frame = sys._getframe()
             step = Step("the pattern", None, [tensor, given], {}, frame, self.table, self.report)
             step.read_operands()

@@ -100,7 +100,7 @@ def test_one_compiled_graph_trains_at_any_length(kind):
 
 
 def test_the_compiled_operator_keeps_nothing_and_survives_a_second_backward_pass():
-    from ranvier.functional.scanning_compiled import _passes, recur
+    from ranvier.functional.recurrent.compiled_kernels import _passes, recur
 
     twin, x, zero = nn.LSTM(4, 3), torch.randn(5, 2, 4), torch.zeros(2, 3)
     y = recur("lstm", [x, zero, zero, *twin.parameters()], True)[0]

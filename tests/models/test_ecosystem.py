@@ -28,7 +28,9 @@ def test_a_dozen_models_each_compile_as_one_graph_in_one_process():
     for width in range(2, 14):
         last = L.Activation(["relu", "tanh", "gelu"][width % 3])
         model, x = rv.Sequential("batch 4", L.Dense(width), last), vectors()
-        assert_same(torch.compile(model, fullgraph=True, backend=backend)(x), model(x))
+        y = torch.compile(model, fullgraph=True, backend=backend)(x)
+        assert_same(y, last(model.dense_0(x)))
+        torch.testing.assert_close(y, model(x))  # on its own, the model picks another GELU kernel
     assert len(graphs) == 12
 
 

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import ranvier as rv
 from ranvier import functional as F
-from ranvier.functional.leaves import tensors_in
+from ranvier.functional.trees.leaves import tensors_in
 from ranvier.ops.sizes import specs_of
 from ranvier.ops.table import OPERATORS, multiply_adds, operators
 

@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import ranvier as rv
 from ranvier import functional as F, layers as L, optimizers, training
 
+from .checkpoint.test_checkpoints import Noisy, attempt, interrupt
 from .common import Hook, classifier, points, train
-from .test_checkpoints import Noisy, attempt, interrupt
 
 RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 import torch._dynamo  # Optimizers import it, and it is slow: do that once, before forking.
 
+from .checkpoint.test_checkpoints import Noisy, attempt
 from .common import Hook
-from .test_checkpoints import Noisy, attempt
 
 
 def die_at_call(module, name, number, before=lambda *args: None):

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import ranvier as rv
 from ranvier import layers as L
 from ranvier.debug.watcher import axes, step
-from ranvier.shapes import names
+from ranvier.shapes import axis_names as names
 
 from .programs import classify, dense, embedded, watched
 

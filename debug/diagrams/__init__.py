@@ -1,0 +1,1 @@
+"""`diagram`: a drawing of a model's graph."""

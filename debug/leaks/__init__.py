@@ -1,0 +1,1 @@
+"""Finds values that leak between samples or from later positions."""

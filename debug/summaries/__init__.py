@@ -1,0 +1,1 @@
+"""`summary`: a table of a module's layers."""

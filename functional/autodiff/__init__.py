@@ -1,0 +1,1 @@
+"""Derivatives of functions and modules, on `torch.func`."""

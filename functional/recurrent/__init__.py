@@ -1,0 +1,1 @@
+"""Recurrent cells, and recurrences over whole sequences."""

@@ -1,0 +1,209 @@
+"""Scaled dot-product attention, and its cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...shapes.compiler import is_exporting
+from ...shapes.dims import Dim, is_nonnegative
+from ...shapes.eager import is_eager_on_cpu, needs_gradient
+from ...shapes.errors import ShapeError, format_shape
+from ...shapes.requirements import at_least, divisible
+from ...shapes.spec import Spec
+from ..nonfinite import is_known_finite
+from ..operation import operation
+from ..options import probability
+from ..sequences import require_axes, require_sizes
+from .masks import check_bias, check_mask, open_blind_rows, without_nonfinite
+
+Cache: TypeAlias = Sequence[Tensor]
+
+_KEYS = ("batch", "kv_heads", "key", "head_dim")
+_CACHED = ("batch", "kv_heads", "past", "head_dim")
+_TINY = torch.finfo(torch.float32).tiny
+
+# With fewer keys than fill a vector register, and no mask, torch's CPU kernel turns NaN into 0.
+_FEW_KEYS = 16
+
+
+def attention_shape(
+    query: Any,
+    key: Any,
+    value: Any,
+    *,
+    mask: Any = None,
+    bias: Any = None,
+    dropout: float = 0.0,
+    **_: Any,
+) -> tuple[Any, ...]:
+    probability("dropout", dropout)
+    require_axes("the queries", query, ("batch", "heads", "query", "head_dim"))
+    require_axes("the keys", key, _KEYS)
+    require_axes("the values", value, _KEYS)
+    batch, heads, queries, head_dim = query.shape
+    kv_heads, keys = key.shape[1:3]
+    require_sizes("the keys", key, _KEYS, (batch, kv_heads, keys, head_dim))
+    require_sizes("the values", value, _KEYS, (batch, kv_heads, keys, value.shape[3]))
+    if not divisible(heads, kv_heads):
+        raise ShapeError(
+            f"{heads} query heads do not divide among {kv_heads} key heads",
+            hint="heads come before positions; see .transpose(1, 2)",
+            blame=[(query, 1), (key, 1)],
+        )
+    if not _has_keys(queries, keys):
+        raise ShapeError(
+            "there are no keys to attend to",
+            hint="a context may be empty only if a cache holds its keys",
+            blame=[(key, 2)],
+        )
+    if mask is not None:
+        check_mask(mask, (batch, heads, queries, keys))
+    if bias is not None:
+        check_bias(bias, (batch, heads, queries, keys))
+    return (batch, heads, queries, value.shape[3])
+
+
+def _has_keys(queries: Any, keys: Any) -> bool:
+    """Whether there can be a key, if one is needed. An empty sequence may attend to itself."""
+    if isinstance(queries, Dim) or isinstance(keys, Dim):
+        return is_nonnegative(keys - queries) or at_least(keys, 1)
+    return bool(keys > 0 or queries == 0)
+
+
+@operation(attention_shape)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Attend from `(batch, heads, query, head_dim)` to `(batch, kv_heads, key, head_dim)`.
+
+    Consecutive query heads share a key head. A query that may see no key gives zeros. Unlike in
+    torch, a NaN or an infinity in a key or a value reaches only the queries that may see it.
+
+    Args:
+        mask: True where a key is kept: `(batch, key)`, `(batch, query, key)` or
+            `(batch, heads, query, key)`. Any axis but the last may be 1.
+        bias: Added to the scaled scores, and broadcast to `(batch, heads, query, key)`.
+        causal: Hides later keys. Unlike torch's `is_causal`, it aligns the last query to the last
+            key, as a cache needs, and it combines with a mask and a bias.
+        scale: Multiplies the scores. By default it is `head_dim ** -0.5`.
+        dropout: The share of the weights to drop. Pass 0 outside training.
+
+    Examples:
+        >>> values = torch.tensor([2.0, 4.0]).reshape(1, 1, 2, 1)
+        >>> F.attention(0 * values, values, values, causal=True).flatten()
+        tensor([2., 3.])
+    """
+    queries, keys = query.shape[2], key.shape[2]
+    if mask is not None and mask.ndim < 4:
+        mask = mask[:, None, None] if mask.ndim == 2 else mask[:, None]
+    is_causal = False
+    if causal and queries != 1:
+        # torch's kernel scales the scores after it masks them, and `0 * -inf` is NaN.
+        is_positive = scale is None or scale >= _TINY
+        if mask is None and bias is None and is_positive and _always_equal(queries, keys):
+            is_causal = True
+        else:
+            earlier = query.new_ones((1, 1, queries, keys), dtype=torch.bool).tril(keys - queries)
+            mask = earlier if mask is None else mask & earlier
+    if bias is not None:
+        bias = bias.to(query.dtype)[(None,) * (4 - bias.ndim)]
+        mask = bias if mask is None else torch.where(mask, bias, -torch.inf)
+
+    if mask is None and not is_causal:
+        if is_eager_on_cpu(query) and keys < _FEW_KEYS and not is_known_finite(query, key):
+            mask = query.new_ones((1, 1, 1, keys), dtype=torch.bool)
+        return _attend(query, key, value, mask, dropout, is_causal, scale)
+
+    options = mask, dropout, is_causal, scale
+    if is_causal or dropout or needs_gradient(query, key, value, mask):
+        if is_known_finite(query, key, value):
+            return _attend(query, key, value, *options)
+    elif is_eager_on_cpu(query) and is_known_finite(y := _attend(query, key, value, *options)):
+        return y  # In decoding, that is far less to read than the cache.
+    query, key, value, spoiled = without_nonfinite(query, key, value, mask)
+    y = _attend(query, key, value, *options)
+    return y + torch.where(spoiled, torch.nan, 0).to(y.dtype)
+
+
+def _always_equal(queries: Any, keys: Any) -> bool:
+    """Compare two lengths without tying an exported graph to the example's answer."""
+    if not is_exporting():
+        return bool(queries == keys)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(queries == keys)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+) -> Tensor:
+    blind = None
+    if mask is not None and (not query.is_cpu or is_exporting()):
+        mask, blind = open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
+    grouped = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210 (not a SymBool)
+    y = scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
+    )
+    return y if blind is None else y.masked_fill(blind, 0)
+
+
+def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:
+    return (x.shape[0], heads, x.shape[1], x.shape[2] // heads)
+
+
+@operation(_split_heads_shape)
+def split_heads(x: Tensor, heads: int) -> Tensor:
+    """`(batch, seq, heads * head_dim)` gives `(batch, heads, seq, head_dim)`."""
+    batch, length, features = x.shape
+    if length == 1:  # a step of decoding, whose time goes by the number of operations
+        return x.reshape(batch, heads, 1, features // heads)
+    return x.reshape(batch, length, heads, features // heads).transpose(1, 2)
+
+
+def cached_length(cache: Cache | None) -> Any:
+    """How many positions `cache` holds, having checked that it is one."""
+    if cache is not None and (not isinstance(cache, (tuple, list)) or len(cache) not in (0, 2)):
+        raise TypeError(
+            f"a cache is a pair (keys, values), each {format_shape(_CACHED)}, or () to start one"
+        )
+    if not cache:
+        return 0
+    require_axes("the cached keys", cache[0], _CACHED)
+    return cache[0].shape[2]
+
+
+def _extend_cache_shape(cache: Cache, key: Any, value: Any) -> tuple[Spec, ...]:
+    past, extended = cached_length(cache), []
+    for what, old, new in (("keys", cache[0], key), ("values", cache[1], value)):
+        batch, heads, length, head_dim = new.shape
+        require_sizes(f"the cached {what}", old, _CACHED, (batch, heads, past, head_dim))
+        extended.append(Spec((batch, heads, past + length, head_dim), new.dtype))
+    return tuple(extended)
+
+
+@operation(_extend_cache_shape)
+def extend_cache(cache: Cache, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """The cached keys and values followed by the new ones, in the new ones' dtype."""
+    keys, values = cache
+    if keys.dtype != key.dtype:  # under autocast, an empty cache has the weights' dtype
+        keys, values = keys.to(key.dtype), values.to(value.dtype)
+    return torch.cat([keys, key], 2), torch.cat([values, value], 2)

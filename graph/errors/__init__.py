@@ -1,0 +1,1 @@
+"""What composing and a model's entry say when something is wrong."""

@@ -1,0 +1,1 @@
+"""Runs code that has no shape rule on fake tensors. It uses torch's private tracing interfaces."""

@@ -1,0 +1,156 @@
+"""Finds the output of code that has no shape rule, by running it on fake tensors.
+
+Torch's private tracing interfaces are used only by the `fake*` files. They take over a second to
+import, so they are imported only when such code is met.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ...functional.trees.containers import deep_new
+from ...functional.trees.leaves import leaves_of
+from ...shapes.dims import Dim, evaluate, names_in
+from ...shapes.requirements import Requirement, at_least, collecting
+from ...shapes.spec import Spec
+from .run import FakeRun
+from .sizes import NoFormulaError
+
+# Example sizes are one of these times a different odd number for each name. Code that halves a size
+# five times needs the first, a short position table the second, and a long stride the last.
+_SCALES = (32, 1, 4, 256)
+
+
+def trace(
+    body: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    module: nn.Module | None = None,
+) -> Any:
+    """Find `body`'s result as `Spec`s, and note what it requires. `module` is left as it was."""
+    run = exercise(body, args, kwargs, module)
+    examples, result = run.sizes.examples, run.specs()
+    rerun = partial(_rerun, body, args, kwargs, module)
+    guards, kept = list(run.sizes.guards()), list[Requirement]()
+    for guard in guards:
+        # A failure is this guard's doing only where the others hold.
+        others = [other for other in guards if other is not guard]
+        points = _counterexamples(guard, others, examples)
+        points = points or _counterexamples(guard, kept, examples)
+        if points and str(guard.left) in examples and guard.relation == "==":
+            result = _unfixed(result, str(guard.left), examples, points[0], rerun(points[0]))
+        if any(_matters(guard, result, point, rerun(point)) for point in points):
+            kept.append(guard)
+
+    # A trace takes every size for 2 or more, and so misses what `squeeze()` does to a batch of one.
+    for name in examples:
+        point = {**examples, name: 1}
+        if all(guard.holds(point) for guard in kept):
+            probe = rerun(point)
+            if probe.error is None and not _predicts(result, point, probe):
+                at_least(Dim.named(name), 2)
+    return result
+
+
+def exercise(
+    body: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    module: nn.Module | None = None,
+) -> FakeRun:
+    """Try example sizes until `body` accepts some, or else raise its first complaint."""
+    leaves = leaves_of((args, kwargs))
+    sizes = [size for v in leaves for size in (v.shape if isinstance(v, Spec) else [v])]
+    names = list(dict.fromkeys(name for size in sizes for name in sorted(names_in([size]))))
+    complaints = []
+    for examples in _examples(names):
+        run = FakeRun(body, args, kwargs, module, examples)
+        complaint = run.complaint()
+        if complaint is None:
+            return run
+        complaints.append(complaint)
+        if not names or complaint is run.error or isinstance(complaint, NoFormulaError):
+            break  # other sizes would not help
+    raise complaints[0]
+
+
+def _examples(names: list[str]) -> Iterator[dict[str, int]]:
+    """Sizes to try. Code may need one axis to be longer than another, so each has its turn."""
+    for scale in _SCALES:
+        yield {name: scale * (2 * index + 3) for index, name in enumerate(names)}
+    for turn in range(1, len(names)):
+        order = names[turn:] + names[:turn]
+        yield {name: _SCALES[0] * (2 * order.index(name) + 3) for name in names}
+
+
+def _rerun(*call: Any) -> FakeRun:
+    with collecting():
+        return FakeRun(*call, symbolic=False)  # type: ignore[misc]
+
+
+def _matters(guard: Requirement, result: Any, point: dict[str, int], probe: FakeRun) -> bool:
+    """Whether breaking an assumption changes anything: torch makes some only to pick kernels.
+
+    One that matters becomes a requirement, or an error if it would fix a named size.
+    """
+    if probe.error is None and _predicts(result, point, probe):
+        return False
+    if guard.holds({name: Dim.named(name) for name in guard.names}):
+        return True
+    names = " and ".join(sorted(guard.names))
+    raise probe.complaint() or NoFormulaError(
+        f"uses {names} as a plain number (with len, int or range), so its output has no formula"
+    )
+
+
+def _unfixed(
+    result: Any, name: str, examples: dict[str, int], point: dict[str, int], probe: FakeRun
+) -> Any:
+    """Give `name` back to the axes that are just that size, after `len(x)` or a loop fixed it.
+
+    No other formula is guessed, and the remaining counterexamples test this one.
+    """
+    seen = [] if probe.error else _shapes(probe.specs())
+    if [*map(len, seen)] != [*map(len, _shapes(result))]:
+        return result
+    shapes = iter(seen)
+
+    def unfix(leaf: Any) -> Any:
+        if not isinstance(leaf, Spec):
+            return leaf
+        pairs = zip(leaf.shape, next(shapes), strict=True)
+        moved = (examples[name], point[name])
+        return Spec([Dim.named(name) if pair == moved else pair[0] for pair in pairs], leaf.dtype)
+
+    return deep_new(result, unfix)
+
+
+def _predicts(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
+    predicted = [tuple(evaluate(size, point) for size in shape) for shape in _shapes(result)]
+    return predicted == _shapes(probe.specs())
+
+
+def _shapes(result: Any) -> list[tuple[Any, ...]]:
+    return [leaf.shape for leaf in leaves_of(result) if isinstance(leaf, Spec)]
+
+
+def _counterexamples(
+    guard: Requirement, holding: list[Requirement], examples: dict[str, int]
+) -> list[dict[str, int]]:
+    """Sizes above 1 that break `guard` alone: the nearest and a far one, each way."""
+    points = []
+    for name in sorted(guard.names):
+        now = examples[name]
+        above = (*range(now + 1, now + 512), *(2**power for power in range(9, 25)))
+        far = range(3 * now + 1, 3 * now + 256)
+        for sizes in (above, range(now - 1, 1, -1), far, range(2, now)):
+            for size in sizes:
+                point = {**examples, name: size}
+                if not guard.holds(point) and all(other.holds(point) for other in holding):
+                    points.append(point)
+                    break
+    return points

@@ -1,0 +1,131 @@
+"""Everything that a saved file may name. Names may be added here, but never changed or removed."""
+
+from __future__ import annotations
+
+import operator
+from collections import OrderedDict
+from functools import cache
+from typing import Any
+
+import torch
+
+from ... import functional as F, layers as L
+from ...functional.transformer.attention import extend_cache, split_heads
+from ...graph import Layer
+from ...runtime.fused import DenseStack, Fused
+from ..rewriting.adapted_layers import ADAPTED, QUANTIZED
+from ..rewriting.inline import Attend
+
+_OPERATORS = """
+    add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne getitem neg pos abs
+    invert lshift rshift
+"""
+# These may also be a layer's argument, such as its activation.
+_ACTIVATIONS = """
+    celu elu exp gelu hard_sigmoid hard_silu hard_tanh hardshrink hardsigmoid hardswish hardtanh
+    leaky_relu log_sigmoid log_softmax logsigmoid mish relu relu6 selu sigmoid silu softmax softplus
+    softshrink softsign tanh tanhshrink sin cos abs square
+"""
+# Each is allowed in whichever of the namespaces below has it.
+_TORCH = """
+    add sub subtract mul multiply div divide true_divide floor_divide remainder fmod pow neg
+    negative lt le gt ge eq ne
+    maximum minimum bitwise_and bitwise_or bitwise_xor bitwise_not logical_and
+    logical_or logical_xor logical_not logaddexp atan2 hypot lerp addcmul addcdiv clamp clip
+    clamp_min clamp_max xlogy exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sign floor ceil
+    round trunc tan asin acos atan sinh cosh asinh acosh atanh erf erfc erfinv lgamma digamma logit
+    isnan isinf isfinite isneginf isposinf isclose nan_to_num where masked_fill
+    float double half bfloat16 long int bool to type_as detach clone contiguous
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __floordiv__
+    __rfloordiv__ __mod__ __pow__ __rpow__ __matmul__ __and__ __or__ __xor__ __lt__ __le__ __gt__
+    __ge__ __eq__ __ne__ __getitem__
+    sum mean prod amax amin max min argmax argmin any all logsumexp nansum nanmean var std var_mean
+    std_mean median norm vector_norm matrix_norm count_nonzero cumsum cumprod cummax cummin
+    logcumsumexp diff sort argsort topk
+    reshape view reshape_as view_as flatten unflatten permute transpose swapaxes swapdims t movedim
+    moveaxis flip roll rot90 unsqueeze squeeze expand expand_as broadcast_to repeat tile
+    repeat_interleave cat concat concatenate stack hstack vstack split chunk unbind narrow select
+    gather scatter scatter_add scatter_reduce index_select index_add take_along_dim tril triu diag
+    diagonal diag_embed trace
+    matmul mm bmm addmm baddbmm dot outer inner cross einsum tensordot cdist inv solve cholesky det
+    zeros ones empty full eye arange linspace rand randn randint zeros_like ones_like empty_like
+    full_like rand_like randn_like new_zeros new_ones new_empty new_full bernoulli
+    linear bilinear embedding one_hot glu normalize cosine_similarity pairwise_distance pad
+    interpolate grid_sample affine_grid pixel_shuffle pixel_unshuffle fold unfold layer_norm
+    group_norm rms_norm scaled_dot_product_attention conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d conv_transpose3d max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d
+    avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+    adaptive_max_pool2d adaptive_max_pool3d dropout cross_entropy nll_loss mse_loss l1_loss kl_div
+    binary_cross_entropy binary_cross_entropy_with_logits
+    huber_loss smooth_l1_loss triplet_margin_loss cosine_embedding_loss margin_ranking_loss
+    hinge_embedding_loss soft_margin_loss poisson_nll_loss gaussian_nll_loss gumbel_softmax softmin
+    threshold prelu instance_norm local_response_norm channel_shuffle lp_pool1d lp_pool2d
+    bucketize searchsorted isin index_fill index_copy take kthvalue aminmax quantile cov corrcoef
+    kron mv addmv vecdot pinv slogdet logdet matrix_exp dist renorm heaviside copysign fmax fmin
+    frac sgn signbit sinc deg2rad rad2deg logaddexp2 float_power greater less greater_equal
+    less_equal not_equal ravel fliplr flipud dstack column_stack atleast_1d atleast_2d atleast_3d
+    logspace randint_like normal multinomial complex polar fftn ifftn rfftn irfftn fftshift
+    ifftshift absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh expit isreal mode
+    nanmedian positive rsub split_with_sizes xlog1py
+    fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
+"""
+_NAMESPACES = {
+    "torch": torch,
+    "torch.Tensor": torch.Tensor,
+    "torch.nn.functional": torch.nn.functional,
+    "torch.linalg": torch.linalg,
+    "torch.fft": torch.fft,
+    "torch.special": torch.special,
+}
+
+
+@cache
+def operations() -> dict[str, Any]:
+    """The functions that a step may call, by the names that a file gives them."""
+    found = {f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()}
+    for prefix, space in _NAMESPACES.items():
+        for name in (*_TORCH.split(), *_ACTIVATIONS.split()):
+            if callable(function := getattr(space, name, None)):
+                found[f"{prefix}.{name}"] = function
+    ours = {name: getattr(F, name) for name in F.__all__ if name != "cond"}
+    ours |= {"split_heads": split_heads, "extend_cache": extend_cache}
+    return found | {f"ranvier.{name}": f for name, f in ours.items() if hasattr(f, "shape_rule")}
+
+
+@cache
+def activations() -> dict[str, Any]:
+    names = set(_ACTIVATIONS.split())
+    return {name: f for name, f in operations().items() if name.rpartition(".")[2] in names}
+
+
+def name_of(function: Any, table: dict[str, Any]) -> str | None:
+    return next((name for name, known in table.items() if known is function), None)
+
+
+@cache
+def layers() -> dict[str, type[Layer]]:
+    """The catalogue but for the two layers that hold code, and what rewriting makes."""
+    exported = [getattr(L, name) for name in L.__all__ if name not in ("Lambda", "Wrap")]
+    classes = (*exported, *ADAPTED.values(), *QUANTIZED.values(), Attend, DenseStack, Fused)
+    return {
+        cls.__name__: cls for cls in classes if isinstance(cls, type) and issubclass(cls, Layer)
+    }
+
+
+@cache
+def containers() -> dict[str, type]:
+    results = (
+        "max",
+        "min",
+        "sort",
+        "topk",
+        "median",
+        "cummax",
+        "cummin",
+        "kthvalue",
+        "aminmax",
+        "mode",
+        "nanmedian",
+    )
+    named = {f"torch.return_types.{name}": getattr(torch.return_types, name) for name in results}
+    return {"collections.OrderedDict": OrderedDict, **named}

@@ -1,0 +1,1 @@
+"""Changes to a model's graph, which are checked by composing it again."""

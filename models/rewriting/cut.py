@@ -1,0 +1,97 @@
+"""Makes a model that stops at a layer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ...functional.trees.containers import deep_flatten, deep_new
+from ...functional.trees.leaves import leaves_of
+from ...graph import Layer, Model
+from ...graph.layer import describe
+from ...graph.steps import FIRST_VALUE
+from ...shapes.dims import Dim, names_in
+from ...shapes.errors import unknown_name
+from .inline import Opening
+from .replay import Call, copy_of, require_model
+
+
+def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
+    """A copy of `model` that returns what a layer gives or gets, without the layers beyond it.
+
+    It takes the same inputs, but those that it no longer needs may be left out. A layer that is
+    called several times gives a tuple, one for each call.
+
+    Args:
+        after: A layer's path, or a container of paths, whose outputs to return.
+        before: Likewise, but for the layer's first argument. Give one of the two.
+
+    Examples:
+        >>> model = rv.Sequential("batch 4", L.Dense(8), L.Dense(2, name="head"))
+        >>> rv.cut(model, before="head")(torch.ones(1, 4)).shape
+        torch.Size([1, 8])
+    """
+    require_model(model, "cut")
+    if (after is None) == (before is None):
+        raise TypeError('cut takes one of after= and before=, as in cut(model, before="head")')
+    places = before if after is None else after
+    known = [path for path, _ in model.named_modules(remove_duplicate=False) if path]
+    for path in deep_flatten(places)[0].values():
+        if not isinstance(path, str):
+            raise TypeError(f"cut takes the paths of layers, as text; got {type(path).__name__}")
+        if path not in known:
+            raise unknown_name("layer", path, known)
+    copy = copy_of(model, "cut")
+    _Cutting(copy, places, after=after is not None).apply()
+    _excuse_unused_inputs(copy)
+    return copy
+
+
+def _excuse_unused_inputs(model: Model) -> None:
+    """Make optional each input whose values and axis names the model can do without."""
+    graph, ports = model._graph, list(model._entry.ports)
+    read = {*graph.output_slots, *(slot for step in graph.steps for slot in step.reads)}
+    used = [port for slot, port in enumerate(ports, FIRST_VALUE) if slot in read]
+    needed = names_in(leaves_of([(step.args, step.kwargs) for step in graph.steps]))
+    needed |= names_in(size for port in used for size in port.spec.shape)
+    needed |= names_in(size for r in graph.requirements for size in (r.left, r.right))
+    bound = {size for port in used if not port.is_optional for size in port.spec.shape}
+    unbound = {name for name in needed if Dim.named(name) not in bound}
+    for index, port in enumerate(ports):
+        is_unused = FIRST_VALUE + index not in read and unbound.isdisjoint(
+            names_in(port.spec.shape)
+        )
+        if is_unused and any(not other.is_optional for other in used):
+            ports[index] = replace(port, is_optional=True)
+    model._entry.ports = tuple(ports)
+    model._specialize()
+
+
+class _Cutting(Opening):
+    def __init__(self, model: Model, places: Any, *, after: bool) -> None:
+        super().__init__(model)
+        self._places, self._after = places, after
+        self._seen: dict[str, list[Any]] = {path: [] for path in deep_flatten(places)[0].values()}
+
+    def call(self, call: Call) -> Any:
+        if not isinstance(call.target, Layer):
+            return super().call(call)
+        inside = [path for path in self._seen if path.startswith(f"{call.path}.")]
+        # Taken apart, a layer's own dropout would stay in the mode that it is in now.
+        if inside and (not self.can_open(call) or vars(call.target).get("dropout")):
+            raise ValueError(
+                f"{inside[0]} runs inside {describe(call.target, call.path)}, which cannot be "
+                f"taken apart; cut at {call.path}, or read the value with a forward hook"
+            )
+        result = self.open(call) if inside else super().call(call)
+        if call.path in self._seen:
+            first = (*call.args, *call.kwargs.values())[0]
+            self._seen[call.path].append(result if self._after else first)
+        return result
+
+    def outputs(self, result: Any) -> Any:
+        for path, values in self._seen.items():
+            if not values:
+                raise ValueError(f"the model never calls {path}")
+        found = {path: v[0] if len(v) == 1 else tuple(v) for path, v in self._seen.items()}
+        return deep_new(self._places, found.__getitem__)

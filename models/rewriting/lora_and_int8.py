@@ -1,0 +1,125 @@
+"""Low-rank adaptation and int8 weights, as rewrites."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import layers as L
+from ...functional.options import positive
+from ...graph import Layer, Model, Weight
+from ..freezing import freeze, unfreeze
+from ..globs import layers_matching
+from .adapted_layers import ADAPTED, QUANTIZED, LowRank
+from .replay import require_model, variant
+from .rewrite import rewrite
+
+
+def lora(
+    model: Model, rank: int = 8, *, only: str | Sequence[str] = (), alpha: float | None = None
+) -> Model:
+    """A frozen copy of `model` in which `Dense` and `Conv` layers learn a low-rank update.
+
+    Each gains `lora_a` and `lora_b`, and acts as if `alpha / rank * lora_b @ lora_a` were added to
+    its weight. `lora_b` starts at zero, so at first the copy gives the same outputs.
+
+    Args:
+        only: A glob or several that pick the layers, as for `freeze`. By default all are.
+        alpha: By default, `rank`.
+
+    Examples:
+        >>> tuned = rv.lora(rv.Sequential("batch 64", L.Dense(64, name="head")), rank=2)
+        >>> {name: p.numel() for name, p in tuned.named_parameters() if p.requires_grad}
+        {'head.lora_a': 128, 'head.lora_b': 128}
+    """
+    require_model(model, "lora")
+    rank = positive("rank", rank)
+    scale = rank if alpha is None else alpha
+    if not 0 < scale < math.inf:
+        raise ValueError(f"alpha must be a positive number; got {alpha!r}")
+    chosen = layers_matching(model, only, ADAPTED, "Dense or Conv layer to adapt")
+
+    def adapt(path: str, layer: Any) -> Layer | None:
+        if path not in chosen:
+            return None
+        new = variant(layer, ADAPTED[type(layer)], rank=rank, alpha=scale)
+        new.set_rank(rank, scale)
+        new.declare_update(
+            layer._parameters.get("weight_int8", layer._parameters.get("weight")).shape
+        )
+        return new
+
+    return unfreeze(freeze(rewrite(model, adapt)), "*.lora_[ab]")
+
+
+def merge_lora(model: Model) -> Model:
+    """A copy of `model` with each low-rank update added into its weight, and so at no cost.
+
+    The weights stay frozen. A quantized one comes back as floating point.
+
+    Examples:
+        >>> tuned = rv.lora(rv.Sequential("batch 64", L.Dense(64, name="head")))
+        >>> list(rv.merge_lora(tuned).state_dict())
+        ['head.weight', 'head.bias']
+    """
+    require_model(model, "merge_lora")
+    layers_matching(model, (), ADAPTED.values(), "low-rank update to merge; see rv.lora")
+    return rewrite(model, lambda _, layer: merged(layer) if isinstance(layer, LowRank) else None)
+
+
+def merged(layer: LowRank) -> Layer:
+    new = variant(
+        layer, L.Dense if isinstance(layer, L.Dense) else L.Conv, without=("rank", "alpha")
+    )
+    with torch.no_grad():
+        weight = layer.merged(layer.weight)
+    old, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    new._weights = {"weight": Weight(weight.shape, layer.weight_init), **new._weights}  # type: ignore[arg-type]
+    new._parameters = {"weight": nn.Parameter(weight, old is not None and old.requires_grad)}
+    if bias is not None:
+        new._parameters["bias"] = bias
+    del new._weights["lora_a"], new._weights["lora_b"], new.rank, new.alpha
+    return new
+
+
+def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
+    """A copy of `model` that keeps its weight matrices, kernels and tables as int8.
+
+    Each row has a scale of its own. Arithmetic stays in floating point, so this saves memory, not
+    time. Biases and norms are kept as they are.
+
+    Args:
+        only: A glob or several that pick the layers, as for `freeze`. By default all are.
+
+    Examples:
+        >>> rv.quantize(rv.Sequential("batch 64", L.Dense(8, name="head"))).head.weight_int8.dtype
+        torch.int8
+    """
+    require_model(model, "quantize")
+    chosen = layers_matching(model, only, {*QUANTIZED, L.TiedHead}, "layer to quantize")
+    done: dict[Tensor, tuple[nn.Parameter, nn.Parameter]] = {}
+
+    def shrink(path: str, layer: Any) -> Layer | None:
+        if path not in chosen:
+            return None
+        layer = _as_dense(layer) if isinstance(layer, L.TiedHead) else layer
+        new = variant(layer, QUANTIZED[type(layer)])
+        try:
+            new.shrink(done)
+        except ValueError as error:
+            raise ValueError(f"cannot quantize {path}: it {error}") from None
+        return new
+
+    return rewrite(model, shrink)
+
+
+def _as_dense(head: L.TiedHead) -> L.Dense:
+    """A tied head is a `Dense` whose weight is shared. As one, it needs no `Embedding` to exist."""
+    dense = L.Dense(len(head.weight), bias=head.bias is not None, name=head.name)
+    dense.weight, dense.bias, dense._declared = head.weight, head.bias, True
+    dense._weights, dense._site = dict(head._weights), head._site
+    return dense

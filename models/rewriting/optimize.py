@@ -1,0 +1,248 @@
+"""Makes a model faster for inference, in a few replays that each do one thing."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from ... import functional as F, layers as L
+from ...functional.normalization import channel_index
+from ...functional.transformer.attention import split_heads
+from ...graph import Layer, Model, Symbol
+from ...graph.layer import is_patched
+from ...graph.steps import FIRST_VALUE, Step
+from ...graph.symbol import Node
+from ...runtime.fused import IN_PLACE, DenseStack, Fused, is_fusable
+from ..freezing import freeze
+from .adapted_layers import LoRAConv, LoRADense
+from .folding import folded, joined, stacked, without_activation
+from .inline import Opening
+from .lora_and_int8 import merged
+from .replay import Call, Replay, copy_of
+
+Made = TypeVar("Made", bound=Layer)
+
+_DROPOUTS = (L.Dropout, L.AlphaDropout, L.SpatialDropout, L.FeatureAlphaDropout, L.DropPath)
+_LINEAR = (L.Dense, L.Conv, L.ConvTranspose, L.DepthwiseConv)
+_SUMS = (operator.add, torch.add, torch.Tensor.add, F.residual)
+_ACTIVATIONS = {getattr(F, name): name for name in IN_PLACE} | {
+    getattr(space, name): name
+    for space in (torch, torch.Tensor, torch.nn.functional)
+    for name in ("relu", "relu6", "gelu", "silu", "sigmoid", "tanh")
+    if hasattr(space, name)
+}
+_RISING = ("relu", "relu6", "sigmoid", "tanh", "hard_sigmoid", "hard_tanh")
+
+# Up to this many weights, calling a dense layer costs about as much as its arithmetic.
+_SMALL = 128 * 128
+_LONGEST_STACK = 16
+
+
+def optimize(model: Model) -> Model:
+    """A frozen copy of `model` that gives its eval-mode outputs sooner.
+
+    It opens composite layers, drops dropout, merges low-rank updates, folds batch norm into the
+    layer before, joins dense layers that read one tensor, pools before activating, adds and
+    activates in place, and runs small dense layers as one. A layer with a hook is left as it is.
+
+    Examples:
+        >>> model = rv.Sequential("batch 1 8 8", L.Conv(4, 3), L.BatchNorm(), L.Dropout(0.5))
+        >>> [name for name, _ in rv.optimize(model).named_children()]
+        ['conv_0']
+    """
+    return freeze(_optimize(copy_of(model, "optimize").eval())).eval()
+
+
+def _optimize(model: Model) -> Model:
+    _Flattening(model).apply()
+    # Values are about to vanish into their neighbours, but what was asserted of them must not.
+    claims = tuple(claim for claims in model._graph.asserted.values() for claim in claims)
+    model._graph = replace(model._graph, asserted={FIRST_VALUE: claims})
+    for stage in (_Folding, _Joining, _Fusing, _Stacking):
+        stage(model).apply()
+    return model
+
+
+def _is_plain(target: Any, kinds: Sequence[type] | None = None) -> bool:
+    """Whether `target` is a layer, exactly of one of `kinds`, with no hook or patch."""
+    if not isinstance(target, Layer) or (kinds is not None and type(target) not in kinds):
+        return False
+    return not (target._forward_hooks or target._forward_pre_hooks or is_patched(target))
+
+
+class _Stage(Replay):
+    """A replay that may absorb the call before the one in hand, which is then no longer needed."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        graph = model._graph
+        self._uses = Counter(
+            [*(s for step in graph.steps for s in step.reads), *graph.output_slots]
+        )
+        self._read_once: set[Node] = set()
+        self._made: dict[Any, Any] = {}
+
+    def step(self, step: Step, call: Call) -> Any:
+        result = self.call(call)
+        if isinstance(result, Symbol) and self._uses[step.writes[0] or 0] == 1:
+            self._read_once.add(result.node)
+        return result
+
+    def maker_of(self, x: Any) -> Call | None:
+        """The call of a layer that made `x`, if nothing else reads `x`."""
+        if not isinstance(x, Symbol) or x.node not in self._read_once:
+            return None
+        node = x.node
+        if not _is_plain(node.target) or node.kwargs:
+            return None
+        return Call(node.target.name, node.target, node.args, {}, node.site)
+
+    def once(self, make: Callable[..., Made], *args: Any, **kwargs: Any) -> Made:
+        """Layers that were shared stay shared."""
+        key = (make, args, *kwargs.items())
+        if key not in self._made:
+            self._made[key] = make(*args, **kwargs)
+        return self._made[key]  # type: ignore[no-any-return]
+
+
+class _Flattening(Opening, _Stage):
+    def call(self, call: Call) -> Any:
+        target, first = call.target, call.args[0] if call.args else None
+        if target is F.dropout and not call.kwargs["training"] and first is not None:
+            return first
+        if not _is_plain(target):
+            return super().call(call)
+        if self.can_open(call):
+            return self.open(call)
+        if isinstance(target, Model) and target._declared_class.forward is Model.forward:
+            self.once(_optimize, target)
+        if first is None:
+            return super().call(call)
+
+        kind, activation = type(target), vars(target).get("activation")
+        if kind in _DROPOUTS or (kind is L.Activation and activation is None):
+            return first
+        if kind in (LoRADense, LoRAConv):
+            return self.call(call._replace(target=self.once(merged, target)))
+        if kind is L.Add and len(first) == 2:
+            return super().call(call._replace(target=operator.add, args=tuple(first)))
+        if kind in (L.Activation, *_LINEAR) and activation in _ACTIVATIONS:
+            if kind is not L.Activation:
+                first = super().call(call._replace(target=self.once(without_activation, target)))
+            return super().call(call._replace(target=activation, args=(first,)))
+        return super().call(call)
+
+
+class _Folding(_Stage):
+    def call(self, call: Call) -> Any:
+        if _is_plain(call.target, [L.BatchNorm]) and call.args:
+            x = call.args[0]
+            maker = self.maker_of(x)
+            if maker and type(maker.target) in _LINEAR and maker.target.activation is None:
+                channels: Any = getattr(maker.target, "channels", "last")
+                if channel_index(x, channels) == channel_index(x, call.target.channels):
+                    call = maker._replace(target=self.once(folded, maker.target, call.target))
+        return super().call(call)
+
+
+class _Joining(_Stage):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._siblings: dict[int, list[Any]] = defaultdict(list)
+        self._parts: dict[int, list[Symbol]] = {}
+        # Anything else may need contiguous memory, as `view` does.
+        takes_slices = (split_heads, operator.mul, *_ACTIVATIONS)
+        self._fussy = set(model._graph.output_slots)
+        for step in model._graph.steps:
+            if self._is_projection(step):
+                self._siblings[step.reads[0]].append(model._modules[step.name])
+            if step.function not in takes_slices:
+                self._fussy.update(step.reads)
+
+    def _is_projection(self, step: Step) -> bool:
+        layer: Any = self.model._modules.get(step.name) if step.function is None else None
+        return step.is_simple and _is_plain(layer, [L.Dense]) and layer.activation is None
+
+    def step(self, step: Step, call: Call) -> Any:
+        siblings = self._siblings[step.reads[0]] if self._is_projection(step) else []
+        if len(siblings) < 2 or len({layer.weight.dtype for layer in siblings}) > 1:
+            return self.call(call)
+        if step.reads[0] not in self._parts:
+            layer = self.once(joined, *siblings)
+            whole = self.call(call._replace(path=f"{call.path}_joined", target=layer))
+            arguments = whole, [sibling.units for sibling in siblings], -1
+            self._parts[step.reads[0]] = [*self.call(call._replace(target=F.split, args=arguments))]
+        part = self._parts[step.reads[0]].pop(0)
+        if step.writes[0] in self._fussy:
+            return self.call(call._replace(target=torch.Tensor.contiguous, args=(part,)))
+        return part
+
+
+class _Fusing(_Stage):
+    def call(self, call: Call) -> Any:
+        fused = None
+        if len(call.args) == 2 and call.target in _SUMS and not call.kwargs:
+            fused = self._added(*call.args) or self._added(*call.args[::-1])
+        elif len(call.args) == 1 and call.kwargs in ({}, {"inplace": False}):
+            if call.target in _ACTIVATIONS:
+                fused = self._activated(call.args[0], _ACTIVATIONS[call.target])
+            elif _is_plain(call.target, [L.MaxPool]):
+                fused = self._pooled_first(call)
+        return super().call(fused or call)
+
+    def _added(self, residual: Any, y: Any) -> Call | None:
+        maker = self.maker_of(y)
+        if maker is None or not is_fusable(maker.target) or not isinstance(residual, Symbol):
+            return None
+        if (residual.shape, residual.dtype) != (y.shape, y.dtype):
+            return None
+        return maker._replace(target=self.once(Fused, maker.target), args=(*maker.args, residual))
+
+    def _activated(self, y: Any, activation: str) -> Call | None:
+        maker = self.maker_of(y)
+        if maker is None:
+            return None
+        layer = maker.target
+        if type(layer) is Fused and layer.activation is None:
+            layer = layer.layer
+        if not is_fusable(layer):
+            return None
+        return maker._replace(target=self.once(Fused, layer, activation=activation))
+
+    def _pooled_first(self, pool: Call) -> Call | None:
+        """The largest value is the same before a rising function as after, and there are fewer."""
+        maker = self.maker_of(pool.args[0])
+        if not maker or type(maker.target) is not Fused or maker.target.activation not in _RISING:
+            return None
+        if len(maker.args) > 1 or pool.target.dilation != 1:  # a dilated window may be all padding
+            return None
+        y = super().call(maker._replace(target=maker.target.layer))
+        fused = self.once(Fused, pool.target, activation=maker.target.activation)
+        return pool._replace(target=fused, args=(y,))
+
+
+class _Stacking(_Stage):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self._members: dict[Layer, tuple[Layer, ...]] = {}
+
+    def call(self, call: Call) -> Any:
+        maker = self.maker_of(call.args[0]) if self._is_small(call) else None
+        if maker and (self._is_small(maker) or maker.target in self._members):
+            members = (*self._members.get(maker.target, [maker.target]), call.target)
+            if len(members) <= _LONGEST_STACK:
+                stack: DenseStack = self.once(stacked, *members)
+                self._members[stack] = members
+                call = maker._replace(path=call.path, target=stack)
+        return super().call(call)
+
+    def _is_small(self, call: Call) -> bool:
+        layer = call.target.layer if _is_plain(call.target, [Fused]) else call.target
+        if not _is_plain(layer, [L.Dense]) or layer.activation is not None or len(call.args) != 1:
+            return False
+        return not call.kwargs and call.args[0].ndim == 2 and layer.weight.numel() <= _SMALL

@@ -1,0 +1,1 @@
+"""Everything behind `as_optimizer`."""

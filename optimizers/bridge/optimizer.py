@@ -1,0 +1,149 @@
+"""The `torch.optim.Optimizer` that `as_optimizer` returns."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...shapes.errors import format_dtype
+from ...shapes.torch_internals import disable_compiler
+from ..base import GradientTransformation
+from .clipping import prepared
+from .hyperparameters import Group, Settings
+from .saved_state import saved_entries
+from .stepper import State, Stepper
+
+
+class TransformationOptimizer(torch.optim.Optimizer):
+    """Applies a transformation to each group of parameters, in place."""
+
+    def __init__(self, transformation: GradientTransformation, params: Iterable[Any]) -> None:
+        self.transformation = transformation
+        self._settings = Settings(transformation)
+        self._steppers: list[Stepper] = []
+        super().__init__(params, dict(self._settings.defaults))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "transformation": self.transformation}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._settings = Settings(self.transformation)
+        self._steppers = self._new_steppers(self.param_groups)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, with their own hyperparameters. A tied one is listed once."""
+        group = dict(param_group)
+        if not isinstance(group["params"], Tensor | set):
+            items: dict[int, Any] = {}
+            for item in group["params"]:
+                param = item[1] if isinstance(item, tuple) else item
+                if isinstance(param, Tensor) and param.is_complex():
+                    kind = format_dtype(param.dtype)
+                    raise TypeError(f"as_optimizer: parameters must be real, not {kind}")
+                items.setdefault(id(param), item)
+            group["params"] = list(items.values())
+        self._settings.complete(group)
+        super().add_param_group(group)
+        names = group.get("param_names", ())
+        if len(set(names)) < len(names):
+            self.param_groups.pop()
+            repeated = Counter(names).most_common(1)[0][0]
+            raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
+        offset = sum([len(earlier["params"]) for earlier in self.param_groups[:-1]])
+        self._steppers.append(Stepper(self._settings, offset))
+        # Were `state` empty, torch.distributed.checkpoint would take a step in order to fill it.
+        self.state.update({param: {} for param in group["params"] if param.requires_grad})
+
+    def step(self, closure: Callable[[], Any] | None = None, **extra_args: Any) -> Any:
+        """Update the parameters that have a gradient, and return what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._update(extra_args)
+        return loss
+
+    @disable_compiler  # The fused kernels cannot be traced.
+    def _update(self, extra_args: dict[str, Any]) -> None:
+        batches = []
+        gradients: list[Tensor] = []
+        for group, stepper in zip(self.param_groups, self._steppers, strict=True):
+            params, start = [], len(gradients)
+            for param in group["params"]:
+                gradient = param.grad
+                if gradient is None and _has_accumulated(self.state.get(param)):
+                    gradient = torch.zeros_like(param)
+                if gradient is not None:
+                    params.append(param)
+                    dense = gradient.layout is torch.strided
+                    gradients.append(gradient if dense else gradient.to_dense())
+            if params:
+                batches.append((group, stepper, params, slice(start, len(gradients))))
+
+        if gradients and self._settings.preparations:
+            gradients = prepared(self._settings.preparations, gradients)
+        for group, stepper, params, span in batches:
+            stepper.step(group, self.state, params, gradients[span], extra_args)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients."""
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        # On a small model, the profiler's range in torch's own version costs more than this loop.
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state in torch's format, complete even before the first step."""
+        with torch.no_grad():
+            for group, stepper in zip(self.param_groups, self._steppers, strict=True):
+                stepper.prepare(group, self.state, [p for p in group["params"] if p.requires_grad])
+        return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Copy in what `state_dict` returned. If it does not fit, nothing is changed.
+
+        Raises:
+            ValueError: If the parameters' names or shapes, or the transformation, differ.
+        """
+        # Torch's own version matches by position, and rounds the state to the parameter's dtype.
+        saved = dict(state_dict)
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = before(self, saved) or saved
+
+        state: State = defaultdict(dict, saved_entries(saved, self.param_groups))
+        groups = []
+        for group, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
+            settings = {k: v for k, v in theirs.items() if k not in ("params", "param_names")}
+            self._settings.check_saved(settings)
+            kept = {key: value for key, value in group.items() if key != "state"}
+            groups.append({**kept, **copy.deepcopy(settings)})
+        steppers = self._new_steppers(groups)
+        with torch.no_grad():
+            for group, stepper in zip(groups, steppers, strict=True):
+                stepper.initialize(group, state, strict=True)
+
+        self.state, self._steppers = state, steppers  # type: ignore[assignment]
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update(loaded)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
+
+    def _new_steppers(self, groups: list[Group]) -> list[Stepper]:
+        offsets = accumulate([len(group["params"]) for group in groups[:-1]], initial=0)
+        return [Stepper(self._settings, offset) for offset in offsets]
+
+
+def _has_accumulated(entries: dict[str, Any] | None) -> bool:
+    """Whether `MultiSteps` holds a gradient from an earlier call that it has yet to apply."""
+    return entries is not None and "acc_grads" in entries and bool(entries["acc_grads"].any())

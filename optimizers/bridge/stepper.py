@@ -1,0 +1,215 @@
+"""Steps one parameter group, with a fused kernel if there is one and purely if not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...functional.trees.paths import leaves_by_path
+from ...shapes.errors import ShapeError, format_shape
+from ..base import run
+from ..leaves import as_tensor, check_shape, widen
+from ..masking import selected
+from ..rounding import REMAINDER, full_precision, round_into, zero_remainder
+from ..sharding import mixing, placed_like
+from .fused import Kernel, can_fuse, recognise
+from .hyperparameters import Group, Settings
+from .state_layout import Key, Layout, Name, Position, take_apart, with_own_counts
+
+State = dict[Tensor, dict[str, Any]]
+
+
+class _Member(NamedTuple):
+    key: Key
+    entries: dict[str, Any]
+    decays: bool
+
+
+class Stepper:
+    """Holds only what can be derived again: the values are in the group and `optimizer.state`.
+
+    State that belongs to no one parameter, such as a schedule's count, is in `group["state"]`.
+
+    Args:
+        settings: The optimizer's transformation.
+        offset: How many parameters the earlier groups hold.
+    """
+
+    def __init__(self, settings: Settings, offset: int) -> None:
+        self._settings = settings
+        self._offset = offset
+        self._snapshot: list[Any] | None = None
+        self._kernel: Kernel | None = None
+        self._layout = Layout(())
+        self._members: dict[int, _Member] = {}
+        self._fusable = False
+
+    def step(
+        self,
+        group: Group,
+        state: State,
+        params: list[Tensor],
+        gradients: list[Tensor],
+        extra_args: dict[str, Any],
+    ) -> None:
+        """Update `params`, which are those of the group that have a gradient."""
+        members = self.prepare(group, state, params)
+        kernel, rate = self._kernel, float(group["lr"])
+        if kernel is None or not self._fusable:
+            self._step_purely(group, members, params, gradients, extra_args)
+        else:
+            if kernel.schedule is not None:
+                count = group["state"]["count"]
+                rate *= float(kernel.schedule(count))
+                group["state"]["count"] = count + 1
+            _, entries, decays = zip(*members, strict=True)
+            kernel.step(zip(params, gradients, entries, decays, strict=True), rate * kernel.rate)
+        self._settings.advance(group)
+
+    def prepare(self, group: Group, state: State, params: list[Tensor]) -> list[_Member]:
+        """Catch up with changes to the group's entries, and see that `params` have state."""
+        snapshot = self._settings.snapshot(group)
+        if snapshot != self._snapshot:
+            self._kernel = recognise(self._settings.build(group, 1.0))
+            # An entry that leaves zero can add a step to the chain, as momentum does to `sgd`.
+            if [x == 0 for x in snapshot] != [x == 0 for x in self._snapshot or ()]:
+                self._members = {}
+            self._snapshot = snapshot
+
+        members = []
+        for param in params:
+            member = self._members.get(id(param))
+            if member is None or member.entries is not state.get(param):
+                self.initialize(group, state)
+                return [self._members[id(param)] for param in params]
+            members.append(member)
+        return members
+
+    def initialize(self, group: Group, state: State, *, strict: bool = False) -> None:
+        """Make state for every parameter that trains, and carry over any that is there already.
+
+        With `strict`, what is there must be exactly what this transformation keeps.
+        """
+        params = {
+            key: param
+            for key, param in zip(self._keys(group), group["params"], strict=True)
+            if param.requires_grad or param.grad is not None or state.get(param)
+        }
+        self._settings.check_coverage(params)
+        tx = self._settings.build(group, 1.0)
+        with mixing(params.values()):
+            first = with_own_counts(tx.init(_widened(params)), params)
+        self._layout, entries = take_apart(first)
+
+        shared = _carry_over("the group", group.get("state"), entries.get(None, {}), strict)
+        if shared:
+            group["state"] = shared
+        self._snapshot = self._settings.snapshot(group)
+        kernel = self._kernel = recognise(tx)
+        mask = True if kernel is None or kernel.decay_mask is None else kernel.decay_mask
+        decaying = set(selected("add_decayed_weights", mask, params))
+        self._fusable = all(map(can_fuse, params.values()))
+        self._members = {}
+        for key, param in params.items():
+            fresh = entries.pop(key, {})
+            if (remainder := zero_remainder(param)) is not None:
+                fresh[REMAINDER] = remainder
+            state[param] = _carry_over(f"parameter {key!r}", state.get(param), fresh, strict)
+            self._members[id(param)] = _Member(key, state[param], (key,) in decaying)
+
+    def _keys(self, group: Group) -> list[Key]:
+        if "param_names" in group:
+            return [Name(name) for name in group["param_names"]]
+        return [Position(self._offset + index) for index in range(len(group["params"]))]
+
+    def _step_purely(
+        self,
+        group: Group,
+        members: list[_Member],
+        params: list[Tensor],
+        gradients: list[Tensor],
+        extra_args: dict[str, Any],
+    ) -> None:
+        keys = [member.key for member in members]
+        by_key = dict(zip(keys, params, strict=True))
+        stored: dict[Key | None, dict[str, Any]] = {m.key: m.entries for m in members}
+        stored[None] = group.get("state", {})
+        tx = self._settings.build(group, float(group["lr"]))
+
+        with mixing(params):
+            wide = _widened(dict(zip(keys, gradients, strict=True)))
+            exact = {key: full_precision(param, stored[key]) for key, param in by_key.items()}
+            updates, after = run(tx, wide, self._layout.assemble(stored), dict(exact), extra_args)
+            entries = take_apart(after)[1]
+            for owner in stored.keys() | entries.keys():
+                before = [name for name in stored.get(owner, ()) if name != REMAINDER]
+                if before != list(entries.get(owner, ())):
+                    raise ValueError(
+                        "as_optimizer: update must return a state with the structure that init "
+                        f"gave it, but {before} became {list(entries.get(owner, ()))}"
+                    )
+            moves = _match(updates, by_key)
+
+            inputs = {tensor.data_ptr() for tensor in (*params, *gradients)}
+            for owner, values in entries.items():
+                for name, value in values.items():
+                    if isinstance(value, Tensor):
+                        # Gradients and parameters change in place, and must not take state along.
+                        value = value.clone() if value.data_ptr() in inputs else value
+                        value = placed_like(value, stored[owner][name])
+                    stored[owner][name] = value
+            for key, update in moves.items():
+                param = by_key[key]
+                move = placed_like(update, param) if update.ndim else update
+                if exact[key] is param:
+                    param.add_(move)
+                else:
+                    round_into(param, stored[key], (exact[key] + move).float())
+
+
+def _widened(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    return {key: widen(tensor) for key, tensor in tensors.items()}
+
+
+def _match(updates: Any, params: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """Find each parameter's update. All are checked before any is applied."""
+    by_path: dict[Any, Tensor] = {(key,): param for key, param in params.items()}
+    moves: dict[Any, Tensor] = {}
+    for path, leaf in leaves_by_path(updates).items():
+        if path not in by_path:
+            raise ValueError("as_optimizer: update must return a dict with the keys it was given")
+        update = as_tensor(leaf)
+        if update.ndim:
+            check_shape("as_optimizer", path, update, by_path[path], "parameter")
+        moves[path[0]] = update
+    return moves
+
+
+def _carry_over(
+    whose: str, old: Mapping[str, Any] | None, fresh: dict[str, Any], strict: bool
+) -> dict[str, Any]:
+    """Copy `old` values into tensors with the dtype, device and layout of the `fresh` ones."""
+    old = old or {}
+    # A remainder follows the parameter's dtype, and starts at zero if none was saved.
+    saved, kept = (sorted(entries.keys() - {REMAINDER}) for entries in (old, fresh))
+    if strict and saved and saved != kept:
+        raise ValueError(
+            f"as_optimizer: the saved state of {whose} holds {saved}, "
+            f"but this transformation keeps {kept}"
+        )
+    result = {}
+    for name, model in fresh.items():
+        value = old.get(name, model)
+        if isinstance(value, Tensor) and isinstance(model, Tensor):
+            if value.shape != model.shape:
+                raise ShapeError(
+                    f"the saved {name} of {whose} has shape {format_shape(value.shape)}, "
+                    f"not {format_shape(model.shape)}",
+                    who="as_optimizer",
+                )
+            value = torch.empty_like(model).copy_(placed_like(value, model))
+        result[name] = value
+    return result

@@ -1,0 +1,1 @@
+"""Checks `Annotated` tensors in function signatures, alone or under typeguard."""

@@ -1,0 +1,207 @@
+"""A function's annotations, read once, and the cache of the calls that have passed them."""
+
+from __future__ import annotations
+
+import contextlib
+from inspect import Parameter
+from types import FrameType
+from typing import Any, NamedTuple, Unpack, get_args, get_origin
+
+from ..axis_names import listeners
+from ..errors import unknown_name
+from ..signatures import signature_of
+from .bindings import Reading, conclude
+from .expectations import UNCACHED, Call, Expectation
+from .postponed import defining_frames, hints_of, is_postponed, names_own_class, scope_of
+from .type_hints import Translator
+
+_CACHE_SIZE = 1024
+_NOWHERE = 1 << 30
+_ABSENT: Any = Parameter.empty  # torch 2.11 cannot compile a comparison with an `object()`
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+class Slot(NamedTuple):
+    """A parameter, and where a call puts its value. `stars` is 1 for `*args`, 2 for `**kwargs`."""
+
+    name: str
+    position: int = _NOWHERE
+    keyword: str | None = None
+    default: Any = _ABSENT
+    stars: int = 0
+
+
+class Admission(NamedTuple):
+    """Arguments that passed: what they bound, and the keys of results that passed with them."""
+
+    readings: list[Reading]
+    references: dict[str, Any]
+    results: set[Any]
+
+
+class Contract:
+    """Checks the calls of a function, or the instances of a dataclass, given as `self, **fields`.
+
+    `admit` and `release` remember what passed. `check_arguments` and `check_result` do the work,
+    and are what `torch.compile` traces.
+    """
+
+    def __init__(self, target: Any, owner: type | None = None) -> None:
+        self.target, self.owner = target, owner
+        self.who = target.__qualname__.rpartition("<locals>.")[2]
+        self.frames = defining_frames(target)
+        self.resolved = False
+        self.passed: dict[Any, Admission] = {}
+        # Reading now reports a bad pattern where it is written. Names in postponed annotations are
+        # looked up again at the first call: they may come later, or a notebook may redefine them.
+        with contextlib.suppress(NameError):
+            if not names_own_class(target) and self._read(self.frames) and not is_postponed(target):
+                self.resolved, self.frames = True, []
+
+    def resolve(self) -> None:
+        """Read the annotations for good, and let go of the frames around their definition."""
+        frames = self.frames
+        if not self.resolved:
+            self._read(frames)
+            self.resolved, self.frames = True, []
+
+    def _read(self, frames: list[FrameType]) -> bool:
+        """Read the annotations, and say whether every name in them was found."""
+        scope = scope_of(self.target, frames, self.owner)
+        hints = hints_of(self.target, scope, self.who)
+        slots = {slot.name: slot for slot in _slots(self.target, hints)}
+        translator = Translator(scope, self.target)
+
+        self.keywords = frozenset(slot.keyword for slot in slots.values())
+        self.expected = [
+            (slot, translator.expect(_gathered(hints[name], slot.stars)))
+            for name, slot in slots.items()
+            if name in hints
+        ]
+        self.keyed = [
+            (_NOWHERE if slot.stars else slot.position, slot, expectation.key)
+            for slot, expectation in self.expected
+        ]
+        self.result: Expectation = translator.expect(hints.get("return", Any))
+        self.references = [self._path(name, slots) for name in translator.references]
+        return not translator.unresolved
+
+    def admit(self, args: Arguments, kwargs: Keywords) -> Admission:
+        """Check the arguments, unless some just like them have passed."""
+        if not self.resolved:
+            self.resolve()
+        if listeners:
+            return self.check_arguments(args, kwargs)
+        count, keys = len(args), []
+        try:
+            for position, slot, key_of in self.keyed:
+                if position < count:
+                    keys.append(key_of(args[position]))
+                else:
+                    value = self._value(slot, args, kwargs)
+                    keys.append(value if value is _ABSENT else key_of(value))
+            if self.references:
+                sizes = self._follow_references(args, kwargs).values()
+                keys += [size if type(size) is int or size is None else UNCACHED for size in sizes]
+            key = tuple(keys)
+            admission = self.passed.get(key)
+        except TypeError:  # a key that cannot be hashed: see UNCACHED
+            admission = key = None
+        if admission is None:
+            admission = self.check_arguments(args, kwargs)
+            if len(self.passed) >= _CACHE_SIZE:
+                self.passed.clear()
+            if key is not None:
+                self.passed[key] = admission
+        return admission
+
+    def release(self, admission: Admission, args: Arguments, result: Any) -> None:
+        """Check the result, unless one just like it has passed with these arguments."""
+        try:
+            key = self.result.key(result)
+            if key in admission.results:
+                return
+        except TypeError:
+            key = UNCACHED
+        self.check_result(admission, args, result)
+        if key is not UNCACHED and len(admission.results) < 64:
+            admission.results.add(key)
+
+    def check_arguments(self, args: Arguments, kwargs: Keywords) -> Admission:
+        references = self._follow_references(args, kwargs)
+        call = Call(self.who, references, _owner(args))
+        readings = [Reading((), {})]
+        for slot, expectation in self.expected:
+            value = self._value(slot, args, kwargs)
+            if value is not _ABSENT:
+                readings = expectation.check(value, slot.name, readings, call)
+        return Admission(readings, references, set())
+
+    def check_result(self, admission: Admission, args: Arguments, result: Any) -> None:
+        if result is not NotImplemented:
+            call = Call(self.who, admission.references, _owner(args))
+            conclude(self.result.check(result, "the result", admission.readings, call)[0])
+
+    def _value(self, slot: Slot, args: Arguments, kwargs: Keywords) -> Any:
+        if slot.stars == 1:
+            return args[slot.position :]
+        if slot.stars == 2:
+            return {name: value for name, value in kwargs.items() if name not in self.keywords}
+        if slot.position < len(args):
+            return args[slot.position]
+        return _ABSENT if slot.keyword is None else kwargs.get(slot.keyword, _ABSENT)
+
+    def _path(self, reference: str, slots: dict[str, Slot]) -> tuple[str, Slot, list[str]]:
+        root, *attributes = reference[1:-1].split(".")
+        if root not in slots:
+            problem = unknown_name("argument", root, slots)
+            raise ValueError(f"{self.who}: a shape refers to {reference}: {problem}")
+        return reference, slots[root], attributes
+
+    def _follow_references(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
+        found = {}
+        for reference, slot, attributes in self.references:
+            value = self._value(slot, args, kwargs)
+            value = slot.default if value is _ABSENT else value
+            if value is _ABSENT:
+                raise TypeError(f"{self.who}() is missing the argument {slot.name!r}")
+            for attribute in attributes:
+                owner, value = value, getattr(value, attribute, _ABSENT)
+                if value is _ABSENT:
+                    raise AttributeError(
+                        f"{self.who}: a shape refers to {reference}, but "
+                        f"{type(owner).__name__} has no attribute {attribute!r}"
+                    )
+            found[reference] = value
+        return found
+
+
+def _slots(target: Any, hints: dict[str, Any]) -> list[Slot]:
+    if isinstance(target, type):
+        return [Slot("self", 0), *[Slot(name, keyword=name) for name in hints]]
+    slots = []
+    for index, (name, parameter) in enumerate(signature_of(target).parameters.items()):
+        kind = parameter.kind
+        stars = (kind is Parameter.VAR_POSITIONAL) + 2 * (kind is Parameter.VAR_KEYWORD)
+        position = _NOWHERE if kind is Parameter.KEYWORD_ONLY else index
+        keyword = None if stars or kind is Parameter.POSITIONAL_ONLY else name
+        slots.append(Slot(name, position, keyword, parameter.default, stars))
+    return slots
+
+
+def _gathered(hint: Any, stars: int) -> Any:
+    """The annotation of `*args` or `**kwargs` is that of each item, unless it is unpacked."""
+    if not stars:
+        return hint
+    if get_origin(hint) is Unpack:
+        return get_args(hint)[0]
+    return tuple[hint, ...] if stars == 1 else dict[str, hint]
+
+
+def _owner(args: Arguments) -> type | None:
+    """What `Self` stands for."""
+    if not args:
+        return None
+    return args[0] if isinstance(args[0], type) else type(args[0])

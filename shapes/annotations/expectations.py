@@ -1,0 +1,304 @@
+"""What an annotation expects of a value, as a tree of checks that `torch.compile` can trace."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..axis_names import announce, listeners
+from ..dims import Dim
+from ..dtypes import has_dtype
+from ..errors import ShapeError
+from ..messages import wrong_dtype
+from ..patterns import parse, renamed
+from ..requirements import required_of
+from ..spec import Spec
+from .annotation import Annotation
+from .bindings import Claim, Reading, contradiction, distinct, extended
+
+# Being unhashable, this keeps any key that holds it out of the cache.
+UNCACHED: Any = []
+
+_PLAIN_ARRAYS = frozenset({torch.Tensor, torch.nn.Parameter, np.ndarray})
+_OPENED = (list, tuple, set, frozenset, deque)
+
+
+class Call(NamedTuple):
+    """The call being checked. A `quiet` check answers with no readings instead of raising.
+
+    Inside a dataclass, `references` are read from its fields, and `holder` is its label.
+    """
+
+    who: str
+    references: dict[str, Any]
+    owner: type | None = None
+    quiet: bool = False
+    holder: str = ""
+
+
+class Expectation:
+    """The base class, which stands for `Any`."""
+
+    def key(self, value: Any) -> Any:
+        """All that `check` would read from `value`: equal keys pass or fail together."""
+        return None
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        """Those of `readings` that `value` allows, with the names it binds."""
+        return readings
+
+
+class Typed(Expectation):
+    """An annotation with no shape in it. Instances of `classes` pass; typeguard judges the rest."""
+
+    def __init__(self, annotation: Any, classes: tuple[type, ...], scope: dict[str, Any]) -> None:
+        self.annotation, self.classes, self.scope = annotation, classes, scope
+        self.name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+
+    def key(self, value: Any) -> Any:
+        if self.classes:
+            return type(value)
+        return None if self._objection(value, "", None) is None else UNCACHED
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        if self.classes and isinstance(value, self.classes):
+            return readings
+        if torch.compiler.is_compiling():  # which cannot trace typeguard
+            return _wrong_type(value, label, self.name, call) if self.classes else readings
+        error = self._objection(value, f"{label} ({type(value).__name__})", call.owner)
+        if error is None:
+            return readings
+        if call.quiet:
+            return []
+        raise type(error)(f"{call.who}: {error}")
+
+    def _objection(self, value: Any, label: str, owner: type | None) -> Exception | None:
+        from .typeguard_checks import objection
+
+        return objection(value, self.annotation, label, self.scope, owner)
+
+
+class Instance(Expectation):
+    """An instance of a class with fields, which typeguard would only hand back to be checked."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls, self.name = cls, cls.__name__
+
+    def key(self, value: Any) -> Any:
+        return type(value)
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        if isinstance(value, self.cls):
+            return readings
+        return _wrong_type(value, label, self.name, call)
+
+
+class Shaped(Expectation):
+    """`Annotated[base, Shape(...)]`."""
+
+    def __init__(self, base: Expectation, shape: Annotation) -> None:
+        self.base, self.pattern, self.dtypes = base, shape._pattern, shape._dtypes
+        self.references = [(name, parse(name, references=True)) for name in shape._references]
+
+    def key(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in _PLAIN_ARRAYS:
+            return cls, value.shape, value.dtype
+        return UNCACHED if hasattr(value, "shape") else cls
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        readings = self.base.check(value, label, readings, call)
+        if not readings:
+            return []
+        if not hasattr(value, "shape"):
+            return _wrong_type(value, label, "a tensor or an array", call)
+
+        claims = [Claim("this call", (_size(n, call),), pattern) for n, pattern in self.references]
+        claims.append(Claim(label, tuple(value.shape), self.pattern))
+        if call.holder and self.references:  # Each instance has its own value for `{field}`.
+            own = {
+                name: f"{{{call.holder}.{name[1:].removeprefix('self.')}"
+                for name, _ in self.references
+            }
+            claims = [Claim(c.label, c.shape, renamed(c.pattern, own)) for c in claims]
+        if isinstance(value, Spec):
+            with required_of([value], call.who):
+                outcomes = [extended(reading, claims) for reading in readings]
+        else:
+            outcomes = [extended(reading, claims) for reading in readings]
+        allowed = [outcome for outcome in outcomes if outcome is not None]
+
+        if allowed and (not self.dtypes or any(has_dtype(value.dtype, d) for d in self.dtypes)):
+            if listeners:
+                announce(value, self.pattern)
+            return allowed
+        if call.quiet:
+            return []
+        error = contradiction(readings[0], claims) if not allowed else None
+        if error is None:
+            first = wrong_dtype(label, value.dtype, self.dtypes[0])
+            error = ShapeError(" or ".join([first.fact, *self.dtypes[1:]]), hint=first.hint)
+        raise error.within(call.who)
+
+
+class OneOf(Expectation):
+    """A union. Every arm that fits stays open, until other values rule it out."""
+
+    def __init__(self, arms: list[Expectation]) -> None:
+        self.arms = arms
+
+    def key(self, value: Any) -> Any:
+        return None if value is None else tuple([arm.key(value) for arm in self.arms])
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        quietly = Call(call.who, call.references, call.owner, True, call.holder)
+        allowed = [r for arm in self.arms for r in arm.check(value, label, readings, quietly)]
+        if allowed or call.quiet:
+            return distinct(allowed)
+
+        errors = []
+        for arm in self.arms:
+            try:
+                arm.check(value, label, readings, call)
+            except Exception as error:
+                errors.append(error)
+        # An arm that got as far as the shape is the one that was meant.
+        near = [error for error in errors if isinstance(error, ShapeError)]
+        if len(near) == 1:
+            raise near[0]
+        fact = f"{label} fits no member of its union"
+        if near:
+            raise ShapeError(fact).within(call.who, *[error.fact for error in near])
+        reasons = [str(error).removeprefix(f"{call.who}: ") for error in errors]
+        raise type(errors[0])("\n  ".join([f"{call.who}: {fact}", *reasons]))
+
+
+class Each(Expectation):
+    """A collection, or the values of a mapping. Iterators and data loaders are not consumed."""
+
+    def __init__(self, kind: Typed, item: Expectation, keys: Expectation | None = None) -> None:
+        self.kind, self.item, self.keys = kind, item, keys
+
+    def key(self, value: Any) -> Any:
+        if self.keys is not None and isinstance(value, Mapping):
+            keys = frozenset(map(self.keys.key, value))
+            return type(value), keys, frozenset(map(self.item.key, value.values()))
+        if isinstance(value, _OPENED):
+            return type(value), frozenset(map(self.item.key, value))
+        return type(value)
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        readings = self.kind.check(value, label, readings, call)
+        if readings and self.keys is not None:
+            for key, item in value.items():
+                readings = self.keys.check(key, f"a key of {label}", readings, call)
+                readings = self.item.check(item, f"{label}[{key!r}]", readings, call)
+        elif readings and isinstance(value, _OPENED):
+            for index, item in enumerate(value):
+                readings = self.item.check(item, f"{label}[{index}]", readings, call)
+        return readings
+
+
+class Fixed(Expectation):
+    """A tuple of a known length, plain or named. `suffixes` label its items: `[0]`, `.hidden`."""
+
+    def __init__(
+        self, kind: Expectation, items: list[Expectation], suffixes: Sequence[str]
+    ) -> None:
+        self.kind, self.items, self.suffixes = kind, items, suffixes
+
+    def key(self, value: Any) -> Any:
+        if not isinstance(value, tuple) or len(value) != len(self.items):
+            return type(value)
+        return type(value), *[item.key(part) for item, part in zip(self.items, value, strict=True)]
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        readings = self.kind.check(value, label, readings, call)
+        if not readings:
+            return []
+        if len(value) != len(self.items):
+            return _refuse(f"{label} has {len(value)} items, expected {len(self.items)}", call)
+        for item, part, suffix in zip(self.items, value, self.suffixes, strict=True):
+            readings = item.check(part, label + suffix, readings, call)
+        return readings
+
+
+class Record(Expectation):
+    """A `TypedDict`."""
+
+    def __init__(self, fields: dict[str, Expectation], required: Sequence[str]) -> None:
+        self.fields, self.required = fields, required
+
+    def key(self, value: Any) -> Any:
+        if not isinstance(value, dict) or not value.keys() <= self.fields.keys():
+            return UNCACHED
+        return tuple([(name, self.fields[name].key(item)) for name, item in value.items()])
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        if not isinstance(value, dict):
+            return _wrong_type(value, label, "dict", call)
+        for name in self.required:
+            if name not in value:
+                return _refuse(f"{label} lacks the key {name!r}", call)
+        for name, item in value.items():
+            if name not in self.fields:
+                return _refuse(f"{label} has the unexpected key {name!r}", call)
+            readings = self.fields[name].check(item, f"{label}[{name!r}]", readings, call)
+        return readings
+
+
+class Fields(Expectation):
+    """A dataclass, of whose fields only those with a shape are checked."""
+
+    def __init__(self, cls: type, fields: dict[str, Expectation], references: list[str]) -> None:
+        self.kind, self.fields = Instance(cls), fields
+        self.paths = {name: name[1:-1].removeprefix("self.").split(".") for name in references}
+
+    def key(self, value: Any) -> Any:
+        keys = [
+            field.key(getattr(value, name)) if hasattr(value, name) else ...
+            for name, field in self.fields.items()
+        ]
+        sizes = self._references(value).values()
+        return type(value), *keys, *[size if type(size) is int else UNCACHED for size in sizes]
+
+    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+        readings = self.kind.check(value, label, readings, call)
+        inside = Call(call.who, self._references(value), self.kind.cls, call.quiet, label)
+        for name, field in self.fields.items():
+            if readings and hasattr(value, name):
+                readings = field.check(getattr(value, name), f"{label}.{name}", readings, inside)
+        return readings
+
+    def _references(self, instance: Any) -> dict[str, Any]:
+        found = {}
+        for reference, path in self.paths.items():
+            found[reference] = instance
+            for attribute in path:
+                found[reference] = getattr(found[reference], attribute, None)
+        return found
+
+
+def _size(reference: str, call: Call) -> Any:
+    size = call.references[reference]
+    if isinstance(size, bool) or not isinstance(size, (int, Dim, torch.SymInt, np.integer)):
+        raise TypeError(f"{call.who}: {reference} must be an integer to be a size, not {size!r}")
+    return size
+
+
+def _wrong_type(value: Any, label: str, expected: str, call: Call) -> list[Reading]:
+    return _refuse(f"{label} is of type {type(value).__name__}, expected {expected}", call)
+
+
+def _refuse(fact: str, call: Call) -> list[Reading]:
+    if call.quiet:
+        return []
+    if torch.compiler.is_compiling():
+        raise TypeError(f"{call.who}: {fact}")
+    from typeguard import TypeCheckError
+
+    raise TypeCheckError(f"{call.who}: {fact}")

@@ -1,0 +1,74 @@
+"""Tells plain, eager tensors from those that are traced, mapped or sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+from .torch_internals import (
+    are_transforms_active,
+    count_dispatch_modes,
+    has_function_mode,
+    is_legacy_batched,
+)
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
+
+def is_eager(x: Tensor) -> bool:
+    """Whether nothing traces or transforms what is done to `x`."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or is_tracing()
+        or is_mapped(x)
+        or count_dispatch_modes()
+    )
+
+
+def is_mapped(x: Tensor) -> bool:
+    """Whether `x` may stand for many tensors. A gradient can, even after a plain forward pass."""
+    return are_transforms_active() or (
+        not torch.compiler.is_compiling() and is_legacy_batched(x)  # as under `is_grads_batched`
+    )
+
+
+def is_sharded(value: object) -> bool:
+    """Whether `value` is a DTensor, without importing that class."""
+    return isinstance(value, Tensor) and hasattr(value, "placements")
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether `x` carries neither a gradient nor a tangent."""
+    return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
+
+
+def are_plain_float32(*tensors: Tensor | None) -> bool:
+    """Whether those given are float32 and of no subclass, and the CPU's autocast leaves them so."""
+    return not torch.is_autocast_enabled("cpu") and all(
+        x is None or (type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32)
+        for x in tensors
+    )
+
+
+def has_full_float32() -> bool:
+    """Whether the CPU's products and convolutions are both left at full precision."""
+    onednn: Any = torch.backends.mkldnn
+    return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
+
+
+def is_eager_on_cpu(x: Tensor) -> bool:
+    return is_eager(x) and x.is_cpu
+
+
+def is_unwatched_on_cpu(x: Tensor) -> bool:
+    """Whether, besides, no torch function mode would see other calls than it expects."""
+    return is_eager_on_cpu(x) and not has_function_mode()

@@ -1,0 +1,23 @@
+"""The base class of symbols and of named sizes."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+
+class Symbolic:
+    """Anything that stands for a run-time value. Torch functions record it, and do not compute."""
+
+    __slots__ = ()
+
+    # The graph package, which this one may not import, supplies the recorder.
+    record: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return Symbolic.record(function, args, kwargs or {})

@@ -1,0 +1,84 @@
+"""Torch's private interfaces, each with the reason that no public one will do.
+
+Only the fake-tensor folder and the three files that `tests/test_layout.py` names use any others.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._compile import _disable_dynamo
+from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Nothing public says what is transforming or watching a call.
+are_transforms_active = torch._C._are_functorch_transforms_active
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+has_function_mode = torch._C._is_torch_function_mode_enabled
+has_global_hooks: Callable[[], Any] = torch_module._has_any_global_hook
+
+# `torch.autocast(enabled=False)` covers one device, and nothing public turns off function modes.
+no_autocast, no_torch_function = torch._C._DisableAutocast, torch._C.DisableTorchFunction
+
+# Other libraries register their containers here.
+pytree = _pytree
+
+# The only assertion on values that compiles, and does not wait for the device.
+assert_async = torch._assert_async
+
+# The class by which `update_bn` and `convert_sync_batchnorm` know a batch norm.
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+
+# One kernel launch for a list of tensors. Their public forms are inside torch's optimizers.
+foreach_copy_, foreach_norm = torch._foreach_copy_, torch._foreach_norm
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_div, foreach_div_ = torch._foreach_div, torch._foreach_div_
+foreach_check_finite_ = torch._amp_foreach_non_finite_check_and_unscale_
+
+# `torch.compiler.disable`, which would import the compiler at once.
+disable_compiler = _disable_dynamo
+
+# The compiler cannot trace the functions that register global hooks.
+GLOBAL_PRE_HOOKS = torch_module._global_forward_pre_hooks
+GLOBAL_HOOKS = torch_module._global_forward_hooks
+GLOBAL_HOOKS_ALWAYS_CALLED = torch_module._global_forward_hooks_always_called
+
+# Where torch's operators say that they come from, and where it hands them to a function mode.
+OPERATOR_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}
+OPERATOR_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg", "sparse", "fft")}
+DISPATCHING_MODULES = ("torch.overrides", "torch._tensor")
+
+
+def is_compiler_loaded() -> bool:
+    """Asking the compiler anything would import it, which takes two seconds."""
+    return "torch._dynamo" in sys.modules
+
+
+def constant(function: Function) -> Function:
+    """Have the compiler call `function` while it traces, and keep only the result.
+
+    This is `torch.compiler.assume_constant_result`, which takes two seconds to import.
+    """
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@contextmanager
+def swappable(model: nn.Module) -> Iterator[None]:
+    """Drop the weak references of torch's RNNs for a while, since `swap_tensors` refuses them."""
+    recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)]
+    for module in recurrent:
+        module._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for module in recurrent:
+            module._init_flat_weights()

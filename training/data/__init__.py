@@ -1,0 +1,1 @@
+"""Turns every kind of data into batches."""

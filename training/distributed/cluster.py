@@ -1,0 +1,82 @@
+"""The processes that `torchrun` started, and the few things that they must agree on."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist  # `import torch` has loaded it already.
+from torch import Tensor
+
+from ..data.batches import map_leaves
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """One process among `size`. Alone, each method returns at once."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, device: torch.device) -> Cluster:
+        """Use the default process group, and start it if `torchrun` launched this process."""
+        if not dist.is_available():
+            return cls(device)
+        if not dist.is_initialized():
+            if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+                return cls(device)
+            if device.type != "cpu":
+                torch.accelerator.set_device_index(device)
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+            # The group outlives the call, since a sharded model is of no use without it.
+            atexit.register(_leave)
+        return cls(device, dist.get_rank(), dist.get_world_size())
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum of `values` over the processes."""
+        if self.size > 1:
+            values = values.clone()
+            dist.all_reduce(values)
+        return values
+
+    def sum_numbers(self, numbers: list[float]) -> list[float]:
+        """The sum of each number over the processes, in float64."""
+        if self.size == 1:
+            return numbers
+        return self.sum(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Whether any process raised `flag`. It returns only when all of them have called it."""
+        return self.sum_numbers([flag])[0] > 0
+
+    def gather(self, tree: Any) -> list[Any]:
+        """Every process's `tree`, a container of tensors of any shapes, in the order of rank."""
+
+        def to(device: torch.device, tree: Any) -> Any:
+            return map_leaves(tree, lambda x: x.to(device) if isinstance(x, Tensor) else x)
+
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, to(torch.device("cpu"), tree))
+        return [to(self.device, tree) for tree in gathered]
+
+    def first(self, number: int) -> int:
+        """Rank 0's `number`, which is below 2**53."""
+        return int(self.sum_numbers([number if self.rank == 0 else 0])[0])
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite `tensors` with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            received = tensor.detach().to(self.device).contiguous()
+            dist.broadcast(received, 0)
+            tensor.detach().copy_(received)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""A run's losses and metrics, and their averages."""

@@ -1,0 +1,171 @@
+"""Adds up losses and metrics over batches and processes, to the value they have on all the data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...functional.losses.metrics import accuracy
+from ...functional.trees.containers import deep_new
+from ..data.batches import Batch
+from ..distributed.cluster import Cluster
+from ..first_batch_checks import Inspector
+from ..history import require_distinct
+from .stateful_metrics import StatefulMetric
+from .terms import YES_OR_NO, Function, Objective, Term, measure
+
+
+class Sums:
+    """A running total and count for each name, in float64. Adding waits for no GPU."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Any] = {}
+        self.counts: dict[str, Any] = {}  # A name that is not here is a sum, and not a ratio.
+
+    def add(self, terms: Mapping[str, Term]) -> None:
+        for name, (_, (total, count)) in terms.items():
+            self.totals[name] = self.totals.get(name, 0) + _number(total)
+            if count is not None:
+                self.counts[name] = self.counts.get(name, 0) + _number(count)
+
+    def compute(self, cluster: Cluster) -> dict[str, float]:
+        local = [float(number) for number in (*self.totals.values(), *self.counts.values())]
+        numbers = iter(cluster.sum_numbers(local))
+        values = {name: next(numbers) for name in self.totals}
+        for name in self.counts:
+            values[name] /= next(numbers) or 1
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = deep_new({"totals": self.totals, "counts": self.counts}, float)
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.totals, self.counts = state["totals"], state["counts"]
+
+
+class Meters:
+    """The loss and the metrics of one pass over the data."""
+
+    def __init__(
+        self, objective: Objective | None, metrics: Mapping[str, Function], cluster: Cluster
+    ) -> None:
+        self._objective, self.cluster = objective, cluster
+        self._names = list(metrics)
+        self._functions: dict[str, Function] = {}
+        self._stateful: dict[str, StatefulMetric] = {}
+        for name, metric in metrics.items():
+            if isinstance(metric, nn.Module) and hasattr(metric, "compute"):
+                self._stateful[name] = StatefulMetric(name, metric, cluster)
+            else:
+                self._functions[name] = metric
+        self.reset()
+
+    def reset(self) -> None:
+        self._losses, self._metrics = Sums(), Sums()
+        for stateful in self._stateful.values():
+            stateful.metric.reset()
+
+    def update(
+        self,
+        outputs: Any,
+        batch: Batch,
+        losses: Mapping[str, Term],
+        inspector: Inspector | None = None,
+    ) -> None:
+        """Add a batch. With the `inspector` of its pass, also fit the metrics to the outputs."""
+        self._losses.add(losses)
+        if not self._names:
+            return
+        outputs = deep_new(outputs, _detached)
+        for name, function in self._functions.items():
+            cuts = inspector.cuts_at_zero if inspector else 0
+            term = measure(name, function, outputs, batch)
+            if inspector and inspector.cuts_at_zero > cuts:
+                term = measure(name, self._for_probabilities(name, inspector), outputs, batch)
+            if inspector and function is accuracy and _multi_label(outputs, batch.targets):
+                inspector.doubts.append(
+                    f"the metric {name!r} picks one class per sample, but some targets have none "
+                    "or several\n  hint: use functools.partial(F.accuracy, threshold=0.0) for a "
+                    "yes or no per label, or threshold=0.5 on probabilities"
+                )
+            self._metrics.add({name: term})
+        for stateful in self._stateful.values() if batch.samples else ():
+            stateful.metric.update(outputs, batch.targets)
+
+    def names(self) -> list[str]:
+        """The names of the loss, its terms so far, and the metrics."""
+        losses = list({"loss": 0, **self._losses.totals}) if self._objective else []
+        for name in self._names:
+            if name in losses:
+                raise ValueError(f"{name!r} names both a metric and a loss: rename one of them")
+        return losses + self._names
+
+    def compute(self) -> dict[str, float]:
+        """The values so far, over all the processes, each of which must call this."""
+        values: list[tuple[str, float]] = []
+        if self._objective is not None:
+            values += self._objective.logs(self._losses.compute(self.cluster)).items()
+        functions = self._metrics.compute(self.cluster) if self._functions else {}
+        for name in self._names:
+            if name in functions:
+                values.append((name, functions[name]))
+            elif name in self._stateful:
+                values += self._stateful[name].compute()
+        require_distinct(name for name, _ in values)
+        return dict(values)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [stateful.state_dict() for stateful in self._stateful.values()]
+        return {
+            "losses": self._losses.state_dict(),
+            "metrics": self._metrics.state_dict(),
+            "torchmetrics": {path: part for state in states for path, part in state.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._losses.load_state_dict(state["losses"])
+        self._metrics.load_state_dict(state["metrics"])
+        for stateful in self._stateful.values():
+            stateful.load_state_dict(state["torchmetrics"])
+
+    def _for_probabilities(self, name: str, inspector: Inspector) -> Function:
+        """Give a metric with the default threshold that of probabilities, and doubt any other."""
+        function = self._functions[name]
+        preset: Any = functools.partial(function)
+        if preset.func in YES_OR_NO and "threshold" not in preset.keywords:
+            function = self._functions[name] = functools.partial(preset, threshold=0.5)
+        else:
+            inspector.doubts.append(
+                f"the metric {name!r} compares probabilities with 0, the threshold for logits\n"
+                "  hint: use threshold=0.5"
+            )
+        return function
+
+
+def _multi_label(outputs: Tensor, targets: Tensor) -> bool:
+    """Whether `accuracy` would take `targets` for class probabilities, which they are not."""
+    rows = (
+        outputs.is_floating_point()
+        and outputs.shape == targets.shape
+        and targets.ndim == 2
+        and targets.shape[1] > 1
+    )
+    return rows and bool(((targets.sum(1) - 1).abs() > 0.1).any())
+
+
+def _number(value: Tensor | int) -> Tensor | float:
+    if not isinstance(value, Tensor):
+        return value
+    # MPS has no float64.
+    return value.item() if value.is_cpu or value.is_mps else value.detach().double()
+
+
+def _detached(leaf: Any) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()
