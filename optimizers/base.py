@@ -151,11 +151,6 @@ def compiled_apart(update: Callable[..., tuple[Any, Any]]) -> Callable[..., tupl
     return update if torch.compiler.is_compiling() else with_own_code(update, "update")
 
 
-def no_state(params: Any) -> EmptyState:
-    """The `init` of every stateless transformation."""
-    return EmptyState()
-
-
 def run(
     tx: GradientTransformation, updates: Any, state: Any, params: Any, extra_args: dict[str, Any]
 ) -> tuple[Any, Any]:

@@ -54,7 +54,6 @@ def leafwise(
         starts: For each moment, a function from a parameter to its first value, or to `None`.
     """
     counted = state_type._fields[0] == "count"
-    factored = state_type is FactoredState
 
     def init(params: Any) -> Any:
         moments = [_start(start, params) for start in starts]
@@ -69,7 +68,13 @@ def leafwise(
 
         def advance(path: Path, leaf: Any) -> Any:
             gradient = as_tensor(leaf)
-            moments = _moments_at(who, path, gradient, columns, factored)
+            moments = [widen(column[path]) if path in column else None for column in columns]
+            kept = [moment for moment in moments if moment is not None]
+            if not kept:
+                at = format_path(path)
+                raise ValueError(f"{who}: the update at {at} was not among init's params")
+            if state_type is not FactoredState or len(kept) == 1:
+                check_shape(who, path, gradient, kept[0], "state")
             t = [counts[path if path in counts else ()].double()] if counted else []
             result, *moved = rule(widen(gradient), *t, *moments)
             for column, moment in zip(columns, moved, strict=True):
@@ -86,18 +91,6 @@ def leafwise(
 
 def _start(start: Start, params: Any) -> Any:
     return deep_new(params, lambda param: start(widen(as_tensor(param))))
-
-
-def _moments_at(
-    who: str, path: Path, gradient: Tensor, columns: list[dict[Path, Tensor]], factored: bool
-) -> list[Tensor | None]:
-    moments = [widen(column[path]) if path in column else None for column in columns]
-    kept = [moment for moment in moments if moment is not None]
-    if not kept:
-        raise ValueError(f"{who}: the update at {format_path(path)} was not among init's params")
-    if not (factored and len(kept) > 1):
-        check_shape(who, path, gradient, kept[0], "state")
-    return moments
 
 
 def filled(value: Scalar = 0.0, dtype: torch.dtype | None = None) -> Start:

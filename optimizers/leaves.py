@@ -46,11 +46,6 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    """List a container's leaves as tensors."""
-    return [as_tensor(leaf) for leaf in leaves_by_path(tree).values()]
-
-
 def map_updates(fn: Callable[[Tensor], Tensor], updates: Any) -> Any:
     """Apply `fn` to each update."""
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from .arguments import recorded
 from .base import GradientTransformation, run
 from .leaves import Scalar, zero_count
@@ -65,10 +63,7 @@ def add_decayed_weights(
     """
 
     def at(rate: Scalar) -> GradientTransformation:
-        def decay(update: Tensor, param: Tensor) -> Tensor:
-            return update + rate * param
-
-        return each_pair("add_decayed_weights", decay)
+        return each_pair("add_decayed_weights", lambda update, param: update + rate * param)
 
     step = _at_rate(weight_decay, at)
     return step if mask is None else masked(step, mask)

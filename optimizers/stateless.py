@@ -8,17 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..functional.trees.paths import leaves_by_path
 from .arguments import recorded
-from .base import EmptyState, GradientTransformation, no_state
-from .leaves import (
-    Scalar,
-    floored,
-    map_updates,
-    map_with_params,
-    require_params,
-    tensors_in,
-    widen,
-)
+from .base import EmptyState, GradientTransformation
+from .leaves import Scalar, as_tensor, floored, map_updates, map_with_params, require_params, widen
 from .norms import clipping_divisors, joint_norm, magnitude, norm, root_mean_square
 
 
@@ -37,7 +30,7 @@ def stateless(f: Callable[[Any, Any], Any]) -> GradientTransformation:
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, EmptyState]:
         return f(updates, params), EmptyState()
 
-    return GradientTransformation(no_state, update)
+    return GradientTransformation(lambda params: EmptyState(), update)
 
 
 @recorded
@@ -162,7 +155,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     """
 
     def apply(updates: Any, params: Any) -> Any:
-        leaves = [widen(leaf) for leaf in tensors_in(updates)]
+        leaves = [widen(as_tensor(leaf)) for leaf in leaves_by_path(updates).values()]
         if not leaves:
             return updates
         first, second = clipping_divisors(*joint_norm(leaves), max_norm)

@@ -21,15 +21,7 @@ from .base import (
     compiled_apart,
     run,
 )
-from .leaves import (
-    as_tensor,
-    cast_like,
-    map_updates,
-    map_with_params,
-    tensors_in,
-    widen,
-    zero_count,
-)
+from .leaves import as_tensor, cast_like, map_updates, map_with_params, widen, zero_count
 from .schedules import Schedule
 
 
@@ -71,8 +63,8 @@ def apply_if_finite(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         finite = zero_count() == 0
-        for leaf in tensors_in(updates):
-            finite = finite & leaf.isfinite().all()
+        for leaf in leaves_by_path(updates).values():
+            finite = finite & as_tensor(leaf).isfinite().all()
         in_a_row = (state.notfinite_count + 1) * ~finite
         updates, inner_state = _choose(
             finite | (in_a_row > max_consecutive_errors),
@@ -191,8 +183,6 @@ def _choose(flag: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any
         return if_true() if known else if_false()
 
     def select(this: Any, other: Any) -> Any:
-        if this is other:
-            return this
-        return torch.where(flag, _tensor(this), _tensor(other))
+        return this if this is other else torch.where(flag, _tensor(this), _tensor(other))
 
     return deep_map(select, if_true(), if_false())

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..functional.losses.totals import ratio
 from ..shapes.eager import is_sharded
 from ..shapes.torch_internals import foreach_mul_
-from .data.batches import Batch, map_leaves
+from .data.batches import Batch, map_tensors
 from .distributed.cluster import Cluster
 from .distributed.gradients import Averaging
 from .distributed.placement import unwrap
@@ -30,6 +32,7 @@ Scale = Callable[[Tensor], Tensor]
 Record = Callable[[Any, Batch, Mapping[str, Term]], None]
 
 
+@dataclass(eq=False)
 class Accumulator:
     """Runs the forward and backward passes of a step.
 
@@ -37,19 +40,16 @@ class Accumulator:
         batch: The latest batch, which an error would have come from.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        precision: Precision,
-        cluster: Cluster,
-        randomness: RandomStream,
-    ) -> None:
-        self.model, self.objective, self.precision = model, objective, precision
-        self.cluster, self._randomness = cluster, randomness
-        self.batch: Batch | None = None
-        self._parameters = list(model.parameters())
-        self._averaging = Averaging(model, cluster)
+    model: nn.Module
+    objective: Objective
+    precision: Precision
+    cluster: Cluster
+    randomness: RandomStream
+    batch: Batch | None = None
+
+    def __post_init__(self) -> None:
+        self._parameters = list(self.model.parameters())
+        self._averaging = Averaging(self.model, self.cluster)
 
     def backward(self, batches: Sequence[Batch], scale: Scale, record: Record | None) -> None:
         """Set each `grad` to that of the scaled loss. `record` sees each batch's results once."""
@@ -61,7 +61,7 @@ class Accumulator:
         undo, first = None, batches
         if len(batches) > 1 and self.objective.has_terms:
             # A model may work on its inputs in place.
-            undo, first = self.undoer(), [map_leaves(batch, _copied) for batch in batches]
+            undo, first = self.undoer(), [map_tensors(batch, Tensor.clone) for batch in batches]
         if (totals := self._backward_all(first, scale, record, None)) is not None:
             if undo is not None:
                 undo()
@@ -70,21 +70,20 @@ class Accumulator:
     def undoer(self) -> Callable[[], None]:
         """A function that returns the model's state and the random generators to this point."""
         modules = [*unwrap(self.model).modules(), *self.objective.modules]
-        snapshots, random = [Snapshot(m) for m in modules], self._randomness.state_dict()
+        snapshots, random = [Snapshot(m) for m in modules], self.randomness.state_dict()
 
         def undo() -> None:
             for snapshot in snapshots:
                 snapshot.restore()
-            self._randomness.load_state_dict(random)
+            self.randomness.load_state_dict(random)
 
         return undo
 
     def gradients(self) -> list[Tensor]:
         """The memory that this process's gradients are in."""
         gradients: list[Any] = [g for p in self._parameters if (g := p.grad) is not None]
-        return [
-            g._values() if g.is_sparse else g if type(g) is Tensor else _local(g) for g in gradients
-        ]
+        local = [g if type(g) is Tensor or not is_sharded(g) else g.to_local() for g in gradients]
+        return [g._values() if g.is_sparse else g for g in local]
 
     def _backward_all(
         self, batches: Sequence[Batch], scale: Scale, record: Record | None, totals: Counts | None
@@ -136,7 +135,7 @@ class Accumulator:
         """Turn the gradients into a part of the new mean, if one factor does so for every term."""
         if not seen:
             return True
-        factors = [_divide(count, now[name]) for name, count in seen.items()]
+        factors = [ratio(count, now[name]) for name, count in seen.items()]
         if len(factors) > 1:
             # A term that has counted nothing has added no gradient.
             distinct = set(torch.stack(factors).tolist()) - {0}
@@ -148,17 +147,9 @@ class Accumulator:
 
     def _share_of_loss(self, terms: Mapping[str, Term], local: Counts, totals: Counts) -> Tensor:
         # The gradients are divided by the number of processes when they are averaged.
-        shares = {k: self.cluster.size * _divide(local[k], totals[k]) for k in terms}
+        shares = {k: self.cluster.size * ratio(local[k], totals[k]) for k in terms}
         loss: Tensor = self.objective.total({k: terms[k].value * shares[k] for k in terms})
         return loss
-
-
-def _copied(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def _scalar(number: Tensor | int, device: torch.device) -> Tensor:
@@ -166,7 +157,3 @@ def _scalar(number: Tensor | int, device: torch.device) -> Tensor:
     if isinstance(number, Tensor):
         return number.detach().to(device, dtype)
     return torch.full((), number, dtype=dtype, device=device)
-
-
-def _divide(part: Tensor, whole: Tensor) -> Tensor:
-    return part / whole.masked_fill(whole == 0, 1)

@@ -148,9 +148,10 @@ def fit(
                 with suggesting_drop_last(certain=own):
                     rehearse(given, source, objective, meters, autocast, training=True, last=last)
             if held_out is not None:
-                parts = model, held_out, objective, Meters(objective, functions, cluster), autocast
-                names += [f"val_{name}" for name in rehearse(*parts, training=False)]
-                validate = functools.partial(measure_all, *parts)
+                val_meters = Meters(objective, functions, cluster)
+                logged = rehearse(model, held_out, objective, val_meters, autocast, training=False)
+                names += [f"val_{name}" for name in logged]
+                validate = functools.partial(measure_all, model, held_out, val_meters, autocast)
         require_loggable(names)
 
         forward: Any = placement.replicate(given, cluster)
@@ -168,7 +169,7 @@ def fit(
         stepper = Stepper(accumulator, run.optimizer, meters, check_finite=check_finite)
         loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, turn)
         if checkpoint is not None:
-            loop.observers.append(Saver(checkpoint, loop, randomness, seed, saved))
+            loop.observers.append(Saver(checkpoint, loop, saved))
         if progress and cluster.rank == 0:
             loop.observers.append(display())
         with torch.enable_grad():

@@ -14,14 +14,7 @@ from ..shapes.errors import ShapeError, format_shape
 from .data.kinds import DEFAULT_BATCH_SIZE, as_source
 from .data.sources import Reader, Source
 from .distributed.cluster import Cluster
-from .distributed.placement import (
-    Device,
-    array_dtype,
-    choose_device,
-    is_meta,
-    sharded_parameter,
-    unwrap,
-)
+from .distributed.placement import Device, array_dtype, choose_device, has_shards, is_meta, unwrap
 from .dry_run import explained
 from .first_batch_checks import inspected
 from .modes import evaluation_mode
@@ -62,17 +55,11 @@ def evaluate(
     reader = Reader(device, array_dtype(model), rank=cluster.rank, size=cluster.size)
     source = as_source(data, reader, batch_size)
     meters = Meters(objective, functions, cluster)
-    return measure_all(model, source, objective, meters, Precision(precision, device), inspect=True)
+    return measure_all(model, source, meters, Precision(precision, device), inspect=True)
 
 
 def measure_all(
-    model: nn.Module,
-    source: Source,
-    objective: Objective | None,
-    meters: Meters,
-    precision: Precision,
-    *,
-    inspect: bool = False,
+    model: nn.Module, source: Source, meters: Meters, precision: Precision, *, inspect: bool = False
 ) -> dict[str, float]:
     """One pass of `evaluate`, or of validation, whose first batch was inspected in rehearsal."""
     meters.reset()
@@ -88,7 +75,7 @@ def measure_all(
                 with precision.autocast():
                     # Compiled code would hide its operations, and be compiled once more.
                     outputs = batch.feed(unwrap(model) if inspector else model)
-                    terms = {} if objective is None else objective.terms(outputs, batch)
+                    terms = meters.objective.terms(outputs, batch) if meters.objective else {}
                 meters.update(outputs, batch, terms, inspector)
         meters.names()
         return meters.compute()
@@ -138,12 +125,11 @@ def _ready(model: nn.Module, requested: Device) -> tuple[nn.Module, torch.device
             "the model is on the meta device and has no weights\n  hint: call rv.initialize(model)"
         )
     device = choose_device(model, requested)
-    if requested is not None and sharded_parameter(model) is None:
+    if requested is not None and not has_shards(model):
         model.to(device)
     # DDP's forward pass would wait for the other processes.
-    return unwrap(model) if isinstance(
-        model, nn.parallel.DistributedDataParallel
-    ) else model, device
+    is_ddp = isinstance(model, nn.parallel.DistributedDataParallel)
+    return unwrap(model) if is_ddp else model, device
 
 
 def _require_batch_first(outputs: Any, samples: int) -> None:

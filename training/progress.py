@@ -30,11 +30,13 @@ class Lines(Callback):
             self._show_step(run)
 
     def on_epoch_end(self, run: Run) -> None:
+        self.close()
         seconds = time.monotonic() - self._started
         print(f"{_epoch(run, run.epoch)}  {format_values(run.logs)}  {seconds:.1f}s", flush=True)
         self._start_clock()
 
     def on_fit_end(self, run: Run) -> None:
+        self.close()
         if run.epoch < run.epochs:
             print(f"stopped after step {run.step}", flush=True)
 
@@ -51,14 +53,6 @@ class Bar(Lines):
 
     interval = 0.1
     _bar: rich.progress.Progress | None = None
-
-    def on_epoch_end(self, run: Run) -> None:
-        self.close()
-        super().on_epoch_end(run)
-
-    def on_fit_end(self, run: Run) -> None:
-        self.close()
-        super().on_fit_end(run)
 
     def close(self) -> None:
         if self._bar is not None:

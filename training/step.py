@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..shapes.eager import is_sharded
 from ..shapes.torch_internals import foreach_check_finite_, foreach_copy_, foreach_norm
@@ -29,18 +30,12 @@ class Stepper:
     """
 
     def __init__(
-        self,
-        accumulator: Accumulator,
-        optimizer: torch.optim.Optimizer,
-        meters: Meters,
-        *,
-        check_finite: bool,
+        self, accumulator: Accumulator, optimizer: Optimizer, meters: Meters, *, check_finite: bool
     ) -> None:
-        self._accumulator, self._cluster = accumulator, accumulator.cluster
+        self.accumulator, self._cluster = accumulator, accumulator.cluster
         self.optimizer, self.meters, self.check_finite = optimizer, meters, check_finite
         self.scaler = accumulator.precision.scaler(accumulator.model)
         self.skipped = False
-        self._sums = Sums()
         # A forward pass on bad data spoils batch norm's statistics before any loss is known.
         self._statistics = [
             buffer
@@ -51,15 +46,19 @@ class Stepper:
 
     def step(self, batches: Sequence[Batch], number: int) -> dict[str, float]:
         """Take the step that is `number` from 1, and return its losses."""
-        accumulator = self._accumulator
+        accumulator, sums = self.accumulator, Sums()
+
+        def record(outputs: Any, batch: Batch, terms: Mapping[str, Term]) -> None:
+            sums.add(terms)
+            self.meters.update(outputs, batch, terms)
+
         _copy(self._backup, self._statistics)
-        self._sums = Sums()
         try:
-            accumulator.backward(batches, self.scaler.scale, self._record)
+            accumulator.backward(batches, self.scaler.scale, record)
         except Exception as error:
             error.add_note(f"  in step {number}: {accumulator.batch}")
             raise
-        losses = accumulator.objective.logs(self._sums.compute(self._cluster))
+        losses = accumulator.objective.logs(sums.compute(self._cluster))
         if self.check_finite:
             self._require_finite(losses, number)
         if self.scaler.is_enabled():
@@ -67,10 +66,6 @@ class Stepper:
         else:
             self.optimizer.step()
         return losses
-
-    def _record(self, outputs: Any, batch: Batch, terms: Mapping[str, Term]) -> None:
-        self._sums.add(terms)
-        self.meters.update(outputs, batch, terms)
 
     def _update_scaled(self, batches: Sequence[Batch], number: int) -> None:
         scale = self.scaler.get_scale()
@@ -93,13 +88,13 @@ class Stepper:
 
     def _never_finite(self, batches: Sequence[Batch]) -> bool:
         """Whether the gradient is not finite even at a scale of 0, where nothing overflows."""
-        undo = self._accumulator.undoer()
-        self._accumulator.backward(batches, lambda loss: 0 * loss, None)
+        undo = self.accumulator.undoer()
+        self.accumulator.backward(batches, lambda loss: 0 * loss, None)
         undo()
         return not self._has_finite_gradients()
 
     def _has_finite_gradients(self) -> bool:
-        return not self._cluster.any(not _finite(self._accumulator.gradients()))
+        return not self._cluster.any(not _finite(self.accumulator.gradients()))
 
     def _require_finite(self, losses: dict[str, float], number: int) -> None:
         # From the end, so that a term is blamed before the sum.

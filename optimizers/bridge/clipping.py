@@ -26,17 +26,14 @@ def prepared(steps: list[GradientTransformation], gradients: list[Tensor]) -> li
     """Apply stateless `steps` to gradients that need no derivative."""
     gradients = [widen(gradient) for gradient in gradients]
     for step in steps:
-        if maker(step) is clip_by_global_norm and _are_alike(gradients):
+        kinds = {(type(x), x.dtype, x.get_device()) for x in gradients}
+        if maker(step) is clip_by_global_norm and len(kinds) == 1:
             gradients = _clipped(gradients, arguments(step)["max_norm"])
         else:
             with mixing(gradients):
                 updates, _ = step.update(gradients, None)
             gradients = list(map(placed_like, updates, gradients))
     return gradients
-
-
-def _are_alike(gradients: list[Tensor]) -> bool:
-    return len({(type(x), x.dtype, x.get_device()) for x in gradients}) == 1
 
 
 def _clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:

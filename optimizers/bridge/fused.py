@@ -53,12 +53,11 @@ class Kernel(NamedTuple):
                 tensors = local_parts(tensors)
             if _fit(tensors[:end]):
                 batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
-            elif param.dtype in HALF:
+            else:
                 exact = full_precision(param, state)
                 self._step_on_copies(local_parts([exact, *tensors[1:]]), end, lr, decays)
-                round_into(param, state, exact)
-            else:
-                self._step_on_copies(tensors, end, lr, decays)
+                if exact is not param:
+                    round_into(param, state, exact)
         for (decays, _, _), batch in batches.items():
             self._launch(batch, lr, decays)
 
@@ -75,22 +74,17 @@ class Kernel(NamedTuple):
         params, gradients, *state = zip(*batch, strict=True)
         if "nu" in self.moments:
             mu, nu, counts = state
-            _advance(counts)
+            # Given a number, the CPU loop would wrap it in a new tensor for each count.
+            if counts[0].is_cpu:
+                torch._foreach_add_(list(counts), counts[0].new_ones(()), alpha=1)
+            else:
+                torch._foreach_add_(list(counts), 1)
             state = [mu, nu, (), counts]
         decay = self.weight_decay if decays else 0.0
         kernel = getattr(torch, self.name)
         kernel(params, gradients, *(state or [()]), lr=lr, weight_decay=decay, **self.options)
         # The kernels do not tell autograd, so a graph that was kept would use the new values.
         torch.autograd.graph.increment_version(params)
-
-
-def _advance(counts: Sequence[Tensor]) -> None:
-    if counts[0].is_cpu:  # Given a number, the CPU loop would wrap it anew for each count.
-        torch._foreach_add_(
-            list(counts), torch.ones((), device="cpu", dtype=torch.float32), alpha=1
-        )
-    else:
-        torch._foreach_add_(list(counts), 1)
 
 
 def _fit(tensors: list[Tensor]) -> bool:

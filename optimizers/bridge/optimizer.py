@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...functional.trees.nodes import format_keys
 from ...shapes.errors import format_dtype
 from ...shapes.torch_internals import disable_compiler
 from ..base import GradientTransformation
 from .clipping import prepared
 from .hyperparameters import Group, Settings
-from .saved_state import saved_entries
 from .stepper import State, Stepper
 
 
@@ -56,8 +56,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
-        offset = sum([len(earlier["params"]) for earlier in self.param_groups[:-1]])
-        self._steppers.append(Stepper(self._settings, offset))
+        self._steppers.append(self._new_steppers(self.param_groups)[-1])
         # Were `state` empty, torch.distributed.checkpoint would take a step in order to fill it.
         self.state.update({param: {} for param in group["params"] if param.requires_grad})
 
@@ -121,7 +120,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
 
-        state: State = defaultdict(dict, saved_entries(saved, self.param_groups))
+        state: State = defaultdict(dict, _saved_entries(saved, self.param_groups))
         groups = []
         for group, theirs in zip(self.param_groups, saved["param_groups"], strict=True):
             settings = {k: v for k, v in theirs.items() if k not in ("params", "param_names")}
@@ -147,3 +146,47 @@ class TransformationOptimizer(torch.optim.Optimizer):
 def _has_accumulated(entries: dict[str, Any] | None) -> bool:
     """Whether `MultiSteps` holds a gradient from an earlier call that it has yet to apply."""
     return entries is not None and "acc_grads" in entries and bool(entries["acc_grads"].any())
+
+
+def _saved_entries(saved: dict[str, Any], groups: list[Group]) -> State:
+    """Each parameter's saved state, matched by name if both sides have names, or by position."""
+    if not {"state", "param_groups"} <= saved.keys():
+        raise ValueError(
+            "as_optimizer: expected an optimizer's state_dict, got one with "
+            f"{format_keys(list(saved))}"
+        )
+    if len(saved["param_groups"]) != len(groups):
+        raise ValueError(
+            f"as_optimizer: the saved state has {len(saved['param_groups'])} parameter groups, "
+            f"not {len(groups)}"
+        )
+    return {
+        param: saved["state"][index]
+        for group, theirs in zip(groups, saved["param_groups"], strict=True)
+        for param, index in zip(group["params"], _indices(group, theirs), strict=True)
+        if index in saved["state"]
+    }
+
+
+def _indices(group: Group, theirs: Group) -> list[Any]:
+    """List the saved index of each of `group`'s parameters."""
+    indices: list[Any] = theirs["params"]
+    # torch.distributed.checkpoint has matched by name already, and gives names for indices.
+    matched = any(isinstance(index, str) for index in indices)
+    if matched or "param_names" not in group or "param_names" not in theirs:
+        if len(indices) != len(group["params"]):
+            raise ValueError(
+                f"as_optimizer: a saved group has {len(indices)} parameters, "
+                f"not {len(group['params'])}"
+            )
+        return indices
+
+    names = group["param_names"]
+    if names == theirs["param_names"]:
+        return indices
+    by_name = dict(zip(theirs["param_names"], indices, strict=True))
+    sides = {"lacks": set(names) - by_name.keys(), "has the unknown": by_name.keys() - set(names)}
+    facts = [f"{verb} {format_keys(sorted(found))}" for verb, found in sides.items() if found]
+    if facts:
+        raise ValueError(f"as_optimizer: the saved state {' and '.join(facts)}")
+    return [by_name[name] for name in names]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class Position(int):
 Key = Name | Position
 
 # Flat entries by their owner. Under `None` are those that belong to no one parameter.
-Entries = Mapping[Key | None, dict[str, Any]]
+Entries = dict[Key | None, dict[str, Any]]
 
 
 class Slot:
@@ -39,23 +39,13 @@ class Slot:
         self.owner, self.name = owner, name
 
 
-class Layout(NamedTuple):
-    """A state with a `Slot` in place of each leaf."""
-
-    skeleton: Any
-
-    def assemble(self, entries: Entries) -> Any:
-        """Make the state of the parameters that are in `entries`."""
-        return _fill(self.skeleton, entries)
-
-
-def take_apart(state: Any) -> tuple[Layout, dict[Key | None, dict[str, Any]]]:
-    """Split a state into its layout and its entries.
+def take_apart(state: Any) -> tuple[Any, Entries]:
+    """Split a state into its layout, which has a `Slot` in place of each leaf, and its entries.
 
     An entry is named for the innermost field that holds it: `mu`, then `mu_2` for another.
     """
     leaves, structure = deep_flatten(state)
-    entries: dict[Key | None, dict[str, Any]] = {}
+    entries: Entries = {}
     slots = []
     for path, leaf in leaves.items():
         owner = next((part for part in path if isinstance(part, Name | Position)), None)
@@ -67,7 +57,7 @@ def take_apart(state: Any) -> tuple[Layout, dict[Key | None, dict[str, Any]]]:
             name = f"{field}_{repeat}"
         stored[name] = leaf
         slots.append(Slot(owner, name))
-    return Layout(deep_unflatten(structure, slots)), entries
+    return deep_unflatten(structure, slots), entries
 
 
 def with_own_counts(state: Any, params: Mapping[Key, Tensor]) -> Any:
@@ -89,13 +79,14 @@ def _count(param: Tensor) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device=param.device if param.is_cuda else "cpu")
 
 
-def _fill(skeleton: Any, entries: Entries) -> Any:
-    if isinstance(skeleton, Slot):
-        return entries[skeleton.owner][skeleton.name]
-    node, children = split(skeleton)  # type: ignore[misc]
+def assemble(layout: Any, entries: Entries) -> Any:
+    """The inverse of `take_apart`, for only those parameters that are in `entries`."""
+    if isinstance(layout, Slot):
+        return entries[layout.owner][layout.name]
+    node, children = split(layout)  # type: ignore[misc]
     kept = {
         key: child
         for key, child in zip(node.keys, children, strict=True)
         if not isinstance(key, Name | Position) or key in entries
     }
-    return node._replace(keys=tuple(kept)).build([_fill(child, entries) for child in kept.values()])
+    return node._replace(keys=tuple(kept)).build([assemble(x, entries) for x in kept.values()])

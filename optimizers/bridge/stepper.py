@@ -17,7 +17,7 @@ from ..rounding import REMAINDER, full_precision, round_into, zero_remainder
 from ..sharding import mixing, placed_like
 from .fused import Kernel, can_fuse, recognise
 from .hyperparameters import Group, Settings
-from .state_layout import Key, Layout, Name, Position, take_apart, with_own_counts
+from .state_layout import Entries, Key, Name, Position, assemble, take_apart, with_own_counts
 
 State = dict[Tensor, dict[str, Any]]
 
@@ -43,7 +43,7 @@ class Stepper:
         self._offset = offset
         self._snapshot: list[Any] | None = None
         self._kernel: Kernel | None = None
-        self._layout = Layout(())
+        self._layout: Any = ()
         self._members: dict[int, _Member] = {}
         self._fusable = False
 
@@ -101,7 +101,7 @@ class Stepper:
         self._settings.check_coverage(params)
         tx = self._settings.build(group, 1.0)
         with mixing(params.values()):
-            first = with_own_counts(tx.init(_widened(params)), params)
+            first = with_own_counts(tx.init({key: widen(p) for key, p in params.items()}), params)
         self._layout, entries = take_apart(first)
 
         shared = _carry_over("the group", group.get("state"), entries.get(None, {}), strict)
@@ -135,14 +135,14 @@ class Stepper:
     ) -> None:
         keys = [member.key for member in members]
         by_key = dict(zip(keys, params, strict=True))
-        stored: dict[Key | None, dict[str, Any]] = {m.key: m.entries for m in members}
+        stored: Entries = {m.key: m.entries for m in members}
         stored[None] = group.get("state", {})
         tx = self._settings.build(group, float(group["lr"]))
 
         with mixing(params):
-            wide = _widened(dict(zip(keys, gradients, strict=True)))
+            wide = dict(zip(keys, map(widen, gradients), strict=True))
             exact = {key: full_precision(param, stored[key]) for key, param in by_key.items()}
-            updates, after = run(tx, wide, self._layout.assemble(stored), dict(exact), extra_args)
+            updates, after = run(tx, wide, assemble(self._layout, stored), dict(exact), extra_args)
             entries = take_apart(after)[1]
             for owner in stored.keys() | entries.keys():
                 before = [name for name in stored.get(owner, ()) if name != REMAINDER]
@@ -168,10 +168,6 @@ class Stepper:
                     param.add_(move)
                 else:
                     round_into(param, stored[key], (exact[key] + move).float())
-
-
-def _widened(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
-    return {key: widen(tensor) for key, tensor in tensors.items()}
 
 
 def _match(updates: Any, params: Mapping[Key, Tensor]) -> dict[Key, Tensor]:

@@ -13,7 +13,6 @@ from ..distributed.cluster import Cluster
 from ..history import History
 from ..loop import Loop
 from ..options import require_count
-from ..randomness import RandomStream
 from ..run import Callback, Run
 from . import storage
 from .mismatches import identity_of, mismatches
@@ -59,15 +58,9 @@ def find_checkpoint(checkpoint: Checkpoint | None, *, resume: bool) -> storage.S
 class Saver(Callback):
     """Does a `Checkpoint`'s work, which needs the whole loop and follows the other callbacks."""
 
-    def __init__(
-        self,
-        options: Checkpoint,
-        loop: Loop,
-        randomness: RandomStream,
-        seed: int,
-        saved: storage.Saved | None,
-    ) -> None:
-        self._options, self._loop, self._randomness, self._seed = options, loop, randomness, seed
+    def __init__(self, options: Checkpoint, loop: Loop, saved: storage.Saved | None) -> None:
+        self._options, self._loop = options, loop
+        self._randomness = loop.stepper.accumulator.randomness
         self._callback_states: dict[str, Any] = {}
         self._random_state: dict[str, Any] | None = None
         newest = None if saved is None else saved.path
@@ -108,7 +101,7 @@ class Saver(Callback):
         loop, run = self._loop, self._loop.run
         states = {name: callback.state_dict() for name, callback in self._named_callbacks()}
         return {
-            "seed": self._seed,
+            "seed": loop.source.reader.seed,
             "epoch": run.epoch,
             "step": run.step,
             "batch": run.batch,

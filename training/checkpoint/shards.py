@@ -27,12 +27,11 @@ def write_shards(path: Path, tensors: Mapping[str, Any], rank: int) -> None:
     """Write what no lower rank holds. Of plain tensors, such as running statistics, rank 0's."""
     mine = {}
     for name, tensor in tensors.items():
-        if not is_sharded(tensor):
-            if rank == 0:
-                mine[name] = Shard([0] * tensor.ndim, tensor)
-            continue
-        axes = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
-        if not any(placement.is_replicate() and index for placement, index in axes):
+        is_copy = rank > 0
+        if is_sharded(tensor):
+            axes = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+            is_copy = any(placement.is_replicate() and index for placement, index in axes)
+        if not is_copy:
             mine[name] = _local_shard(tensor)
     if mine:
         offsets = {name: {"saved_offsets": shard.offsets} for name, shard in mine.items()}
@@ -61,7 +60,7 @@ def whole_shape(name: str, shards: list[Shard]) -> torch.Size:
 
 def fill(tensor: Tensor, shards: list[Shard]) -> Tensor:
     """Copy into `tensor`, or into this process's part of a DTensor, what each shard has of it."""
-    own = _local_shard(tensor) if is_sharded(tensor) else Shard([0] * tensor.ndim, tensor)
+    own = _local_shard(tensor)
     for shard in shards:
         target, source = own.values, shard.values
         for dim, (ours, theirs) in enumerate(zip(own.offsets, shard.offsets, strict=True)):
@@ -97,5 +96,7 @@ def empty_sharded(shape: torch.Size, dtype: torch.dtype, candidates: list[Any]) 
 
 
 def _local_shard(tensor: Any) -> Shard:
+    if not is_sharded(tensor):
+        return Shard([0] * tensor.ndim, tensor)
     (chunk,) = tensor.__create_chunk_list__()  # what torch's own checkpoints ask of a DTensor
     return Shard(list(chunk.offsets), tensor.to_local())

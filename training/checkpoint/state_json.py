@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,62 +23,58 @@ def encode(value: Any, tensors: dict[str, Tensor]) -> Any:
 
     A tensor that occurs twice, as a tied weight does, is put there once.
     """
-    return _Encoder(tensors).encode(value, "")
+    return _encode(value, "", partial(_store, tensors, {}))
 
 
-class _Encoder:
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self._tensors = tensors
-        self._names: dict[Any, str] = {}
+def _encode(value: Any, path: str, store: Callable[[Tensor, str], str]) -> Any:
+    def child(key: object, item: Any) -> Any:
+        return _encode(item, f"{path}/{key}" if path else str(key), store)
 
-    def encode(self, value: Any, path: str) -> Any:
-        def child(key: object, item: Any) -> Any:
-            return self.encode(item, f"{path}/{key}" if path else str(key))
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": repr(value)}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"$array": [value.dtype.name, value.shape, child("", value.ravel().tolist())]}
+    if isinstance(value, Tensor) and not (value.is_quantized or value.is_nested):
+        if value.layout == torch.strided:
+            return {"$sharded" if is_sharded(value) else "$tensor": store(value, path)}
+        parts = child("parts", _sparse_parts(value.detach()))
+        return {"$sparse_parts": [str(value.layout), list(value.shape), parts]}
+    if isinstance(value, (list, tuple)):
+        items = [child(index, item) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"$tuple": items}
+    if isinstance(value, OrderedDict) and (versions := getattr(value, "_metadata", None)):
+        return {"$state_dict": [_encode(dict(value), path, store), child("_metadata", versions)]}
+    if isinstance(value, Mapping):
+        tag = "$counter" if isinstance(value, Counter) else "$dict"
+        if tag == "$dict" and all(isinstance(k, str) and not k.startswith("$") for k in value):
+            return {key: child(key, item) for key, item in value.items()}
+        return {tag: [[child("", key), child(key, item)] for key, item in value.items()]}
+    kind = "quantized or nested tensor" if isinstance(value, Tensor) else type(value).__name__
+    raise TypeError(
+        f"a checkpoint cannot hold {path}, which is a {kind}\n"
+        "  hint: state is numbers, strings, tensors, arrays, and containers of them"
+    )
 
-        value = value.item() if isinstance(value, np.generic) else value
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"$float": repr(value)}
-        if value is None or isinstance(value, (bool, int, float, str)):
-            return value
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {"$array": [value.dtype.name, value.shape, child("", value.ravel().tolist())]}
-        if isinstance(value, Tensor) and not (value.is_quantized or value.is_nested):
-            if value.layout == torch.strided:
-                return {"$sharded" if is_sharded(value) else "$tensor": self._store(value, path)}
-            parts = child("parts", _sparse_parts(value.detach()))
-            return {"$sparse_parts": [str(value.layout), list(value.shape), parts]}
-        if isinstance(value, (list, tuple)):
-            items = [child(index, item) for index, item in enumerate(value)]
-            return items if isinstance(value, list) else {"$tuple": items}
-        if isinstance(value, OrderedDict) and (versions := getattr(value, "_metadata", None)):
-            return {"$state_dict": [self.encode(dict(value), path), child("_metadata", versions)]}
-        if isinstance(value, Mapping):
-            tag = "$counter" if isinstance(value, Counter) else "$dict"
-            if tag == "$dict" and all(isinstance(k, str) and not k.startswith("$") for k in value):
-                return {key: child(key, item) for key, item in value.items()}
-            return {tag: [[child("", key), child(key, item)] for key, item in value.items()]}
-        kind = "quantized or nested tensor" if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(
-            f"a checkpoint cannot hold {path}, which is a {kind}\n"
-            "  hint: state is numbers, strings, tensors, arrays, and containers of them"
-        )
 
-    def _store(self, tensor: Any, path: str) -> str:
-        tensor = local = tensor.detach()
-        if is_sharded(tensor):
-            if any(placement.is_partial() for placement in tensor.placements):
-                from torch.distributed.tensor import Replicate
+def _store(tensors: dict[str, Tensor], names: dict[Any, str], tensor: Any, path: str) -> str:
+    tensor = local = tensor.detach()
+    if is_sharded(tensor):
+        if any(placement.is_partial() for placement in tensor.placements):
+            from torch.distributed.tensor import Replicate
 
-                tensor = tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
-            local = tensor.to_local()
-        # The storage itself and not its address, which is 0 wherever a process's shard is empty.
-        memory = local.untyped_storage(), local.storage_offset(), local.stride()
-        key = *memory, tensor.shape, tensor.dtype, local.is_conj(), local.is_neg()
-        if key not in self._names:
-            while path in self._tensors:
-                path += "'"
-            self._names[key], self._tensors[path] = path, tensor
-        return self._names[key]
+            tensor = tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+        local = tensor.to_local()
+    # The key holds the storage and not its address, which is 0 for every empty shard.
+    memory = local.untyped_storage(), local.storage_offset(), local.stride()
+    key = *memory, tensor.shape, tensor.dtype, local.is_conj(), local.is_neg()
+    if key not in names:
+        while path in tensors:
+            path += "'"
+        names[key], tensors[path] = path, tensor
+    return names[key]
 
 
 def decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:

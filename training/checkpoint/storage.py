@@ -56,9 +56,7 @@ def _first_failure(cluster: Cluster, error: Exception | None) -> Exception | Non
     if error is not None:
         kinds = (kind for kind in (FileExistsError, OSError, ValueError) if isinstance(error, kind))
         error = next(kinds, RuntimeError)(f"in process {cluster.rank}: {error}")
-    errors: list[Exception | None] = [None] * cluster.size
-    torch.distributed.all_gather_object(errors, error)
-    return next(filter(None, errors))
+    return next(filter(None, cluster.gather(error)), None)
 
 
 class Writer:

@@ -62,6 +62,11 @@ def map_leaves(tree: Any, fn: Callable[[Any], Any]) -> Any:
     return node.build([map_leaves(child, fn) for child in children])
 
 
+def map_tensors(tree: Any, fn: Callable[[Tensor], Any]) -> Any:
+    """`map_leaves` for the tensors alone."""
+    return map_leaves(tree, lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
 def from_numpy(array: np.ndarray, dtype: torch.dtype) -> Any:
     """An array of numbers as a tensor on the CPU, with float64 as `dtype`. Others stay arrays."""
     if array.dtype.kind not in "biufc":

@@ -18,12 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    TensorDataset,
-    default_collate,
-)
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_collate
 
 from ...functional.trees.containers import deep_flatten, deep_new
 from ..randomness import RandomStream, derive, isolated

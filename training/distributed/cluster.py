@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist  # `import torch` has loaded it already.
 from torch import Tensor
 
-from ..data.batches import map_leaves
+from ..data.batches import map_tensors
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,9 @@ class Cluster:
 
     def gather(self, tree: Any) -> list[Any]:
         """Every process's `tree`, a container of tensors of any shapes, in the order of rank."""
-
-        def to(device: torch.device, tree: Any) -> Any:
-            return map_leaves(tree, lambda x: x.to(device) if isinstance(x, Tensor) else x)
-
         gathered: list[Any] = [None] * self.size
-        dist.all_gather_object(gathered, to(torch.device("cpu"), tree))
-        return [to(self.device, tree) for tree in gathered]
+        dist.all_gather_object(gathered, map_tensors(tree, Tensor.cpu))
+        return [map_tensors(each, lambda x: x.to(self.device)) for each in gathered]
 
     def first(self, number: int) -> int:
         """Rank 0's `number`, which is below 2**53."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ... import graph, layers
 from ...debug.observer import Observer, TorchCall, submodule_calls
 from ...functional.trees.leaves import tensors_in
-from ..data.batches import Batch, map_leaves
+from ..data.batches import Batch, map_tensors
 from ..snapshots import Snapshot
 from .cluster import Cluster
 
@@ -73,7 +73,8 @@ def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set
     The model runs on the meta device. If it cannot, any layer that is not a block may be one.
     """
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
-    stand_ins = {name: _on_meta(tensor) for name, tensor in tensors.items()}
+    on_meta = partial(map_tensors, fn=lambda x: x.detach().to("meta"))
+    stand_ins = on_meta(tensors)
     unit_of: dict[Tensor, nn.Module] = {p: unit for unit in units for p in unit.parameters()}
     owners = {stand_ins[name]: unit_of[t] for name, t in tensors.items() if t in unit_of}
     running: list[nn.Module] = []
@@ -95,11 +96,7 @@ def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set
         )
         try:
             with torch.no_grad(), Observer(lambda each: partial(note, each)):
-                map_leaves(batch, _on_meta).feed(call)
+                on_meta(batch).feed(call)
         except Exception:  # It reads values, or it has a mistake that the first batch will show.
             return outside | {unit for unit in units if not [*unit.children()]}
     return outside
-
-
-def _on_meta(leaf: Any) -> Any:
-    return leaf.detach().to("meta") if isinstance(leaf, Tensor) else leaf

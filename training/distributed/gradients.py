@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +40,15 @@ class Averaging:
 
     def backward(self, loss: Tensor) -> None:
         """Run a step's last backward pass, and finish averaging."""
-        with self._watching() as missing:
+        missing = dict(enumerate(self._awaited))
+
+        def arrived(index: int, gradient: Tensor) -> None:
+            missing.pop(index, None)
+
+        with contextlib.ExitStack() as hooks:
+            for index, parameter in missing.items():
+                if parameter.requires_grad:
+                    hooks.enter_context(parameter.register_hook(functools.partial(arrived, index)))
             loss.backward()
         outside = [p for p in self._outside if p.requires_grad and self._cluster.size > 1]
         if not (parameters := [*self._awaited, *outside]):
@@ -54,20 +61,6 @@ class Averaging:
                 parameter.grad = None  # So that momentum and weight decay leave it alone.
             elif index >= len(self._awaited):
                 self._average(parameter)
-
-    @contextlib.contextmanager
-    def _watching(self) -> Iterator[dict[int, Tensor]]:
-        """Yield the awaited parameters, and strike out each one that the backward pass reaches."""
-        missing = dict(enumerate(self._awaited))
-
-        def arrived(index: int, gradient: Tensor) -> None:
-            missing.pop(index, None)
-
-        with contextlib.ExitStack() as hooks:
-            for index, parameter in missing.items():
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(functools.partial(arrived, index)))
-            yield missing
 
     def _average(self, parameter: Tensor) -> None:
         own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,16 +45,14 @@ def is_meta(model: nn.Module) -> bool:
     return any(tensor.is_meta for tensor in _tensors(model))
 
 
-def sharded_parameter(model: nn.Module) -> Any:
-    """A parameter of `model` that is a DTensor, or `None`."""
-    return next(filter(is_sharded, model.parameters()), None)
+def has_shards(model: nn.Module) -> bool:
+    """True if any parameter is a DTensor."""
+    return any(map(is_sharded, model.parameters()))
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The module inside the wrappers of DDP and `torch.compile`, whose names have no prefix."""
-    if isinstance(model, DistributedDataParallel):
-        return unwrap(model.module)
-    inner = _uncompiled(model)
+    inner = model.module if isinstance(model, DistributedDataParallel) else _uncompiled(model)
     return model if inner is model else unwrap(inner)
 
 
@@ -76,7 +73,7 @@ def place(
         )
     if not meta:
         cluster.copy_from_first(tensor for tensor in _tensors(model) if not is_sharded(tensor))
-    if sharded_parameter(model) is None:
+    if not has_shards(model):
         if example is not None and cluster.size > 1:
             shard(model, cluster, example)
         elif not meta and any(tensor.device != cluster.device for tensor in _tensors(model)):
@@ -88,8 +85,8 @@ def place(
 
 def replicate(model: nn.Module, cluster: Cluster) -> nn.Module:
     """The module to call so that gradients are averaged."""
-    spread = sharded_parameter(model) is not None or find_ddp(model) is not None
-    return model if cluster.size == 1 or spread else DistributedDataParallel(model)
+    wrapped = has_shards(model) or find_ddp(model) is not None
+    return model if cluster.size == 1 or wrapped else DistributedDataParallel(model)
 
 
 def reshard(model: nn.Module) -> None:

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...functional.losses.metrics import accuracy
 from ...functional.trees.containers import deep_new
+from ...optimizers.leaves import widen
 from ..data.batches import Batch
 from ..distributed.cluster import Cluster
 from ..first_batch_checks import Inspector
@@ -54,7 +54,7 @@ class Meters:
     def __init__(
         self, objective: Objective | None, metrics: Mapping[str, Function], cluster: Cluster
     ) -> None:
-        self._objective, self.cluster = objective, cluster
+        self.objective, self.cluster = objective, cluster
         self._names = list(metrics)
         self._functions: dict[str, Function] = {}
         self._stateful: dict[str, StatefulMetric] = {}
@@ -81,7 +81,7 @@ class Meters:
         self._losses.add(losses)
         if not self._names:
             return
-        outputs = deep_new(outputs, _detached)
+        outputs = deep_new(outputs, lambda x: widen(x.detach()) if isinstance(x, Tensor) else x)
         for name, function in self._functions.items():
             cuts = inspector.cuts_at_zero if inspector else 0
             term = measure(name, function, outputs, batch)
@@ -99,7 +99,7 @@ class Meters:
 
     def names(self) -> list[str]:
         """The names of the loss, its terms so far, and the metrics."""
-        losses = list({"loss": 0, **self._losses.totals}) if self._objective else []
+        losses = list({"loss": 0, **self._losses.totals}) if self.objective else []
         for name in self._names:
             if name in losses:
                 raise ValueError(f"{name!r} names both a metric and a loss: rename one of them")
@@ -108,8 +108,8 @@ class Meters:
     def compute(self) -> dict[str, float]:
         """The values so far, over all the processes, each of which must call this."""
         values: list[tuple[str, float]] = []
-        if self._objective is not None:
-            values += self._objective.logs(self._losses.compute(self.cluster)).items()
+        if self.objective is not None:
+            values += self.objective.logs(self._losses.compute(self.cluster)).items()
         functions = self._metrics.compute(self.cluster) if self._functions else {}
         for name in self._names:
             if name in functions:
@@ -163,9 +163,3 @@ def _number(value: Tensor | int) -> Tensor | float:
         return value
     # MPS has no float64.
     return value.item() if value.is_cpu or value.is_mps else value.detach().double()
-
-
-def _detached(leaf: Any) -> Any:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    return leaf.detach().float() if leaf.dtype in (torch.float16, torch.bfloat16) else leaf.detach()

@@ -12,12 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...functional.losses import (
-    ctc as ctc_loss,
-    margin as margin_losses,
-    metrics,
-    standard as losses,
-)
+from ...functional.losses import ctc, margin, metrics, standard
 from ...functional.losses.totals import Ledger, Tally
 from ...shapes.errors import ShapeError, format_shape, unknown_name
 from ..data.batches import Batch
@@ -37,7 +32,7 @@ def _defined_in(*modules: ModuleType) -> dict[str, Function]:
     }
 
 
-LOSSES = _defined_in(losses, margin_losses, ctc_loss)
+LOSSES = _defined_in(standard, margin, ctc)
 METRICS = {**LOSSES, **_defined_in(metrics)}
 YES_OR_NO = [f for f in METRICS.values() if "threshold" in inspect.signature(f).parameters]
 
@@ -96,7 +91,11 @@ class Objective:
         for name, value in named.items():
             if not isinstance(value, Tensor):
                 raise TypeError(f"expected {name!r} to be a tensor, got {type(value).__name__}")
-        return {name: self._term(name, value, ledger, batch) for name, value in named.items()}
+        terms, targets = {}, batch.targets
+        for name, value in named.items():
+            target = targets[name] if self._per_output and targets is not None else targets
+            terms[name] = _term(name, value, ledger, self._functions.get(name), target, batch)
+        return terms
 
     def total(self, values: Mapping[str, Any]) -> Any:
         """The weighted sum of the terms' tensors or numbers."""
@@ -108,15 +107,6 @@ class Objective:
         """The weighted sum as "loss", and then the terms."""
         return {"loss": self.total(values)} | {k: v for k, v in values.items() if k != "loss"}
 
-    def _term(self, name: str, value: Tensor, ledger: Ledger, batch: Batch) -> Term:
-        _require_scalar(name, value)
-        tally = ledger.find(value)
-        if tally is None and name in self._functions:
-            targets = batch.targets
-            target = targets[name] if self._per_output and targets is not None else targets
-            tally = torch_tally(self._functions[name], value, target)
-        return _term(value, tally, batch)
-
 
 def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
     """Call a metric that is a function."""
@@ -126,8 +116,7 @@ def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
         if not hasattr(value, "__float__"):
             raise TypeError(f"expected {name!r} to be a number, got {type(value).__name__}")
         value = torch.tensor(value, dtype=torch.float64, device="cpu")
-    _require_scalar(name, value)
-    return _term(value, ledger.find(value) or torch_tally(metric, value, batch.targets), batch)
+    return _term(name, value, ledger, metric, batch.targets, batch)
 
 
 def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
@@ -196,20 +185,20 @@ def _function(kind: str, given: Any, known: Mapping[str, Function]) -> Function:
         # The same numbers, with the count of kept targets that exact means need.
         options = ("weight", "ignore_index", "label_smoothing", "reduction")
         settings = {option: getattr(given, option) for option in options}
-        return functools.partial(losses.cross_entropy, dim=1, **settings)
+        return functools.partial(standard.cross_entropy, dim=1, **settings)
     function: Function = given
     return function
 
 
-def _require_scalar(name: str, value: Tensor) -> None:
+def _term(name: str, value: Tensor, ledger: Ledger, loss: Any, target: Any, batch: Batch) -> Term:
+    """Find the sum and the count behind `value`, which `loss` returned for `target`."""
     if value.ndim:
         raise ShapeError(
             f"expected {name!r} to be a scalar, got {format_shape(value.shape)}",
             hint="take its mean",
         )
 
-
-def _term(value: Tensor, tally: Tally | None, batch: Batch) -> Term:
+    tally = ledger.find(value) or torch_tally(loss, value, target)
     if not batch.samples:
         summed = tally is not None and tally.count is None
         tally = Tally(torch.zeros_like(value), None if summed else 0)
