@@ -10,9 +10,8 @@ from .base import (
     apply_updates,
     with_extra_args_support,
 )
-from .bridge.entry import as_optimizer
+from .bridge.as_optimizer import as_optimizer
 from .chains import chain
-from .classics import adadelta, adafactor, adagrad, lars, lion, muon, noisy_sgd, rmsprop, sgd
 from .injection import inject_hyperparams
 from .masking import freeze, masked, partition
 from .matrices import scale_by_factored_rms, scale_by_muon, scale_by_shape
@@ -46,6 +45,7 @@ from .schedules import (
     polynomial_schedule,
     warmup_cosine_decay_schedule,
 )
+from .sgd_and_others import adadelta, adafactor, adagrad, lars, lion, muon, noisy_sgd, rmsprop, sgd
 from .stateless import (
     centralize,
     clip,

@@ -1,4 +1,4 @@
-"""Adam and its relatives, as chains of public steps. `scale_by_adam` describes their arguments."""
+"""Adam and its variants, each a chain of public steps. See `scale_by_adam` for the arguments."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def adabelief(
     *,
     nesterov: bool = False,
 ) -> GradientTransformationExtraArgs:
-    """AdaBelief (Zhuang et al., 2020): long steps where the gradient is predictable."""
+    """AdaBelief (Zhuang et al., 2020): takes larger steps where the gradient varies less."""
     return chain(
         scale_by_belief(b1, b2, eps, eps_root, nesterov=nesterov),
         identity()
@@ -125,7 +125,7 @@ def radam(
     *,
     nesterov: bool = False,
 ) -> GradientTransformationExtraArgs:
-    """Rectified Adam (Liu et al., 2019), which warms itself up."""
+    """Rectified Adam (Liu et al., 2019), which needs no learning rate warm-up."""
     return chain(
         scale_by_radam(b1, b2, eps, eps_root, threshold, nesterov=nesterov),
         scale_by_learning_rate(learning_rate),

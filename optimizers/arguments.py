@@ -1,7 +1,7 @@
-"""Checking and remembering the arguments of built-in transformations and schedules.
+"""Checks and records the arguments of built-in transformations and schedules.
 
-A transformation that remembers how it was made can print and pickle itself, be made again with
-another learning rate, and be recognised as the work of a fused kernel.
+The recorded call, a `Recipe`, is used to print and pickle a transformation, to rebuild it with
+another learning rate, and to tell whether one of torch's fused kernels can replace it.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
 
-from .base import GradientTransformation, Recipe, compiled_apart
+from .base import GradientTransformation, Recipe, with_own_cache
 
 P = ParamSpec("P")
 Made = TypeVar("Made")
@@ -45,7 +45,7 @@ _MAY_BE_SCHEDULED = ("learning_rate", "weight_decay")
 
 
 def recorded(factory: Callable[P, Made]) -> Callable[P, Made]:
-    """Make `factory` check its numeric arguments, and leave its recipe on what it returns."""
+    """Make `factory` check its numeric arguments, and record the call in its result's `_recipe`."""
     # `inspect.signature` here would take a fifth of the time that importing the package does.
     names = factory.__code__.co_varnames[: factory.__code__.co_argcount]
     who = factory.__name__
@@ -59,7 +59,7 @@ def recorded(factory: Callable[P, Made]) -> Callable[P, Made]:
         made: Any = factory(*args, **kwargs)
         parts = made._recipe.parts if made._recipe else None
         if isinstance(made, GradientTransformation):
-            made = type(made)(made.init, compiled_apart(made.update))
+            made = type(made)(made.init, with_own_cache(made.update))
         made._recipe = Recipe(make, given, parts)
         return made  # type: ignore[no-any-return]
 
@@ -67,7 +67,7 @@ def recorded(factory: Callable[P, Made]) -> Callable[P, Made]:
 
 
 def _check(who: str, name: str, value: Any) -> None:
-    # Reading a tensor would wait for its device, and cannot be compiled.
+    # Reading a tensor would synchronize with its device, and cannot be compiled.
     if value is None or isinstance(value, Tensor):
         return
     wording, holds = _RANGES[name]
@@ -79,7 +79,7 @@ def _check(who: str, name: str, value: Any) -> None:
         raise TypeError(f"{who}: {name} must be a number, got {type(value).__name__}{hint}")
 
 
-def maker(tx: GradientTransformation) -> Callable[..., Any] | None:
+def factory_of(tx: GradientTransformation) -> Callable[..., Any] | None:
     """The built-in function that made `tx`, if one did."""
     return tx._recipe.factory if tx._recipe else None
 
@@ -106,7 +106,7 @@ def remake(tx: GradientTransformation, changes: dict[str, Any]) -> GradientTrans
 
 
 def steps(tx: GradientTransformation, *, named: bool = False) -> list[GradientTransformation]:
-    """List the members of nested chains in order. With `named`, `adam` and its like stay whole."""
+    """Flatten nested chains into a list. With `named`, an optimizer such as `adam` is one step."""
     recipe = tx._recipe
     if recipe is None or recipe.parts is None or (named and recipe.given is not None):
         return [tx]

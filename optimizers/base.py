@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 
     Attributes:
         factory: The public function that was called.
-        given: The arguments that the caller gave, by name, or `None` if they were the parts.
+        given: The arguments that the caller gave, by name, or `None` if they are `parts`.
         parts: The members, if the result is a chain.
     """
 
@@ -106,7 +106,7 @@ def with_extra_args_support(tx: GradientTransformation) -> GradientTransformatio
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         return run(tx, updates, state, params, extra_args)
 
-    lifted = GradientTransformationExtraArgs(tx.init, compiled_apart(update))
+    lifted = GradientTransformationExtraArgs(tx.init, with_own_cache(update))
     lifted._recipe = Recipe(with_extra_args_support, None, (tx,))
     return lifted
 
@@ -136,7 +136,7 @@ def _add(params: Any, updates: Any, path: Path) -> Any:
         rows = zip(node.keys, children, others, strict=True)
         return node.build([_add(child, other, (*path, key)) for key, child, other in rows])
     param = params if isinstance(params, Tensor) else as_tensor(params)
-    # In the default float, a number would lose digits beside a double, and so would an integer.
+    # Numbers and integer tensors are not cast to the default dtype, which could lose digits.
     exact = isinstance(updates, int | float) or (
         isinstance(updates, Tensor) and not updates.is_complex()
     )
@@ -146,8 +146,8 @@ def _add(params: Any, updates: Any, path: Path) -> Any:
     return (widen(param) + update).to(param.dtype)
 
 
-def compiled_apart(update: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-    """Keep transformations that share an `update` from using up one limit on recompilation."""
+def with_own_cache(update: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
+    """Give `update` its own code object, since `torch.compile` limits the recompiles of each."""
     return update if torch.compiler.is_compiling() else with_own_code(update, "update")
 
 
@@ -162,7 +162,7 @@ def run(
 
 
 def check_transformation(who: str, tx: object) -> None:
-    """Refuse anything but a `GradientTransformation`, and guess at what was meant."""
+    """Raise a `TypeError`, with a hint, unless `tx` is a `GradientTransformation`."""
     if isinstance(tx, GradientTransformation):
         return
     if isinstance(tx, list | tuple):

@@ -7,14 +7,14 @@ from typing import Any
 from torch import Tensor
 
 from ..functional.trees.paths import leaves_by_path, with_leaves
-from .arguments import maker, steps
+from .arguments import factory_of, steps
 from .base import (
     GradientTransformation,
     GradientTransformationExtraArgs,
     Recipe,
     check_transformation,
-    compiled_apart,
     run,
+    with_own_cache,
 )
 from .leaves import HALF, cast_like
 from .masking import freeze
@@ -34,7 +34,7 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
     for tx in args:
         check_transformation("chain", tx)
     # Momentum, noise or decay after a `freeze` would move its parameters again.
-    freezes = [step for tx in args[:-1] for step in steps(tx) if maker(step) is freeze]
+    freezes = [step for tx in args[:-1] for step in steps(tx) if factory_of(step) is freeze]
 
     def init(params: Any) -> tuple[Any, ...]:
         return tuple([tx.init(params) for tx in args])
@@ -58,6 +58,6 @@ def chain(*args: GradientTransformation) -> GradientTransformationExtraArgs:
 
         return cast_like(updates, half) if half else updates, tuple(states)
 
-    chained = GradientTransformationExtraArgs(init, compiled_apart(update))
+    chained = GradientTransformationExtraArgs(init, with_own_cache(update))
     chained._recipe = Recipe(chain, None, args)
     return chained

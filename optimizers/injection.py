@@ -13,12 +13,12 @@ from torch import Tensor
 from ..functional.creation.conversion import plain
 from ..shapes.errors import unknown_name
 from ..shapes.signatures import signature_of
-from .base import GradientTransformation, GradientTransformationExtraArgs, compiled_apart, run
+from .base import GradientTransformation, GradientTransformationExtraArgs, run, with_own_cache
 from .leaves import zero_count
 
 P = ParamSpec("P")
 
-# These shape the state or the computation, or are functions of something other than the step.
+# These set the structure of the state or the computation, or are functions but not schedules.
 _ALWAYS_STATIC = frozenset(
     {"key", "seed", "ns_steps", "min_dim_size_to_factor", "mask", "weight_decay_mask"}
     | {"trust_ratio_mask", "decay_rate_fn", "step_size_fn", "param_labels"}
@@ -32,7 +32,7 @@ class InjectHyperparamsState(NamedTuple):
 
 
 class _Injected(GradientTransformationExtraArgs):
-    """Its functions are closures, so it is pickled as the two calls that made it."""
+    """Closures cannot be pickled, so this is pickled as the two calls that made it."""
 
     made_by: tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]
 
@@ -56,7 +56,7 @@ def inject_hyperparams(
 ) -> Callable[..., GradientTransformationExtraArgs]:
     """Wrap a factory so that any of its numeric arguments can be scheduled, read or changed.
 
-    They are the tensors in `state.hyperparams`. A schedule shows the value that it last gave.
+    They are stored as tensors in `state.hyperparams`. For a schedule, that is its latest value.
 
     Args:
         inner_factory: A function that returns a transformation, such as `adamw`.
@@ -95,7 +95,7 @@ def inject_hyperparams(
         injected = {
             name: fixed.pop(name)
             for name in list(fixed)
-            if name not in static | _ALWAYS_STATIC and _varies(fixed[name])
+            if name not in static | _ALWAYS_STATIC and _is_injectable(fixed[name])
         }
         schedules = {name: value for name, value in injected.items() if callable(value)}
 
@@ -114,14 +114,14 @@ def inject_hyperparams(
             updates, inner_state = run(inner, updates, state.inner_state, params, extra)
             return updates, InjectHyperparamsState(state.count + 1, values, inner_state)
 
-        tx = _Injected(init, compiled_apart(update))
+        tx = _Injected(init, with_own_cache(update))
         tx.made_by = (inner_factory, static, hyperparam_dtype), args, kwargs
         return tx
 
     return make
 
 
-def _varies(value: Any) -> bool:
+def _is_injectable(value: Any) -> bool:
     return not isinstance(value, bool) and (
         isinstance(value, int | float | Tensor) or callable(value)
     )

@@ -1,4 +1,4 @@
-"""Builds a transformation from a rule for one leaf and the running values kept for it."""
+"""Builds a transformation from a function that updates one gradient and its moments."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def filled(value: Scalar = 0.0, dtype: torch.dtype | None = None) -> Start:
 
 
 def absent(param: Tensor) -> None:
-    """Start a moment that this rule does not keep."""
+    """The initial value, `None`, of a moment that the transformation does not use."""
 
 
 def blend(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
@@ -108,7 +108,7 @@ def blend(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
 
 
 def blend_squares(average: Tensor, sample: Tensor, decay: Scalar) -> Tensor:
-    """`blend` with the square of `sample`, which by itself would overflow sooner."""
+    """`blend` with `sample ** 2`, scaled before it is squared so that it overflows later."""
     return decay * average + (1 - decay) * sample * sample
 
 
@@ -119,13 +119,13 @@ def corrected_root(squares: Tensor, decay: Scalar, t: Tensor, eps: Scalar = 0.0)
 
 
 def corrected(average: Tensor, decay: Scalar, t: Tensor) -> Tensor:
-    """Correct a moving average of `t` samples for having started at zero."""
+    """Adam's bias correction, for a moving average of `t` samples that started at zero."""
     result: Tensor = average / (1 - decay**t).to(average.dtype)
     return result
 
 
 def momentum(mu: Tensor, gradient: Tensor, decay: Scalar, t: Tensor, nesterov: bool) -> Tensor:
-    """The corrected first moment. With `nesterov`, it looks one step ahead (Dozat, 2016)."""
+    """The bias-corrected first moment. With `nesterov`, it looks one step ahead (Dozat, 2016)."""
     if nesterov:
         return blend(corrected(mu, decay, t + 1), corrected(gradient, decay, t), decay)
     return corrected(mu, decay, t)

@@ -1,6 +1,6 @@
-"""Arithmetic on single leaves, and its extension to whole containers.
+"""Helpers for the leaves of a container of updates, and for mapping a function over them.
 
-Half-precision leaves are widened to float32 on the way in, and updates are narrowed on the way out.
+Half-precision leaves are computed in float32, and the results are cast back.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ def as_tensor(leaf: Any) -> Tensor:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """Return `tensor` in the dtype that arithmetic on it runs in."""
+    """Cast half precision to float32, and leave other dtypes as they are."""
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
@@ -72,11 +72,11 @@ def map_with_params(who: str, fn: Callable[[Tensor, Any], Any], updates: Any, pa
     return map_with_paths(apply, updates)
 
 
-def cast_like(updates: Any, models: Mapping[Path, Any]) -> Any:
-    """Give each update the dtype of the model at its path, where there is one."""
+def cast_like(updates: Any, like: Mapping[Path, Any]) -> Any:
+    """Cast each update to the dtype of the leaf at its path in `like`, if there is one."""
 
     def cast(path: Path, leaf: Any) -> Any:
-        return as_tensor(leaf).to(as_tensor(models[path]).dtype) if path in models else leaf
+        return as_tensor(leaf).to(as_tensor(like[path]).dtype) if path in like else leaf
 
     return map_with_paths(cast, updates)
 
@@ -92,13 +92,13 @@ def check_shape(who: str, path: Path, update: Tensor, other: Tensor, kind: str) 
 
 
 def require_params(who: str, params: Any) -> None:
-    """Raise the error of a step that was not given the parameters it needs."""
+    """Raise a `ValueError` if `update` was called without the parameters."""
     if params is None:
         raise ValueError(f"{who} needs the parameters: call update(updates, state, params)")
 
 
 def zero_count() -> Tensor:
-    """A step counter. It stays on the CPU, where it mixes with any device and is free to read."""
+    """A step counter. A CPU scalar works with tensors on any device, and reads without a sync."""
     return torch.zeros((), dtype=torch.int64, device="cpu")
 
 
@@ -108,5 +108,5 @@ def root(x: Tensor) -> Tensor:
 
 
 def floored(x: Tensor, floor: Scalar) -> Tensor:
-    """Raise `x` to at least `floor`, which unlike a bound of `clamp` may be on the CPU."""
+    """`x.clamp(min=floor)`, except that `floor` may be a CPU tensor when `x` is on a GPU."""
     return torch.maximum(x, floor) if isinstance(floor, Tensor) else x.clamp(min=floor)

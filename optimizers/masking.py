@@ -70,7 +70,7 @@ def masked(
 def freeze(mask: Mask) -> GradientTransformation:
     """Make the updates exactly zero where `mask` is true.
 
-    Unlike Optax's, this holds wherever it stands in a chain: weight decay after it moves nothing.
+    Unlike Optax's, it works at any position in a chain, even before weight decay.
 
     Examples:
         >>> tx = optimizers.chain(optimizers.freeze([True, False]), optimizers.adamw(0.5))

@@ -32,8 +32,8 @@ _PRESETS = {
     ),
 }
 
-# Each bounds a wide matrix's singular values by 1, where the iteration converges. It takes the
-# matrix and `eps`, both divided by `scale` so that no square overflows, and then `scale`.
+# Each scales a wide matrix's singular values to at most 1, so that Newton-Schulz converges. The
+# matrix and `eps` have already been divided by `scale`, so that no square overflows.
 _PRECONDITIONERS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "frobenius": lambda x, eps, scale: x / (norm(x) + eps),
     "spectral": lambda x, eps, scale: x / (torch.linalg.matrix_norm(x, 2) + eps),
@@ -72,7 +72,7 @@ def scale_by_factored_rms(
         if not factored or x.ndim < 2:
             return []
         longest, second = 0, -1
-        for dim in range(1, x.ndim):  # The compiler cannot sort dynamic sizes.
+        for dim in range(1, x.ndim):  # torch.compile cannot sort dynamic sizes.
             if x.shape[dim] >= x.shape[longest]:
                 longest, second = dim, longest
             elif second < 0 or x.shape[dim] >= x.shape[second]:
@@ -138,7 +138,7 @@ def scale_by_muon(
         raise unknown_name("preconditioning", preconditioning, _PRECONDITIONERS)
 
     def rule(g: Tensor, t: Tensor, mu: Tensor, nu: None) -> tuple[Tensor | None, ...]:
-        outputs, inputs = _fans("scale_by_muon", g)
+        outputs, inputs = _matrix_shape("scale_by_muon", g)
         mu = blend(mu, g, beta)
         direction = momentum(mu, g, beta, t, nesterov)
         # The Gram matrix is taken over the shorter side, where it is cheaper.
@@ -162,7 +162,7 @@ def scale_by_shape(*, consistent_rms: Scalar | None = None) -> GradientTransform
     """
 
     def rescale(update: Tensor) -> Tensor:
-        outputs, inputs = _fans("scale_by_shape", update)
+        outputs, inputs = _matrix_shape("scale_by_shape", update)
         if consistent_rms is None:
             return update * float(max(1, outputs / max(1, inputs)) ** 0.5)
         return update * (float(max(outputs, inputs) ** 0.5) * consistent_rms)
@@ -190,7 +190,7 @@ def _iterations(coefficients: Any, steps: int) -> list[Sequence[float]]:
     return rows
 
 
-def _fans(who: str, x: Tensor) -> tuple[int, int]:
+def _matrix_shape(who: str, x: Tensor) -> tuple[int, int]:
     if x.ndim != 2:
         raise ShapeError(
             f"expected a matrix (out, in), got shape {format_shape(x.shape)}",

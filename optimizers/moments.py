@@ -225,7 +225,7 @@ def scale_by_rms(
 
     `torch.optim.RMSprop` corresponds to `eps_in_sqrt=False`.
     """
-    rule = _spread_rule(decay, eps, eps_in_sqrt, bias_correction)
+    rule = _rms_rule(decay, eps, eps_in_sqrt, bias_correction)
     return leafwise("scale_by_rms", MomentsState, rule, absent, filled(initial_scale))
 
 
@@ -238,11 +238,11 @@ def scale_by_stddev(
     bias_correction: bool = False,
 ) -> GradientTransformation:
     """As `scale_by_rms`, but divides by a moving standard deviation."""
-    rule = _spread_rule(decay, eps, eps_in_sqrt, bias_correction)
+    rule = _rms_rule(decay, eps, eps_in_sqrt, bias_correction)
     return leafwise("scale_by_stddev", MomentsState, rule, filled(), filled(initial_scale))
 
 
-def _spread_rule(
+def _rms_rule(
     decay: Scalar, eps: Scalar, eps_in_sqrt: bool, bias_correction: bool
 ) -> Callable[..., tuple[Tensor | None, ...]]:
     def rule(g: Tensor, t: Tensor, mu: Tensor | None, nu: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,4 +1,4 @@
-"""Gradient noise that is a pure function of the state."""
+"""Gradient noise that is computed from the optimizer's state, with no random generator."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def add_noise(
         deviation = (eta / count.double() ** gamma).sqrt()
         stream = _mix(_mix(_mix(state.rng_key) ^ (state.rng_key >> 32)) + count)
 
-        def disturb(path: Path, leaf: Any) -> Tensor:
+        def add_to_leaf(path: Path, leaf: Any) -> Tensor:
             gradient, place = as_tensor(leaf), 0
             for character in "/".join([f"{part}" for part in path]):
                 place = _mix(place + ord(character))
@@ -60,7 +60,7 @@ def add_noise(
             noisy: Tensor = gradient + deviation * noise
             return noisy.to(gradient.dtype)
 
-        return map_with_paths(disturb, updates), AddNoiseState(count, state.rng_key)
+        return map_with_paths(add_to_leaf, updates), AddNoiseState(count, state.rng_key)
 
     return GradientTransformation(init, update)
 

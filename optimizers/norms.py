@@ -1,7 +1,7 @@
-"""Norms that are right for any finite values.
+"""Norms that neither overflow nor underflow for finite values.
 
-In float32 a square overflows above 1e19 and vanishes below 1e-19. So each tensor is first divided
-by its magnitude, and the magnitude is kept apart for as long as the product could overflow.
+In float32 a square overflows above 1e19 and underflows below 1e-19. So each tensor is first divided
+by a scale, its `magnitude`, which is multiplied back only where that cannot overflow.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .leaves import Scalar, root
 
 def magnitude(x: Tensor) -> Tensor:
     """A divisor that brings the largest element of `x` near enough to 1 to be squared."""
-    # Unlike a maximum, a sum exists for an empty tensor, and for an empty shard of one.
+    # Unlike `max`, `sum` works on an empty tensor, and on a DTensor with an empty shard.
     tiny = torch.finfo(x.dtype).tiny
     return x.detach().abs().sum().clamp(tiny, 1 / tiny)
 
@@ -24,21 +24,21 @@ def magnitude(x: Tensor) -> Tensor:
 def norm(x: Tensor) -> Tensor:
     """The Euclidean norm, whose derivative at 0 is 0."""
     scale = magnitude(x)
-    return scale * _length((x / scale).square().sum())
+    return scale * _sqrt((x / scale).square().sum())
 
 
 def root_mean_square(x: Tensor) -> Tensor:
     scale = magnitude(x)
-    return scale * _length((x / scale).square().mean())
+    return scale * _sqrt((x / scale).square().mean())
 
 
 def joint_norm(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The norm of several tensors taken together, as a magnitude and the norm in units of that."""
+    """The global norm of several tensors, as `(scale, norm / scale)`."""
     scales = [magnitude(x) for x in tensors]
     sums = [(x / scale).square().sum() for x, scale in zip(tensors, scales, strict=True)]
     each = _stacked(scales)
     largest = each.max()
-    return largest, _length((_stacked(sums) * (each / largest).square()).sum())
+    return largest, _sqrt((_stacked(sums) * (each / largest).square()).sum())
 
 
 def clipping_divisors(scale: Tensor, size: Tensor, limit: Scalar) -> tuple[Tensor, Tensor]:
@@ -47,7 +47,7 @@ def clipping_divisors(scale: Tensor, size: Tensor, limit: Scalar) -> tuple[Tenso
     return torch.where(within, 1.0, scale), torch.where(within, 1.0, size / limit)
 
 
-def _length(squares: Tensor) -> Tensor:
+def _sqrt(squares: Tensor) -> Tensor:
     return root(squares) * (squares != 0)
 
 

@@ -1,4 +1,4 @@
-"""Steps whose strength may follow a schedule: the learning rate and weight decay."""
+"""The learning rate and weight decay, each of which may be a number or a schedule."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def add_decayed_weights(
 
 
 def _at_rate(rate: Rate, at: Callable[[Scalar], GradientTransformation]) -> GradientTransformation:
-    """The stateless step `at(rate)`, or the one that counts steps if `rate` is a schedule."""
+    """Return `at(rate)`. If `rate` is a schedule, count the steps and use its current value."""
     if not callable(rate):
         return at(rate)
 

@@ -1,6 +1,6 @@
-"""Keeps what rounding to half precision takes from a parameter, so that small updates add up.
+"""Keeps the rounding error of half-precision parameters, so that small updates add up.
 
-A parameter plus its remainder is exactly the value that it would have had in float32.
+A parameter plus that error, its remainder, is exactly the value it would have had in float32.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class RemainderState(NamedTuple):
 
 @recorded
 def carry_remainder() -> GradientTransformation:
-    """Hold back what `apply_updates` would round away, and add it to a later update.
+    """Keep the part of an update that `apply_updates` rounds away, and add it to a later update.
 
     End a chain with this if the parameters are float16 or bfloat16. It keeps a float32 tensor for
     each of those, and leaves other updates as they are. `as_optimizer` does not need it.
@@ -68,12 +68,12 @@ def carry_remainder() -> GradientTransformation:
 
 
 def zero_remainder(param: Tensor) -> Tensor | None:
-    """The first remainder of a half-precision parameter. Other parameters have none."""
+    """The initial remainder of a half-precision parameter. Other parameters have none."""
     return torch.zeros_like(param, dtype=torch.float32) if param.dtype in HALF else None
 
 
 def full_precision(param: Tensor, entries: dict[str, Any]) -> Tensor:
-    """`param` itself, or if it is in half precision, a new float32 tensor with its remainder."""
+    """`param` plus its remainder in float32 if it is in half precision, and else `param`."""
     if param.dtype not in HALF:
         return param
     if REMAINDER not in entries:  # The model was cast after the optimizer's first step.
@@ -90,7 +90,7 @@ def round_into(param: Tensor, entries: dict[str, Any], exact: Tensor) -> None:
 def _unrounded(param: Tensor, remainder: Tensor) -> Tensor:
     wide = param.float()
     exact = wide + remainder
-    # A weight that was overwritten, as in pruning, must not inherit a larger one's remainder.
+    # A weight that was overwritten, as in pruning, must not keep its old value's remainder.
     return torch.where(exact.to(param.dtype) == param, exact, wide)
 
 

@@ -131,7 +131,7 @@ def cosine_decay_schedule(
 ) -> Schedule:
     """Half a cosine wave, raised to `exponent`, from `init_value` to `alpha * init_value`."""
     return _Formula(
-        lambda count: _glide(init_value, alpha * init_value, count, decay_steps, exponent)
+        lambda count: _cosine(init_value, alpha * init_value, count, decay_steps, exponent)
     )
 
 
@@ -157,7 +157,7 @@ def warmup_cosine_decay_schedule(
             f"warmup_cosine_decay_schedule: decay_steps ({decay_steps}) includes the warm-up, "
             f"so it must be above warmup_steps ({warmup_steps})"
         )
-    decay = _Formula(lambda count: _glide(peak_value, end_value, count, length, exponent))
+    decay = _Formula(lambda count: _cosine(peak_value, end_value, count, length, exponent))
     warmup = linear_schedule(init_value, peak_value, warmup_steps)
     return join_schedules([warmup, decay], [warmup_steps])
 
@@ -176,7 +176,7 @@ def cosine_onecycle_schedule(
     """
     start, peak = peak_value / div_factor, int(pct_start * transition_steps)
     knots = [(0, start), (peak, peak_value), (transition_steps, start / final_div_factor)]
-    return _through("cosine_onecycle_schedule", knots, _glide)
+    return _piecewise("cosine_onecycle_schedule", knots, _cosine)
 
 
 @recorded
@@ -196,7 +196,7 @@ def linear_onecycle_schedule(
         (int(pct_final * transition_steps), start),
         (transition_steps, start / final_div_factor),
     ]
-    return _through("linear_onecycle_schedule", knots, _line)
+    return _piecewise("linear_onecycle_schedule", knots, _line)
 
 
 @recorded
@@ -249,7 +249,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
     return _Formula(formula)
 
 
-def _through(who: str, knots: list[tuple[int, float]], curve: Callable[..., Any]) -> Schedule:
+def _piecewise(who: str, knots: list[tuple[int, float]], curve: Callable[..., Any]) -> Schedule:
     """The schedule that follows `curve` from each `(step, value)` to the next."""
     steps = [step for step, _ in knots]
     if steps[-1] <= 0 or steps != sorted(steps):
@@ -268,7 +268,7 @@ def _line(start: float, stop: float, count: Any, length: int) -> Any:
     return start + (stop - start) * _progress(count, length)
 
 
-def _glide(start: float, stop: float, count: Any, length: int, exponent: float = 1.0) -> Any:
+def _cosine(start: float, stop: float, count: Any, length: int, exponent: float = 1.0) -> Any:
     angle = math.pi * _progress(count, length)
     cosine = angle.cos() if isinstance(angle, Tensor) else math.cos(angle)
     return stop + (start - stop) * ((1 + cosine) / 2) ** exponent

@@ -1,4 +1,4 @@
-"""What the optimizer needs to know about DTensors, without importing them until it meets one."""
+"""Helpers for DTensors, which import `torch.distributed.tensor` only when they are given one."""
 
 from __future__ import annotations
 
@@ -11,29 +11,29 @@ from torch import Tensor
 from ..shapes.eager import is_sharded
 
 
-def whole(tensor: Any) -> Any:
+def gathered(tensor: Any) -> Any:
     """Gather a DTensor into an ordinary tensor."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def placed_like(value: Any, model: Any) -> Any:
-    """Shard `value` as `model` is, or gather it if `model` is not sharded."""
-    if not is_sharded(model):
-        return whole(value)
+def placed_like(value: Any, like: Any) -> Any:
+    """Give `value` the placements of `like`, or gather it if `like` is not a DTensor."""
+    if not is_sharded(like):
+        return gathered(value)
     if is_sharded(value):
-        same = value.placements == model.placements
-        return value if same else value.redistribute(model.device_mesh, model.placements)
+        same = value.placements == like.placements
+        return value if same else value.redistribute(like.device_mesh, like.placements)
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def local_parts(tensors: list[Any]) -> list[Tensor]:
-    """This process's shards of a parameter and of the tensors that go with it."""
+    """The local shards of a parameter, which comes first, and of its gradient and state."""
     return [placed_like(x, tensors[0]).to_local() if is_sharded(x) else x for x in tensors]
 
 
-def mixing(params: Iterable[Tensor]) -> AbstractContextManager[Any]:
+def allow_plain_tensors(params: Iterable[Tensor]) -> AbstractContextManager[Any]:
     """A context in which ordinary tensors can be combined with these parameters."""
     if not any(map(is_sharded, params)):
         return nullcontext()

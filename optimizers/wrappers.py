@@ -1,4 +1,4 @@
-"""Wrappers that let their inner transformation step only some of the time."""
+"""Wrappers that skip some steps: gradient accumulation, and skipping non-finite gradients."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .base import (
     GradientTransformationExtraArgs,
     Recipe,
     check_transformation,
-    compiled_apart,
     run,
+    with_own_cache,
 )
 from .leaves import as_tensor, cast_like, map_updates, map_with_params, widen, zero_count
 from .schedules import Schedule
@@ -44,7 +44,7 @@ class MultiStepsState(NamedTuple):
 def apply_if_finite(
     inner: GradientTransformation, max_consecutive_errors: int
 ) -> GradientTransformationExtraArgs:
-    """Skip a step whose gradients hold a NaN or an infinity: zero updates, and `inner` unmoved.
+    """If a gradient has a NaN or an infinity, give zero updates and leave `inner`'s state alone.
 
     After `max_consecutive_errors` skips in a row, such gradients are let through, so that the
     failure shows. The state has `last_finite`, `notfinite_count` (in a row) and `total_notfinite`.
@@ -84,7 +84,7 @@ class MultiSteps(GradientTransformationExtraArgs):
 
     Args:
         opt: The transformation that takes the accumulated gradient.
-        every_k_schedule: The calls for each step, or a schedule of that by the steps taken.
+        every_k_schedule: How many calls make one step, or a function of the steps taken so far.
         use_grad_mean: Whether to average the gradients, or else to sum them.
         should_skip_update_fn: Maps `(updates, steps_taken, params)` to `(skip, skip_state)`.
             A skipped call does not count.
@@ -140,7 +140,7 @@ class MultiSteps(GradientTransformationExtraArgs):
             taken = state.gradient_step + due
             return results, MultiStepsState(calls * ~due, taken, inner_state, left, skip_state)
 
-        self = super().__new__(cls, init, compiled_apart(update))
+        self = super().__new__(cls, init, with_own_cache(update))
         given = {
             "opt": opt,
             "every_k_schedule": every,
@@ -152,7 +152,7 @@ class MultiSteps(GradientTransformationExtraArgs):
         return self
 
     def has_updated(self, state: MultiStepsState) -> Tensor:
-        """Whether the call that returned `state` stepped."""
+        """True if the call that returned `state` ran `opt`."""
         stepped: Tensor = (state.mini_step == 0) & (state.gradient_step > 0)
         return stepped
 
@@ -174,7 +174,7 @@ def _tensor(value: Any) -> Tensor:
 
 
 def _choose(flag: Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Run one branch if `flag` is free to read. Otherwise run both, and select leaf by leaf."""
+    """Run one branch in eager mode on the CPU. Otherwise run both, and use `torch.where`."""
     known = None
     if flag.device.type == "cpu" and not torch.compiler.is_compiling():
         with suppress(RuntimeError):  # Under vmap, it has no single value.

@@ -2,11 +2,11 @@
 
 from .callbacks import EarlyStopping, ReduceOnPlateau, Scheduler
 from .checkpoint.callback import Checkpoint
-from .fitting import fit
 from .history import History
 from .inference import evaluate, predict
 from .loggers import CSVLogger, TensorBoardLogger
 from .run import Callback, Run
+from .trainer import fit
 
 __all__ = [
     "CSVLogger",

@@ -1,8 +1,8 @@
-"""The gradient of the loss on all of a step's samples, however batches and processes split them.
+"""Gradient accumulation that gives the gradient of one large batch, across batches and processes.
 
-Each term of the loss is a total divided by a count, such as that of the kept tokens. The counts of
-later batches are not known yet, so the gradient is kept as a running mean. That fails if the terms'
-counts grow at different rates: then the other batches are only counted, and the step starts over.
+Each term of the loss is a sum divided by a count, such as the number of unpadded tokens. The counts
+of later batches are not known yet, so the gradient is kept as a running mean. If the terms' counts
+grow at different rates that is impossible, so all batches are counted first and then run again.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Accumulator:
     """Runs the forward and backward passes of a step.
 
     Attributes:
-        batch: The latest batch, which an error would have come from.
+        batch: The latest batch, for error messages.
     """
 
     model: nn.Module
@@ -52,7 +52,7 @@ class Accumulator:
         self._averaging = Averaging(self.model, self.cluster)
 
     def backward(self, batches: Sequence[Batch], scale: Scale, record: Record | None) -> None:
-        """Set each `grad` to that of the scaled loss. `record` sees each batch's results once."""
+        """Set each `grad` from the scaled loss. `record` is called once for each batch."""
         if len(batches) == 1 and self.cluster.size == 1:
             self._zero_grad()
             terms = self._forward(batches[0], record)
@@ -60,15 +60,15 @@ class Accumulator:
             return
         undo, first = None, batches
         if len(batches) > 1 and self.objective.has_terms:
-            # A model may work on its inputs in place.
-            undo, first = self.undoer(), [map_tensors(batch, Tensor.clone) for batch in batches]
+            # The batches may be run twice, and a model may modify its inputs in place.
+            undo, first = self.snapshot(), [map_tensors(batch, Tensor.clone) for batch in batches]
         if (totals := self._backward_all(first, scale, record, None)) is not None:
             if undo is not None:
                 undo()
             self._backward_all(batches, scale, None, totals)
 
-    def undoer(self) -> Callable[[], None]:
-        """A function that returns the model's state and the random generators to this point."""
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that restores the current buffers, attributes and random state."""
         modules = [*unwrap(self.model).modules(), *self.objective.modules]
         snapshots, random = [Snapshot(m) for m in modules], self.randomness.state_dict()
 
@@ -80,7 +80,7 @@ class Accumulator:
         return undo
 
     def gradients(self) -> list[Tensor]:
-        """The memory that this process's gradients are in."""
+        """The gradients as dense local tensors that share their memory."""
         gradients: list[Any] = [g for p in self._parameters if (g := p.grad) is not None]
         local = [g if type(g) is Tensor or not is_sharded(g) else g.to_local() for g in gradients]
         return [g._values() if g.is_sparse else g for g in local]
@@ -88,13 +88,13 @@ class Accumulator:
     def _backward_all(
         self, batches: Sequence[Batch], scale: Scale, record: Record | None, totals: Counts | None
     ) -> Counts | None:
-        """Accumulate over `batches`, or return the `totals` that a second attempt needs."""
+        """Accumulate gradients and return `None`, or return the `totals` for a second attempt."""
         self._zero_grad()
         seen: Counts = {}
         counting = False
         for index, batch in enumerate(batches, 1):
             last = index == len(batches)
-            with contextlib.nullcontext() if last else self._averaging.postponed():
+            with contextlib.nullcontext() if last else self._averaging.no_sync():
                 terms = self._forward(batch, record)
                 local, now = self._count(terms, batch, seen)
                 counting = counting or (totals is None and not self._rescale(seen, now))
@@ -102,7 +102,7 @@ class Accumulator:
                 if not counting:
                     loss = scale(self._share_of_loss(terms, local, totals or seen))
                     (self._averaging.backward if last else Tensor.backward)(loss)
-                del terms  # A graph that had no backward pass would outlive the next forward one.
+                del terms  # Without a backward pass, the graph would otherwise stay in memory.
         return seen if counting else None
 
     def _zero_grad(self) -> None:
@@ -127,17 +127,17 @@ class Accumulator:
         local = torch.stack([_scalar(number, self.cluster.device) for number in numbers])
         now = dict(seen)
         for name, count, overall in zip(terms, counts, self.cluster.sum(local), strict=True):
-            # A sum is divided by 1, however much it covers.
+            # A loss with `reduction="sum"` has no count, and is divided by 1.
             now[name] = torch.ones_like(overall) if count is None else overall + seen.get(name, 0)
         return dict(zip(terms, local, strict=True)), now
 
     def _rescale(self, seen: Counts, now: Counts) -> bool:
-        """Turn the gradients into a part of the new mean, if one factor does so for every term."""
+        """Scale the gradients by `seen / now`. Return False if that differs between terms."""
         if not seen:
             return True
         factors = [ratio(count, now[name]) for name, count in seen.items()]
         if len(factors) > 1:
-            # A term that has counted nothing has added no gradient.
+            # A term whose count is still 0 has added no gradient.
             distinct = set(torch.stack(factors).tolist()) - {0}
             if len(distinct) > 1:
                 return False

@@ -1,4 +1,4 @@
-"""Callbacks that steer a run: stopping it, and changing its learning rate."""
+"""Callbacks that stop training early or change the learning rate."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class _Monitor(Callback):
                     f"  hint: pass validation= to fit, or monitor={instead!r}"
                 )
             raise unknown_name("monitor", self.monitor, run.names)
-        # Only now, since a misspelt loss needs its spelling and no mode.
+        # Checked after the name, so that a misspelt loss is reported as a misspelling.
         if self._mode is None and not f"_{self.monitor}".endswith("_loss"):
             raise ValueError(
                 f"cannot tell whether a higher {self.monitor!r} is better\n"

@@ -1,4 +1,4 @@
-"""Tries the first batch before training starts, so that a mistake costs seconds and no weights."""
+"""Runs the first batch before training starts, to find mistakes before any weight changes."""
 
 from __future__ import annotations
 
@@ -27,33 +27,33 @@ _OPTION = re.compile(r"pass ((?:dim|threshold)=-?[\d.]+)")
 
 
 @contextlib.contextmanager
-def undone(model: nn.Module, objective: Objective, *, resuming: bool) -> Iterator[None]:
-    """Undo the block's passes, except in the modules that built or initialized themselves in them.
+def restoring_state(model: nn.Module, objective: Objective, *, resuming: bool) -> Iterator[None]:
+    """Restore buffers and attributes on exit, except in modules that initialized themselves lazily.
 
     Args:
-        resuming: Whether a checkpoint will be loaded. It holds no attribute that says a buffer was
-            initialized, so those stay as the first batch sets them.
+        resuming: Whether a checkpoint will be loaded. Then only the buffers that it holds are
+            restored, since it lacks the attributes that mark a buffer as initialized.
     """
     modules = [*model.modules(), *objective.modules]
     snapshots = {module: Snapshot(module, saved_only=resuming) for module in modules}
-    weights = {module: _weights(module) for module in modules}
-    parts = {module: _parts(module) for module in modules}
+    weights = {module: _weights_id(module) for module in modules}
+    buffers = {module: _buffers_id(module) for module in modules}
     unbuilt = [m for m in modules if hasattr(m, "reset_running_stats") and _lacks_statistics(m)]
     try:
         yield
     finally:
         model.zero_grad()
-        initialized = {module for module in modules if _weights(module) != weights[module]}
+        initialized = {module for module in modules if _weights_id(module) != weights[module]}
         for module, snapshot in snapshots.items():
-            # The flag that says it is done may be in any module above.
-            if initialized.isdisjoint(module.modules()) and _parts(module) == parts[module]:
+            # A parent may hold the flag that marks its child as initialized.
+            if initialized.isdisjoint(module.modules()) and _buffers_id(module) == buffers[module]:
                 snapshot.restore()
         for module in unbuilt:
             if not _lacks_statistics(module):
                 module.reset_running_stats()  # type: ignore[operator]
 
 
-def rehearse(
+def dry_run(
     given: nn.Module,
     source: Source,
     objective: Objective,
@@ -63,7 +63,7 @@ def rehearse(
     training: bool,
     last: Batch | None = None,
 ) -> list[str]:
-    """Do all of a step but the update, inside `undone`, and return the names that will be logged.
+    """Run one batch with no update, inside `restoring_state`. Return the names to be logged.
 
     Args:
         given: The model in training mode, inside any wrapper that the user gave it.
@@ -71,13 +71,13 @@ def rehearse(
     """
     model, batch = unwrap(given), last or next(source.batches())
     which = f"the {'last' if last else 'first'} {'training' if training else 'validation'} batch"
-    # The other rehearsals would say the same again.
+    # Warn only for the first training batch, since the others would repeat the warnings.
     main = training and not last
     try:
         with (
             contextlib.nullcontext() if training else evaluation_mode(model),
-            explained(batch, which),
-            inspected(watch=main, speak=main and meters.cluster.rank == 0) as inspector,
+            naming_batch(batch, which),
+            inspected(watch=main, warns=main and meters.cluster.rank == 0) as inspector,
             torch.set_grad_enabled(training),
         ):
             with precision.autocast():
@@ -95,7 +95,7 @@ def rehearse(
 
 @contextlib.contextmanager
 def suggesting_drop_last(*, certain: bool) -> Iterator[None]:
-    """Give a failure on the last batch its way out. Unless it is `certain` to recur, only warn."""
+    """Add a hint to an error on the last batch. Only warn, unless it is `certain` to recur."""
     hint = "  hint: the last batch is too small; pass drop_last=True, or another batch_size"
     try:
         yield
@@ -107,13 +107,13 @@ def suggesting_drop_last(*, certain: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(batch: Batch, which: str) -> Iterator[None]:
-    """Say which batch an error came from."""
+def naming_batch(batch: Batch, which: str) -> Iterator[None]:
+    """Add the batch's shapes and dtypes to any error."""
     try:
         yield
     except Exception as error:
         if isinstance(error, ShapeError) and error.who in METRICS:
-            # A name and a torch loss have nowhere to put an option.
+            # A loss given by name, or one of torch's, cannot take the option that the hint names.
             way = rf"use functools.partial(F.{error.who}, \1)"
             error.hint = error.hint and _OPTION.sub(way, error.hint)
             error.history = [_OPTION.sub(way, line) for line in error.history]
@@ -134,8 +134,8 @@ def _backward(loss: Tensor, outputs: Any, *, replicated: bool) -> None:
         torch.autograd.grad(loss, ends, allow_unused=True)
 
 
-def _weights(module: nn.Module) -> list[object]:
-    """What changes when a module makes or fills its own parameters, without a copy of them."""
+def _weights_id(module: nn.Module) -> list[object]:
+    """A cheap fingerprint that changes when a module creates or fills its own parameters."""
     found: list[object] = [type(module), *map(id, module.children())]
     for parameter in module.parameters(recurse=False):
         found.append(id(parameter))
@@ -145,8 +145,8 @@ def _weights(module: nn.Module) -> list[object]:
     return found
 
 
-def _parts(module: nn.Module) -> list[object]:
-    """What changes when a module makes its buffers, or a hook that runs once removes itself."""
+def _buffers_id(module: nn.Module) -> list[object]:
+    """A fingerprint that changes when a module creates buffers, or a hook removes itself."""
     buffers = module.named_buffers(recurse=False)
     shapes = [(name, nn.parameter.is_lazy(buffer) or buffer.shape) for name, buffer in buffers]
     return [*shapes, *module._forward_pre_hooks, *module._forward_hooks]

@@ -1,4 +1,4 @@
-"""Looks inside one pass for the mistakes that raise nothing. Later passes pay nothing for it."""
+"""Watches the torch calls of the first batch for silent mistakes. Later batches run unwatched."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ _INNER = (f"{__package__}.", "contextlib")
 
 
 class Inspector:
-    """A check for the watcher's tracker, which knows which tensors are probabilities.
+    """Checks losses and metrics, using the watcher to know which tensors are probabilities.
 
-    Values would not tell, since an untrained model's logits often lie between 0 and 1.
+    Their values do not show that, since an untrained model's logits often lie between 0 and 1.
 
     Attributes:
-        cuts_at_zero: How often probabilities were compared with 0, as only logits should be.
-        doubts: What to warn about.
+        zero_thresholds: How often probabilities were compared with 0, as only logits should be.
+        warnings: What to warn about.
     """
 
     def __init__(self) -> None:
-        self.cuts_at_zero = 0
-        self.doubts: list[str] = []
+        self.zero_thresholds = 0
+        self.warnings: list[str] = []
 
     def check(self, step: Step) -> None:
         if step.op == "binary_cross_entropy":
             step.first.squashed = True
         elif step.op in ("gt", "ge", "lt", "le") and len(step.records) == 1:
-            self.cuts_at_zero += step.first.squashed and step.args[1:] == (0,)
+            self.zero_thresholds += step.first.squashed and step.args[1:] == (0,)
         elif step.op == "binary_cross_entropy_with_logits" and step.results[0].requires_grad:
             self._check_targets(
                 step.arguments["target"], step.kwargs.get("weight"), step.results[0]
@@ -51,7 +51,7 @@ class Inspector:
             counts = (gradient if weight is None else gradient * weight) != 0
             outside = target[((target < -1e-4) | (target > 1 + 1e-4)) & counts]
             if len(outside):
-                self.doubts.append(
+                self.warnings.append(
                     f"binary_cross_entropy takes targets from 0 to 1, but gets {outside[0]:g}, so "
                     "the loss has no minimum\n  hint: for -1 and 1, pass (target > 0), or use "
                     "hinge or soft_margin; mask out a value that stands for a missing label"
@@ -61,7 +61,7 @@ class Inspector:
 
 
 def _refuse_broadcast(call: TorchCall) -> None:
-    """torch only warns of it."""
+    """Raise if one of torch's regression losses would broadcast, where torch only warns."""
     if call.function not in _BROADCASTING_LOSSES:
         return
     prediction, target = call.args[:2]
@@ -74,21 +74,21 @@ def _refuse_broadcast(call: TorchCall) -> None:
 
 
 @contextlib.contextmanager
-def inspected(*, watch: bool, speak: bool) -> Iterator[Inspector]:
-    """Inspect the block. If `speak`, warn of doubts, and with `watch` of the watcher's findings."""
+def inspected(*, watch: bool, warns: bool) -> Iterator[Inspector]:
+    """Check the block's calls. Warn only if `warns`, and of the watcher's findings if `watch`."""
     watch = watch and not axis_names.listeners  # the user's own watcher reports by itself
     report, inspector = Report((), quiet=True), Inspector()
     tracker = Tracker(report, nan=False, checks=[inspector.check])
     with tracker.following(), Observer(_refuse_broadcast):
         yield inspector
-    if not speak:
+    if not warns:
         return
     for finding in report.findings() if watch else ():
         if finding.rule != "error":  # The program caught that error itself.
             message = f"[{finding.rule}] {finding.message}"
             warnings.warn_explicit(message, UserWarning, finding.file, finding.line)
-    for doubt in dict.fromkeys(inspector.doubts):
-        warn(doubt)
+    for message in dict.fromkeys(inspector.warnings):
+        warn(message)
 
 
 def warn(message: str) -> None:

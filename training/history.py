@@ -41,7 +41,7 @@ class History(Mapping[str, list[float]]):
         return f"<History of {len(self.epochs)} epochs{last}>"
 
     def plot(self, *names: str) -> Any:
-        """Draw `names`, or all of them, each with its `val_` twin, as a matplotlib figure."""
+        """Draw `names`, or all of them, with their validation curves, as a matplotlib figure."""
         try:
             from matplotlib import pyplot, ticker
         except ModuleNotFoundError as error:
@@ -76,7 +76,7 @@ def format_values(values: Mapping[str, float]) -> str:
 
 
 def require_distinct(names: Iterable[str]) -> None:
-    """Refuse to give two values one name."""
+    """Raise a `ValueError` if a name occurs twice."""
     for name, count in Counter(map(str, names)).items():
         if count > 1:
             raise ValueError(
@@ -85,7 +85,7 @@ def require_distinct(names: Iterable[str]) -> None:
 
 
 def require_loggable(names: Sequence[str]) -> None:
-    """Refuse an epoch's names if they clash, also with those that the loggers write."""
+    """Check that the names differ from each other, and from those that the loggers add."""
     require_distinct(["epoch", *names, *(f"step/{name}" for name in names)])
 
 

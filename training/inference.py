@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ..functional.trees.containers import deep_flatten, deep_map, deep_new, format_path
 from ..shapes.errors import ShapeError, format_shape
-from .data.kinds import DEFAULT_BATCH_SIZE, as_source
+from .data.formats import DEFAULT_BATCH_SIZE, as_source
 from .data.sources import Reader, Source
 from .distributed.cluster import Cluster
 from .distributed.placement import Device, array_dtype, choose_device, has_shards, is_meta, unwrap
-from .dry_run import explained
+from .dry_run import naming_batch
 from .first_batch_checks import inspected
 from .modes import evaluation_mode
 from .objective.meters import Meters
@@ -50,7 +50,7 @@ def evaluate(
     functions = named_metrics(metrics)
     if objective is None and not functions:
         raise ValueError("evaluate: there is nothing to measure\n  hint: pass loss= or metrics=")
-    model, device = _ready(model, device)
+    model, device = _prepare_model(model, device)
     cluster = Cluster.join(device)
     reader = Reader(device, array_dtype(model), rank=cluster.rank, size=cluster.size)
     source = as_source(data, reader, batch_size)
@@ -61,17 +61,17 @@ def evaluate(
 def measure_all(
     model: nn.Module, source: Source, meters: Meters, precision: Precision, *, inspect: bool = False
 ) -> dict[str, float]:
-    """One pass of `evaluate`, or of validation, whose first batch was inspected in rehearsal."""
+    """Evaluate on all of `source`. With `inspect`, check the first batch for silent mistakes."""
     meters.reset()
     with torch.no_grad(), precision.suspended(), evaluation_mode(model):
         for index, batch in enumerate(source.batches()):
             with contextlib.ExitStack() as checks:
                 inspector = None
                 if index == 0:
-                    checks.enter_context(explained(batch, "the first batch"))
+                    checks.enter_context(naming_batch(batch, "the first batch"))
                 if index == 0 and inspect:
-                    speak = meters.cluster.rank == 0
-                    inspector = checks.enter_context(inspected(watch=True, speak=speak))
+                    warns = meters.cluster.rank == 0
+                    inspector = checks.enter_context(inspected(watch=True, warns=warns))
                 with precision.autocast():
                     # Compiled code would hide its operations, and be compiled once more.
                     outputs = batch.feed(unwrap(model) if inspector else model)
@@ -104,13 +104,13 @@ def predict(
         >>> rv.predict(nn.Linear(4, 2), torch.ones(100, 4)).shape
         torch.Size([100, 2])
     """
-    model, device = _ready(model, device)
+    model, device = _prepare_model(model, device)
     source = as_source(data, Reader(device, array_dtype(model)), batch_size, targets=False)
     mixed = Precision(precision, device)
     parts: list[Any] = []
     with torch.no_grad(), mixed.suspended(), evaluation_mode(model):
         for batch in source.batches():
-            with contextlib.nullcontext() if parts else explained(batch, "the first batch"):
+            with contextlib.nullcontext() if parts else naming_batch(batch, "the first batch"):
                 with mixed.autocast():
                     outputs = batch.feed(model)
                 _require_batch_first(outputs, batch.samples)
@@ -118,7 +118,7 @@ def predict(
         return deep_map(_join, *parts)
 
 
-def _ready(model: nn.Module, requested: Device) -> tuple[nn.Module, torch.device]:
+def _prepare_model(model: nn.Module, requested: Device) -> tuple[nn.Module, torch.device]:
     require_module(model)
     if is_meta(model):
         raise ValueError(

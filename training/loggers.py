@@ -12,7 +12,7 @@ from .run import Callback, Run
 
 
 class CSVLogger(Callback):
-    """Keeps the history in a CSV file, one row per epoch. Resuming loses and repeats none."""
+    """Keeps the history in a CSV file, one row per epoch. Resuming loses or repeats no row."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = local_path(path, "CSVLogger")
@@ -54,7 +54,7 @@ class CSVLogger(Callback):
 class TensorBoardLogger(Callback):
     """Writes TensorBoard scalars, against the number of steps. It needs `ranvier[tensorboard]`.
 
-    A run hides what the folder shows from its first step on, so resuming repeats no point.
+    Points already in the folder are purged from the run's first step on, so resuming repeats none.
 
     Args:
         directory: Where the event files go.
@@ -97,8 +97,8 @@ class TensorBoardLogger(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         from torch.utils.tensorboard.writer import Event, SessionLog  # type: ignore[attr-defined]
 
-        # A killed run may have added an epoch's values to its checkpoint's step. TensorBoard hides
-        # only whole steps, so hide that one too, and write what it had at the checkpoint again.
+        # A killed run may have added an epoch's values at the checkpoint's step. TensorBoard purges
+        # only whole steps, so purge that one too, and write what it had at the checkpoint.
         if self._writer is not None:
             restart = Event(session_log=SessionLog(status=SessionLog.START))
             self._writer.file_writer.add_event(restart, self._step)

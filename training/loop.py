@@ -11,14 +11,14 @@ from .data.sources import Source
 from .distributed.cluster import Cluster
 from .first_batch_checks import warn
 from .history import require_loggable
-from .modes import Turn
+from .modes import ModeLock
 from .run import Callback, Run
 from .step import Stepper
 
 
 @dataclass
 class Loop:
-    """Epochs of steps, with validation and callbacks, from wherever `run` stands."""
+    """Runs epochs, with validation and callbacks, starting from `run.epoch` and `run.batch`."""
 
     run: Run
     source: Source
@@ -27,8 +27,8 @@ class Loop:
     validate: Callable[[], dict[str, float]] | None
     callbacks: Sequence[Callback]
     cluster: Cluster
-    turn: Turn
-    # Checkpoints and the display come after the callbacks, so that they see what those did.
+    lock: ModeLock
+    # Checkpointing and the progress display, which run after the callbacks to see their changes.
     observers: list[Callback] = field(default_factory=list)
     _updated: bool = field(default=False, init=False)
 
@@ -54,7 +54,7 @@ class Loop:
             self._notify("on_epoch_start")
         batches = self.source.batches(run.epoch, skip=run.batch)
         while not run.stopping and (group := list(itertools.islice(batches, self.accumulate))):
-            with self.turn:
+            with self.lock:
                 run.logs = self.stepper.step(group, run.step + 1)
             run.skipped = self.stepper.skipped
             self._updated |= not run.skipped
@@ -69,7 +69,7 @@ class Loop:
         run.logs = meters.compute()
         values = {} if self.validate is None else self.validate()
         held_out = {f"val_{name}": value for name, value in values.items()}
-        # A metric with several values has only now shown their names.
+        # A metric with several values names them only once it has been computed.
         require_loggable([*run.logs, *held_out])
         run.logs |= held_out
         meters.reset()

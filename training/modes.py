@@ -1,7 +1,7 @@
 """Switches a model between training and evaluation mode and back, also from several threads.
 
-Threads that evaluate a model do so together, and the last to finish restores its mode. They take
-turns with the steps of a thread that trains it.
+Several threads may evaluate a model at once, and the last to finish restores its mode. Evaluation
+never overlaps with a training step in another thread.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ from torch import fx, nn
 from .distributed.placement import reshard
 
 _changed = threading.Condition()
-_turns: list[Turn] = []  # Those that have started or are waiting to, in order of arrival.
+_locks: list[ModeLock] = []  # Held or waited for, in order of arrival.
 _evaluations: Counter[nn.Module] = Counter()
 _to_restore: dict[nn.Module, bool] = {}
 
 
-class Turn:
-    """Inside `with`, no other thread holds a part of `model` in the other mode."""
+class ModeLock:
+    """While it is held, no other thread uses any submodule of `model` in the other mode."""
 
     def __init__(self, model: nn.Module, *, training: bool) -> None:
         self._modules, self._training = set(model.modules()), training
@@ -30,7 +30,7 @@ class Turn:
 
     def __enter__(self) -> None:
         with _changed:
-            _turns.append(self)
+            _locks.append(self)
             try:
                 _changed.wait_for(self._may_start)
             except BaseException:
@@ -39,40 +39,40 @@ class Turn:
 
     def __exit__(self, *error: object) -> None:
         with _changed:
-            _turns.remove(self)
-            if _turns:
+            _locks.remove(self)
+            if _locks:
                 _changed.notify_all()
 
     def _may_start(self) -> bool:
-        if _turns[0] is self:
+        if _locks[0] is self:
             return True
-        earlier = [turn for turn in _turns[: _turns.index(self)] if turn._modules & self._modules]
-        nested = any(turn._thread == self._thread for turn in earlier)
-        return nested or all(turn._training == self._training for turn in earlier)
+        earlier = [lock for lock in _locks[: _locks.index(self)] if lock._modules & self._modules]
+        nested = any(lock._thread == self._thread for lock in earlier)
+        return nested or all(lock._training == self._training for lock in earlier)
 
 
 @contextlib.contextmanager
-def training_mode(model: nn.Module) -> Iterator[Turn]:
-    """Put `model` in training mode, and afterwards each module back in its own.
+def training_mode(model: nn.Module) -> Iterator[ModeLock]:
+    """Put `model` in training mode, and restore each submodule's mode on exit.
 
-    Run each pass inside the turn that this yields. Between them, another thread may evaluate.
+    Hold the lock that this yields during each step. Between steps, another thread may evaluate.
     """
-    turn = Turn(model, training=True)
-    with turn:
+    lock = ModeLock(model, training=True)
+    with lock:
         before = {module: module.training for module in model.modules()}
         _train(model, True)
     try:
-        yield turn
+        yield lock
     finally:
-        with turn:
+        with lock:
             _restore(model, before)
 
 
 @contextlib.contextmanager
 def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    """Put `model` in evaluation mode, and afterwards each module back in its own."""
+    """Put `model` in evaluation mode, and restore each submodule's mode on exit."""
     modules = list(model.modules())
-    with Turn(model, training=False):
+    with ModeLock(model, training=False):
         try:
             with _changed:
                 switched = all(module in _evaluations for module in modules)
@@ -92,7 +92,7 @@ def evaluation_mode(model: nn.Module) -> Iterator[None]:
 
 
 def _restore_idle() -> None:
-    """Restore the modules that no thread evaluates any part of."""
+    """Restore the mode of each module that has no submodule still being evaluated."""
     for root in list(_to_restore):
         if root in _to_restore and _evaluations.keys().isdisjoint(root.modules()):
             _restore(root, {part: _to_restore.pop(part, part.training) for part in root.modules()})

@@ -12,7 +12,7 @@ from ..shapes.eager import is_sharded
 
 
 class PendingOptimizer:
-    """An optimizer that waits while sharding or initializing replaces the model's parameters."""
+    """Checks the optimizer now, and binds it after FSDP or initialization replaces parameters."""
 
     def __init__(self, given: Any, model: nn.Module) -> None:
         if isinstance(given, LBFGS):
@@ -20,9 +20,9 @@ class PendingOptimizer:
         if isinstance(given, Optimizer):
             names = {id(parameter): name for name, parameter in model.named_parameters()}
             groups = [group["params"] for group in given.param_groups]
-            if strangers := sum(id(p) not in names for group in groups for p in group):
+            if foreign := sum(id(p) not in names for group in groups for p in group):
                 raise ValueError(
-                    f"the optimizer holds {strangers} parameters that are not the model's\n  hint: "
+                    f"the optimizer holds {foreign} parameters that are not the model's\n  hint: "
                     "make it from model.parameters(), and keep all that is trained in the model"
                 )
             self._names = [[names[id(parameter)] for parameter in group] for group in groups]
@@ -50,5 +50,5 @@ class PendingOptimizer:
                     )
                 group["params"][index] = new
             if len(set(map(is_sharded, group["params"]))) > 1 and group.get("foreach", 0) is None:
-                group["foreach"] = False  # Those kernels take no mix of shards and whole tensors.
+                group["foreach"] = False  # Those kernels cannot mix DTensors and plain tensors.
         return given

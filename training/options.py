@@ -30,7 +30,7 @@ _FOREIGN = {
 
 
 def explains_misuse(function: Callable[P, T]) -> Callable[P, T]:
-    """Give the way out when `function(model, data, *, ...)` is called as in another library."""
+    """Raise a `TypeError` with a hint if `function` is given another library's arguments."""
     name, known = function.__name__, inspect.signature(function).parameters
 
     @functools.wraps(function)

@@ -31,7 +31,7 @@ class Precision:
         self.device = device
 
     def suspended(self) -> contextlib.AbstractContextManager[Any]:
-        """Keep the caller's autocast from backward passes, the optimizer and the metrics."""
+        """Turn off the caller's autocast, for backward passes, the optimizer and the metrics."""
         return _clearing_cache(torch.autocast(self.device.type, enabled=False, cache_enabled=False))
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -41,17 +41,17 @@ class Precision:
         return _clearing_cache(torch.autocast(self.device.type, self.dtype, cache_enabled=True))
 
     def scaler(self, model: nn.Module) -> torch.amp.GradScaler:
-        """A scaler that keeps float16's small gradients from vanishing, and else does nothing."""
+        """A `GradScaler` that is enabled only for float16."""
         enabled = self.dtype is torch.float16
         if enabled and self._inherited:
-            # It refuses float16 weights, and the caller has not asked for it.
+            # `GradScaler` refuses float16 weights, and the caller did not ask for loss scaling.
             enabled = not any(p.requires_grad and p.dtype is self.dtype for p in model.parameters())
         return torch.amp.GradScaler(self.device.type, enabled=enabled)
 
 
 @contextlib.contextmanager
 def _clearing_cache(autocast: torch.autocast) -> Iterator[None]:
-    """torch drops its cast weights only when the outermost autocast ends, so they go stale."""
+    """torch clears its cache of cast weights only on leaving the outermost autocast: too late."""
     torch.clear_autocast_cache()
     try:
         with autocast:

@@ -71,7 +71,7 @@ class Bar(Lines):
                 progress.TimeRemainingColumn(),
                 progress.TextColumn("{task.fields[values]}", markup=False),
                 console=console.Console(file=sys.stdout),
-                # Drawing from this thread alone leaves no lock held when a loader forks.
+                # A refresh thread could hold a lock while a DataLoader forks its workers.
                 auto_refresh=False,
                 transient=True,
                 redirect_stderr=False,
@@ -83,7 +83,7 @@ class Bar(Lines):
 
 
 def display() -> Callback:
-    """The display that suits standard output."""
+    """A bar if standard output is a terminal, and otherwise plain lines."""
     return Bar() if sys.stdout is not None and sys.stdout.isatty() else Lines()
 
 

@@ -1,4 +1,4 @@
-"""Private streams of random numbers, which make a run a function of its seed."""
+"""Separate states for the global random generators, so that a run depends only on its seed."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class RandomStream:
 
     Args:
         seed: Where the stream starts.
-        device: An accelerator whose generator joins in.
-        own: A user's generator that joins in, and the seed that it starts from.
+        device: An accelerator whose generator is swapped too.
+        own: A user's generator that is swapped too, and the seed that it starts from.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class RandomStream:
     ) -> None:
         self._device = None if device is None or device.type == "cpu" else device
         self._own = None if own is None else own[0]
-        # The global generator may be of another kind, whose state has another form.
+        # NumPy's global bit generator may be of another class, so it is swapped too.
         self._bits: np.random.BitGenerator = np.random.MT19937(0)
         # All three are Mersenne Twisters: one seed would give them the same numbers.
         self._idle: dict[str, Any] = {
@@ -101,7 +101,7 @@ class RandomStream:
 def isolated(
     items: Iterable[T], context: AbstractContextManager[Any], *, chunk: int = 1
 ) -> Iterator[T]:
-    """Iterate inside `context`, such as a `RandomStream`, and leave it while the items are used."""
+    """Fetch each item inside `context`, such as a `RandomStream`, and yield it outside."""
     with context:
         iterator = iter(items)
     while True:

@@ -1,4 +1,4 @@
-"""What a callback is, and what it sees."""
+"""The `Callback` base class, and the `Run` that its hooks receive."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Callback:
     """
 
     def on_fit_start(self, run: Run) -> None:
-        """The first batch has passed its check. Reset any state here: a resumed one comes next."""
+        """Training is about to start. Reset state here: `load_state_dict` follows if resuming."""
 
     def on_epoch_start(self, run: Run) -> None:
         """An epoch is about to start. It is not called again for an epoch that is resumed."""
@@ -84,4 +84,4 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Restore what `state_dict` returned."""

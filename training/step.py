@@ -18,12 +18,12 @@ from .data.batches import Batch
 from .objective.meters import Meters, Sums
 from .objective.terms import Term
 
-# A gradient that overflows float16 even at this loss scale is as good as infinite.
+# A gradient that overflows float16 even at this loss scale is treated as infinite.
 _SMALLEST_SCALE = 2.0**-40
 
 
 class Stepper:
-    """Runs forward, backward and the optimizer, and keeps what is not finite from the weights.
+    """Runs forward, backward and the optimizer, and keeps NaN and infinity out of the weights.
 
     Attributes:
         skipped: Whether the loss scaler left out the last step's update.
@@ -45,7 +45,7 @@ class Stepper:
         self._backup = [buffer.clone() for buffer in self._statistics]
 
     def step(self, batches: Sequence[Batch], number: int) -> dict[str, float]:
-        """Take the step that is `number` from 1, and return its losses."""
+        """Take one step, and return its losses. `number` counts from 1, and is used in errors."""
         accumulator, sums = self.accumulator, Sums()
 
         def record(outputs: Any, batch: Batch, terms: Mapping[str, Term]) -> None:
@@ -70,7 +70,7 @@ class Stepper:
     def _update_scaled(self, batches: Sequence[Batch], number: int) -> None:
         scale = self.scaler.get_scale()
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
-        # The scaler's kernel takes no mix of FSDP's shards and whole tensors.
+        # `unscale_` cannot mix DTensors and plain tensors, so it is called on each kind.
         kinds = [[p for p in parameters if is_sharded(p) is sharded] for sharded in (False, True)]
         stand_ins: list[Any] = [SimpleNamespace(param_groups=[{"params": kind}]) for kind in kinds]
         for optimizer in stand_ins:
@@ -79,8 +79,8 @@ class Stepper:
         self.skipped = self.scaler.get_scale() < scale
         if not self.skipped:
             self.optimizer.step()
-        # An overflow is routine while the loss is scaled up. Beyond that, a scale that fell for
-        # nothing would round the other batches' gradients to 0, and in the end reach 0 itself.
+        # Overflow is normal at a scale above 1. If no scale would help, stop lowering it: that
+        # would round the other batches' gradients to 0, and the scale would end at 0 itself.
         elif scale <= _SMALLEST_SCALE or (scale <= 1 and self._never_finite(batches)):
             if self.check_finite:
                 self._refuse_gradient(number)
@@ -88,7 +88,7 @@ class Stepper:
 
     def _never_finite(self, batches: Sequence[Batch]) -> bool:
         """Whether the gradient is not finite even at a scale of 0, where nothing overflows."""
-        undo = self.accumulator.undoer()
+        undo = self.accumulator.snapshot()
         self.accumulator.backward(batches, lambda loss: 0 * loss, None)
         undo()
         return not self._has_finite_gradients()
@@ -97,7 +97,7 @@ class Stepper:
         return not self._cluster.any(not _finite(self.accumulator.gradients()))
 
     def _require_finite(self, losses: dict[str, float], number: int) -> None:
-        # From the end, so that a term is blamed before the sum.
+        # In reverse, so that the error names a term rather than the sum.
         fault = next((name for name in reversed(losses) if not math.isfinite(losses[name])), None)
         if fault is not None:
             fact = f"{'the loss' if fault == 'loss' else f'the loss {fault!r}'} is {losses[fault]}"
@@ -121,10 +121,10 @@ def _finite(tensors: list[Tensor]) -> bool:
     if not tensors:
         return True
     if any(tensor.dtype is not torch.float32 for tensor in tensors):
-        # The norms settle nearly every step, but those of finite numbers can overflow.
+        # A finite norm is enough. An infinite one may be just an overflow, so then check elements.
         norms = torch.stack(foreach_norm(tensors))
         return math.isfinite(norms.max().item()) or all(t.isfinite().all() for t in tensors)
-    # GradScaler's kernel does it in one call, which shows on a small model.
+    # GradScaler's kernel does it in one call, which is measurably faster on a small model.
     found, one = tensors[0].new_zeros(()), tensors[0].new_ones(())
     foreach_check_finite_(tensors, found, one)
     return not found.item()

@@ -1,1 +1,1 @@
-"""Everything behind `as_optimizer`."""
+"""The implementation of `as_optimizer`, which adapts a transformation to `torch.optim`."""

@@ -1,4 +1,4 @@
-"""The clipping and centring that a chain begins with, run over the gradients of all groups."""
+"""Runs the clipping and centring steps that begin a chain, over all the parameter groups."""
 
 from __future__ import annotations
 
@@ -8,36 +8,36 @@ import torch
 from torch import Tensor
 
 from ...shapes.torch_internals import foreach_div, foreach_div_, foreach_mul, foreach_norm
-from ..arguments import arguments, maker
+from ..arguments import arguments, factory_of
 from ..base import GradientTransformation
 from ..leaves import widen
 from ..norms import clipping_divisors, magnitude
-from ..sharding import mixing, placed_like, whole
+from ..sharding import allow_plain_tensors, gathered, placed_like
 from ..stateless import clip_by_global_norm
 
-# The CPU's norm kernel keeps running totals, which drift by 3% over 50 million equal values.
+# The CPU's norm kernel is off by 3% on 50 million equal values, so it is given blocks this large.
 _BLOCK = 2**16
 
-# Squares that vanish cannot add up to a norm this large, and its reciprocal has full precision.
+# Between these bounds, squares that underflow do not affect a norm, and its reciprocal is precise.
 _SMALLEST, _LARGEST = 1e-10, 1e20
 
 
-def prepared(steps: list[GradientTransformation], gradients: list[Tensor]) -> list[Tensor]:
-    """Apply stateless `steps` to gradients that need no derivative."""
+def run_clipping(steps: list[GradientTransformation], gradients: list[Tensor]) -> list[Tensor]:
+    """Apply stateless `steps` to the gradients. The result is not differentiable."""
     gradients = [widen(gradient) for gradient in gradients]
     for step in steps:
         kinds = {(type(x), x.dtype, x.get_device()) for x in gradients}
-        if maker(step) is clip_by_global_norm and len(kinds) == 1:
+        if factory_of(step) is clip_by_global_norm and len(kinds) == 1:
             gradients = _clipped(gradients, arguments(step)["max_norm"])
         else:
-            with mixing(gradients):
+            with allow_plain_tensors(gradients):
                 updates, _ = step.update(gradients, None)
             gradients = list(map(placed_like, updates, gradients))
     return gradients
 
 
 def _clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:
-    """`clip_by_global_norm` in a few kernel launches. Only on the CPU does it read a value."""
+    """`clip_by_global_norm` in a few kernel launches. It never synchronizes with a GPU."""
     if gradients[0].is_cpu and max_norm > _SMALLEST:
         norm = _norm(gradients)
         if norm <= max_norm:
@@ -45,7 +45,7 @@ def _clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:
         if norm < _LARGEST:
             return list(foreach_mul(gradients, (max_norm / norm).to(norm.dtype)))
 
-    scale = magnitude(whole(torch.stack(foreach_norm(gradients, 1))))
+    scale = magnitude(gathered(torch.stack(foreach_norm(gradients, 1))))
     size = _norm(list(foreach_div(gradients, scale)))
     first, second = clipping_divisors(scale, size, max_norm)
     results = list(foreach_div(gradients, first))
@@ -56,7 +56,7 @@ def _clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:
 def _norm(tensors: list[Tensor]) -> Tensor:
     if tensors[0].is_cpu and type(tensors[0]) is Tensor:
         tensors = [block for x in tensors for block in _blocks(x)]
-    norm: Tensor = whole(torch.linalg.vector_norm(torch.stack(foreach_norm(tensors))))
+    norm: Tensor = gathered(torch.linalg.vector_norm(torch.stack(foreach_norm(tensors))))
     return norm
 
 

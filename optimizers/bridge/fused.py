@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...shapes.eager import is_sharded
-from ..arguments import arguments, maker, steps
+from ..arguments import arguments, factory_of, steps
 from ..base import GradientTransformation
 from ..leaves import HALF
 from ..masking import Mask
@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
         options: Its keywords, apart from the learning rate and weight decay.
         moments: The entries of a parameter's state that it takes.
         rate: The product of the chain's constant factors, as a learning rate.
-        schedule: A further factor, by the step count that the chain keeps.
+        schedule: A further factor, as a function of the chain's own step count.
     """
 
     name: str
@@ -51,7 +51,7 @@ class Kernel(NamedTuple):
             tensors = [param, gradient, *[state[name] for name in names]]
             if type(param) not in _PLAIN:
                 tensors = local_parts(tensors)
-            if _fit(tensors[:end]):
+            if _kernel_safe(tensors[:end]):
                 batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
             else:
                 exact = full_precision(param, state)
@@ -83,12 +83,12 @@ class Kernel(NamedTuple):
         decay = self.weight_decay if decays else 0.0
         kernel = getattr(torch, self.name)
         kernel(params, gradients, *(state or [()]), lr=lr, weight_decay=decay, **self.options)
-        # The kernels do not tell autograd, so a graph that was kept would use the new values.
+        # The kernels skip this, so a retained graph would silently use the new values.
         torch.autograd.graph.increment_version(params)
 
 
-def _fit(tensors: list[Tensor]) -> bool:
-    """Whether a kernel gets these right: it walks raw memory, and is wrong in half precision."""
+def _kernel_safe(tensors: list[Tensor]) -> bool:
+    """True if the kernels are right on these. They ignore strides, and fail in half precision."""
     param, last = tensors[0], tensors[-1]
     dtype = param.dtype
     if dtype in HALF or tensors[1].dtype is not dtype or last.dtype is not dtype:
@@ -114,7 +114,7 @@ def recognise(tx: GradientTransformation) -> Kernel | None:
     The factors are `scale`, `scale_by_learning_rate` and `scale_by_schedule`, with at most one
     schedule among them. Decay comes once at most, and after `trace` not at all.
     """
-    todo = [(maker(step), arguments(step)) for step in steps(tx) if maker(step) is not identity]
+    todo = [(factory_of(x), arguments(x)) for x in steps(tx) if factory_of(x) is not identity]
     if any(isinstance(value, Tensor) for _, given in todo for value in given.values()):
         return None
 

@@ -1,11 +1,11 @@
-"""The hyperparameters that a parameter group shows, and the transformation they make."""
+"""Shows a transformation's arguments in `param_groups`, and rebuilds it when they change."""
 
 from __future__ import annotations
 
 from numbers import Real
 from typing import Any
 
-from ..arguments import arguments, maker, remake, steps
+from ..arguments import arguments, factory_of, remake, steps
 from ..base import GradientTransformation
 from ..chains import chain
 from ..masking import masked, selected
@@ -16,32 +16,32 @@ from ..stateless import centralize, clip, clip_by_block_rms, clip_by_global_norm
 Group = dict[str, Any]
 
 # These need neither state nor parameters, so they can run once over the gradients of all groups.
-_PREPARATIONS = (clip_by_global_norm, clip, clip_by_block_rms, centralize)
+_CLIPPING = (clip_by_global_norm, clip, clip_by_block_rms, centralize)
 
-# The noise's key lives in the state, where a change of argument would not reach it.
+# The noise's key is stored in the state, so changing it in a group would have no effect.
 _HIDDEN = ("key", "seed", "learning_rate")
 
 
-class Settings:
+class Hyperparameters:
     """Maps between a transformation's arguments and the entries of a parameter group.
 
     An argument is shown if it is a number and only one member of the chain has it.
 
     Attributes:
-        preparations: The clipping and centring that the chain begins with.
+        clipping: The clipping and centring that the chain begins with.
         defaults: The entries that a new group starts with.
     """
 
     def __init__(self, transformation: GradientTransformation) -> None:
         self._parts = steps(transformation, named=True)
-        self.preparations: list[GradientTransformation] = []
-        while self._parts and maker(self._parts[0]) in _PREPARATIONS:
-            self.preparations.append(self._parts.pop(0))
+        self.clipping: list[GradientTransformation] = []
+        while self._parts and factory_of(self._parts[0]) in _CLIPPING:
+            self.clipping.append(self._parts.pop(0))
 
         owners: dict[str, list[tuple[int, str, Any]]] = {}
         for index, part in enumerate(self._parts):
             for name, value in arguments(part).items():
-                key = "momentum" if maker(part) is trace and name == "decay" else name
+                key = "momentum" if factory_of(part) is trace and name == "decay" else name
                 owners.setdefault(key, []).append((index, name, value))
         sole = {key: found[0] for key, found in owners.items() if len(found) == 1}
         self._shown = {
@@ -70,7 +70,7 @@ class Settings:
         return [group[key] for key in self._keys]
 
     def build(self, group: Group, rate: float) -> GradientTransformation:
-        """Make what follows the preparations, with `group`'s entries and the given rate."""
+        """Make the chain without its initial clipping, with `group`'s entries and `rate`."""
         entries = dict(group)
         if "betas" in self.defaults:
             entries["b1"], entries["b2"] = group["betas"]
@@ -84,7 +84,7 @@ class Settings:
         return chain(*parts, scale(rate) if self._rate_owner is None and rate != 1 else identity())
 
     def complete(self, group: Group) -> None:
-        """Check a new group's own entries, and give it its first scheduled rate."""
+        """Check the entries of a new group, and set its `lr` if there is a schedule."""
         if self._schedule and "lr" in group:
             raise ValueError(
                 "as_optimizer: the schedule sets lr, so give the group an lr_scale instead"
@@ -100,7 +100,7 @@ class Settings:
 
     def check_coverage(self, params: dict[Any, Any]) -> None:
         """Refuse a chain of masked optimizers that would add a raw gradient to a parameter."""
-        if not all(maker(part) is masked for part in self._parts):
+        if not all(factory_of(part) is masked for part in self._parts):
             return
         given = [arguments(part) for part in self._parts]
         inner = [step for each in given for step in steps(each["inner"], named=True)]
@@ -115,7 +115,7 @@ class Settings:
                 )
 
     def check_saved(self, saved: Group) -> None:
-        """Refuse the entries of a group that another kind of optimizer saved."""
+        """Raise a `ValueError` if the group was saved by another kind of optimizer."""
         missing = [key for key in self.defaults if key not in saved]
         if "lr_scale" in saved and not self._schedule:
             raise ValueError("as_optimizer: the saved state follows a schedule, and this does not")
@@ -126,7 +126,7 @@ class Settings:
             )
 
     def advance(self, group: Group) -> None:
-        """Move a scheduled `lr` on to the next step, keeping any factor put on it from outside."""
+        """Set `lr` to the schedule's next value. A change made by the user is kept as a factor."""
         if self._schedule is None:
             return
         planned, rate = float(value_at(self._schedule, group["step"])), float(group["lr"])

@@ -15,8 +15,8 @@ from ...functional.trees.nodes import format_keys
 from ...shapes.errors import format_dtype
 from ...shapes.torch_internals import disable_compiler
 from ..base import GradientTransformation
-from .clipping import prepared
-from .hyperparameters import Group, Settings
+from .clipping import run_clipping
+from .hyperparameters import Group, Hyperparameters
 from .stepper import State, Stepper
 
 
@@ -25,7 +25,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
 
     def __init__(self, transformation: GradientTransformation, params: Iterable[Any]) -> None:
         self.transformation = transformation
-        self._settings = Settings(transformation)
+        self._settings = Hyperparameters(transformation)
         self._steppers: list[Stepper] = []
         super().__init__(params, dict(self._settings.defaults))
 
@@ -34,7 +34,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._settings = Settings(self.transformation)
+        self._settings = Hyperparameters(self.transformation)
         self._steppers = self._new_steppers(self.param_groups)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -57,7 +57,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
             repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
         self._steppers.append(self._new_steppers(self.param_groups)[-1])
-        # Were `state` empty, torch.distributed.checkpoint would take a step in order to fill it.
+        # If `state` were empty, torch.distributed.checkpoint would take a step to fill it.
         self.state.update({param: {} for param in group["params"] if param.requires_grad})
 
     def step(self, closure: Callable[[], Any] | None = None, **extra_args: Any) -> Any:
@@ -78,7 +78,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
             params, start = [], len(gradients)
             for param in group["params"]:
                 gradient = param.grad
-                if gradient is None and _has_accumulated(self.state.get(param)):
+                if gradient is None and _has_pending_gradient(self.state.get(param)):
                     gradient = torch.zeros_like(param)
                 if gradient is not None:
                     params.append(param)
@@ -87,8 +87,8 @@ class TransformationOptimizer(torch.optim.Optimizer):
             if params:
                 batches.append((group, stepper, params, slice(start, len(gradients))))
 
-        if gradients and self._settings.preparations:
-            gradients = prepared(self._settings.preparations, gradients)
+        if gradients and self._settings.clipping:
+            gradients = run_clipping(self._settings.clipping, gradients)
         for group, stepper, params, span in batches:
             stepper.step(group, self.state, params, gradients[span], extra_args)
 
@@ -97,7 +97,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
         if not set_to_none:
             super().zero_grad(set_to_none)
             return
-        # On a small model, the profiler's range in torch's own version costs more than this loop.
+        # On a small model, the `record_function` in torch's version costs more than this loop.
         for group in self.param_groups:
             for param in group["params"]:
                 param.grad = None
@@ -143,7 +143,7 @@ class TransformationOptimizer(torch.optim.Optimizer):
         return [Stepper(self._settings, offset) for offset in offsets]
 
 
-def _has_accumulated(entries: dict[str, Any] | None) -> bool:
+def _has_pending_gradient(entries: dict[str, Any] | None) -> bool:
     """Whether `MultiSteps` holds a gradient from an earlier call that it has yet to apply."""
     return entries is not None and "acc_grads" in entries and bool(entries["acc_grads"].any())
 

@@ -14,8 +14,8 @@ from ...functional.trees.paths import leaves_by_path
 from ..leafwise import COUNTED
 
 
-# Parameters reach a transformation in a dict with keys of these types. Wherever one shows up in
-# the state, what lies below it belongs to that parameter, even if the user wrote the state.
+# A transformation gets the parameters in a dict with keys of these types. Whatever the state holds
+# under such a key belongs to that parameter, also in a transformation that the user wrote.
 class Name(str):
     __slots__ = ()
 
@@ -26,7 +26,7 @@ class Position(int):
 
 Key = Name | Position
 
-# Flat entries by their owner. Under `None` are those that belong to no one parameter.
+# The flat state of each parameter. State that all parameters share is under `None`.
 Entries = dict[Key | None, dict[str, Any]]
 
 

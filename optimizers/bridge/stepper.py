@@ -1,4 +1,4 @@
-"""Steps one parameter group, with a fused kernel if there is one and purely if not."""
+"""Steps one parameter group, with a fused kernel or else with the transformation's `update`."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from ..base import run
 from ..leaves import as_tensor, check_shape, widen
 from ..masking import selected
 from ..rounding import REMAINDER, full_precision, round_into, zero_remainder
-from ..sharding import mixing, placed_like
+from ..sharding import allow_plain_tensors, placed_like
 from .fused import Kernel, can_fuse, recognise
-from .hyperparameters import Group, Settings
+from .hyperparameters import Group, Hyperparameters
 from .state_layout import Entries, Key, Name, Position, assemble, take_apart, with_own_counts
 
 State = dict[Tensor, dict[str, Any]]
@@ -29,16 +29,16 @@ class _Member(NamedTuple):
 
 
 class Stepper:
-    """Holds only what can be derived again: the values are in the group and `optimizer.state`.
+    """Steps one group. It holds only caches: all values are in the group and `optimizer.state`.
 
-    State that belongs to no one parameter, such as a schedule's count, is in `group["state"]`.
+    State that all parameters share, such as a schedule's count, is in `group["state"]`.
 
     Args:
-        settings: The optimizer's transformation.
+        settings: Builds the transformation from the group's hyperparameters.
         offset: How many parameters the earlier groups hold.
     """
 
-    def __init__(self, settings: Settings, offset: int) -> None:
+    def __init__(self, settings: Hyperparameters, offset: int) -> None:
         self._settings = settings
         self._offset = offset
         self._snapshot: list[Any] | None = None
@@ -59,7 +59,7 @@ class Stepper:
         members = self.prepare(group, state, params)
         kernel, rate = self._kernel, float(group["lr"])
         if kernel is None or not self._fusable:
-            self._step_purely(group, members, params, gradients, extra_args)
+            self._step_unfused(group, members, params, gradients, extra_args)
         else:
             if kernel.schedule is not None:
                 count = group["state"]["count"]
@@ -70,11 +70,11 @@ class Stepper:
         self._settings.advance(group)
 
     def prepare(self, group: Group, state: State, params: list[Tensor]) -> list[_Member]:
-        """Catch up with changes to the group's entries, and see that `params` have state."""
+        """Apply any change to the group's hyperparameters, and make state that `params` lack."""
         snapshot = self._settings.snapshot(group)
         if snapshot != self._snapshot:
             self._kernel = recognise(self._settings.build(group, 1.0))
-            # An entry that leaves zero can add a step to the chain, as momentum does to `sgd`.
+            # A value that becomes nonzero can add a step to the chain, like `sgd`'s momentum.
             if [x == 0 for x in snapshot] != [x == 0 for x in self._snapshot or ()]:
                 self._members = {}
             self._snapshot = snapshot
@@ -89,9 +89,9 @@ class Stepper:
         return members
 
     def initialize(self, group: Group, state: State, *, strict: bool = False) -> None:
-        """Make state for every parameter that trains, and carry over any that is there already.
+        """Make state for every trainable parameter, and keep the values of any existing state.
 
-        With `strict`, what is there must be exactly what this transformation keeps.
+        With `strict`, existing state must have exactly the entries that this transformation uses.
         """
         params = {
             key: param
@@ -100,7 +100,7 @@ class Stepper:
         }
         self._settings.check_coverage(params)
         tx = self._settings.build(group, 1.0)
-        with mixing(params.values()):
+        with allow_plain_tensors(params.values()):
             first = with_own_counts(tx.init({key: widen(p) for key, p in params.items()}), params)
         self._layout, entries = take_apart(first)
 
@@ -125,7 +125,7 @@ class Stepper:
             return [Name(name) for name in group["param_names"]]
         return [Position(self._offset + index) for index in range(len(group["params"]))]
 
-    def _step_purely(
+    def _step_unfused(
         self,
         group: Group,
         members: list[_Member],
@@ -139,7 +139,7 @@ class Stepper:
         stored[None] = group.get("state", {})
         tx = self._settings.build(group, float(group["lr"]))
 
-        with mixing(params):
+        with allow_plain_tensors(params):
             wide = dict(zip(keys, map(widen, gradients), strict=True))
             exact = {key: full_precision(param, stored[key]) for key, param in by_key.items()}
             updates, after = run(tx, wide, assemble(self._layout, stored), dict(exact), extra_args)
@@ -157,7 +157,7 @@ class Stepper:
             for owner, values in entries.items():
                 for name, value in values.items():
                     if isinstance(value, Tensor):
-                        # Gradients and parameters change in place, and must not take state along.
+                        # Gradients and parameters change in place, so state must not alias them.
                         value = value.clone() if value.data_ptr() in inputs else value
                         value = placed_like(value, stored[owner][name])
                     stored[owner][name] = value
@@ -189,7 +189,7 @@ def _carry_over(
 ) -> dict[str, Any]:
     """Copy `old` values into tensors with the dtype, device and layout of the `fresh` ones."""
     old = old or {}
-    # A remainder follows the parameter's dtype, and starts at zero if none was saved.
+    # Only half-precision parameters have a remainder, and it starts at zero if none was saved.
     saved, kept = (sorted(entries.keys() - {REMAINDER}) for entries in (old, fresh))
     if strict and saved and saved != kept:
         raise ValueError(
@@ -197,15 +197,15 @@ def _carry_over(
             f"but this transformation keeps {kept}"
         )
     result = {}
-    for name, model in fresh.items():
-        value = old.get(name, model)
-        if isinstance(value, Tensor) and isinstance(model, Tensor):
-            if value.shape != model.shape:
+    for name, like in fresh.items():
+        value = old.get(name, like)
+        if isinstance(value, Tensor) and isinstance(like, Tensor):
+            if value.shape != like.shape:
                 raise ShapeError(
                     f"the saved {name} of {whose} has shape {format_shape(value.shape)}, "
-                    f"not {format_shape(model.shape)}",
+                    f"not {format_shape(like.shape)}",
                     who="as_optimizer",
                 )
-            value = torch.empty_like(model).copy_(placed_like(value, model))
+            value = torch.empty_like(like).copy_(placed_like(value, like))
         result[name] = value
     return result

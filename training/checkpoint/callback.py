@@ -56,7 +56,7 @@ def find_checkpoint(checkpoint: Checkpoint | None, *, resume: bool) -> storage.S
 
 
 class Saver(Callback):
-    """Does a `Checkpoint`'s work, which needs the whole loop and follows the other callbacks."""
+    """Saves and restores for a `Checkpoint`. It sees the loop, and runs after other callbacks."""
 
     def __init__(self, options: Checkpoint, loop: Loop, saved: storage.Saved | None) -> None:
         self._options, self._loop = options, loop
@@ -78,7 +78,7 @@ class Saver(Callback):
                 callback.load_state_dict(self._callback_states.pop(name))
         if self._random_state is not None:
             self._randomness.load_state_dict(self._random_state)
-        encode(self._shared_state(), {})  # State that cannot be saved should not cost an epoch.
+        encode(self._shared_state(), {})  # Fail now if some state cannot be saved.
 
     def on_step_end(self, run: Run) -> None:
         every = self._options.every
@@ -116,11 +116,11 @@ class Saver(Callback):
     def _restore(self, saved: storage.Saved) -> None:
         loop, run = self._loop, self._loop.run
         current = run.model.state_dict()
-        with storage.together(loop.cluster):
+        with storage.on_all_ranks(loop.cluster):
             saved.verify(loop.cluster)
             state = saved.shared(current)
             own = _own_state(saved, loop.cluster)
-        with storage.together(loop.cluster):
+        with storage.on_all_ranks(loop.cluster):
             with saved.reading():
                 faults = list(mismatches(state, loop))
                 optimizer, scaler = state["optimizer"], state["scaler"]
@@ -135,7 +135,7 @@ class Saver(Callback):
                 )
 
         run.optimizer.load_state_dict(optimizer)
-        # Version 1 has no versions of modules, which are then taken to be today's.
+        # Format version 1 did not store the state dict's `_metadata`, so use the model's.
         versions = getattr(state["model"], "_metadata", getattr(current, "_metadata", {}))
         run.model.load_state_dict(with_versions(state["model"], versions))
         if scaler:
@@ -154,7 +154,7 @@ class Saver(Callback):
 
 
 def _own_state(saved: storage.Saved, cluster: Cluster) -> dict[str, Any]:
-    """This process's state. Another number of processes shares out the epoch's running sums."""
+    """This process's state. If the world size changed, the running sums are redistributed."""
     if saved.processes == cluster.size:
         return saved.own(cluster.rank)
     with saved.reading():
@@ -166,4 +166,4 @@ def _own_state(saved: storage.Saved, cluster: Cluster) -> dict[str, Any]:
                 table: {name: sum(state[part][table][name] for state in mine) for name in names}
                 for table, names in first[part].items()
             }
-    return {"random": None, "meters": meters}  # No stream of random numbers can be continued.
+    return {"random": None, "meters": meters}  # Each random state belonged to one old rank.

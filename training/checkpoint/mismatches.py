@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...models.io.weights import out_of_range, tied_names
 from ...optimizers import GradientTransformation, identity
-from ...optimizers.arguments import maker, steps
+from ...optimizers.arguments import factory_of, steps
 from ...shapes.errors import format_dtype, format_shape
 from ...shapes.signatures import signature_of
 from ..loop import Loop
@@ -39,7 +39,7 @@ def identity_of(loop: Loop) -> dict[str, Any]:
 
 
 def mismatches(state: Mapping[str, Any], loop: Loop) -> Iterator[str]:
-    """Why `state` is not of this run. What its version did not record is taken to match."""
+    """Describe how `state` differs from this run. Fields that an older format lacks are skipped."""
     yield from _model_mismatches(state["model"], loop.run.model.state_dict(keep_vars=True))
     now = identity_of(loop)
     then = {**now, **state}
@@ -85,11 +85,11 @@ def _differ(a: Any, b: Any) -> bool:
 
 
 def _outline(transformation: GradientTransformation) -> str:
-    """Its steps and their switches, without numbers or schedules: `clip() > adam(nesterov=True)`.
+    """The steps and their flags, without numbers or schedules: `clip() > adam(nesterov=True)`.
 
     Checkpoints store this text, so it uses public names alone and leaves out default arguments.
     """
-    parts = [part for part in steps(transformation, named=True) if maker(part) is not identity]
+    parts = [part for part in steps(transformation, named=True) if factory_of(part) is not identity]
     return " > ".join(map(_step, parts)) or "identity()"
 
 

@@ -24,7 +24,7 @@ class Shard(NamedTuple):
 
 
 def write_shards(path: Path, tensors: Mapping[str, Any], rank: int) -> None:
-    """Write what no lower rank holds. Of plain tensors, such as running statistics, rank 0's."""
+    """Write this rank's shards. Replicated and plain tensors are written by their first rank."""
     mine = {}
     for name, tensor in tensors.items():
         is_copy = rank > 0
@@ -40,7 +40,7 @@ def write_shards(path: Path, tensors: Mapping[str, Any], rank: int) -> None:
 
 
 def shards_in(files: Iterable[TensorFile]) -> dict[str, list[Shard]]:
-    """The shards of each tensor. One that a file gives no position is whole."""
+    """The shards of each tensor. A file that has no offsets holds whole tensors."""
     shards = defaultdict(list)
     for file in files:
         offsets = json.loads(file.metadata.get(_OFFSETS, "{}"))
@@ -59,7 +59,7 @@ def whole_shape(name: str, shards: list[Shard]) -> torch.Size:
 
 
 def fill(tensor: Tensor, shards: list[Shard]) -> Tensor:
-    """Copy into `tensor`, or into this process's part of a DTensor, what each shard has of it."""
+    """Copy the overlapping part of each shard into `tensor`, or into a DTensor's local shard."""
     own = _local_shard(tensor)
     for shard in shards:
         target, source = own.values, shard.values
@@ -86,7 +86,7 @@ def sharded_alike(tensors: Mapping[str, Any]) -> dict[str, str]:
 
 
 def empty_sharded(shape: torch.Size, dtype: torch.dtype, candidates: list[Any]) -> Tensor:
-    """A DTensor placed as the first of the `candidates` with its shape is, or else replicated."""
+    """An empty DTensor with the placements of the first candidate of that shape, or replicated."""
     from torch.distributed.tensor import empty
 
     like = next((x for x in candidates if x.shape == shape), None)

@@ -1,6 +1,6 @@
 """Turns nested state into JSON and a flat set of tensors, and back, without pickle.
 
-Plain JSON stands for itself. Anything else is an object with one key that starts with `$`.
+JSON's own types are stored as they are. Any other is an object whose one key starts with `$`.
 """
 
 from __future__ import annotations

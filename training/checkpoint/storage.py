@@ -39,8 +39,8 @@ def finished(directory: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def together(cluster: Cluster) -> Iterator[None]:
-    """Wait for every process to end this block. If it fails in one, it fails in all."""
+def on_all_ranks(cluster: Cluster) -> Iterator[None]:
+    """End the block with a barrier. If it raises in one process, it raises in all."""
     try:
         yield
     except Exception as error:
@@ -71,7 +71,7 @@ class Writer:
     ) -> None:
         self._directory, self._cluster, self._keep, self._newest = directory, cluster, keep, newest
         with contextlib.ExitStack() as stack:
-            with together(cluster):
+            with on_all_ranks(cluster):
                 if cluster.rank == 0:
                     directory.mkdir(parents=True, exist_ok=True)
                     try:
@@ -84,22 +84,22 @@ class Writer:
     def write(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
         """Save the state that the processes share and each one's own, then drop old checkpoints.
 
-        The folder gets its name only when all of it is on the disk, so readers find all or nothing.
+        The folder is renamed into place once it is on the disk, so readers never see part of one.
         """
         cluster = self._cluster
         final = self._directory / f"step-{shared['step']:08d}-epoch-{shared['epoch']:04d}"
         partial = final.with_suffix(_UNFINISHED)
         tensors: dict[str, Tensor] = {}
         state = encode(shared, tensors)
-        with together(cluster):
+        with on_all_ranks(cluster):
             if cluster.rank == 0:
                 self._require_no_newer()
                 self._remove_unfinished()
                 (partial / "shared").mkdir(parents=True)
         try:
-            with together(cluster):
+            with on_all_ranks(cluster):
                 _write_files(partial, tensors, own, cluster)
-            with together(cluster):
+            with on_all_ranks(cluster):
                 if cluster.rank == 0:
                     _write_index(partial, cluster.size, shards.sharded_alike(tensors), state)
                     partial.rename(final)
@@ -112,7 +112,7 @@ class Writer:
                 self._remove_unfinished()
 
     def _require_no_newer(self) -> None:
-        """Notice a run that ended before the lock was taken, or on a disk that has no locks."""
+        """Detect another run that the lock missed: it ended earlier, or the disk has no locks."""
         for path in finished(self._directory)[-1:]:
             if self._newest is None or _position(path) > _position(self._newest):
                 raise self._in_use(f"has written {path.name}")
@@ -130,12 +130,12 @@ class Writer:
 
 
 class Saved:
-    """A finished checkpoint. Making one reads and checks only its index.
+    """A finished checkpoint. The constructor reads and checks only `run.json`.
 
     Attributes:
         seed: The seed of the run.
         processes: How many processes wrote it.
-        sharded: The tensors that were spread over them.
+        sharded: The names of the tensors that were DTensors.
     """
 
     def __init__(self, path: Path) -> None:
@@ -172,7 +172,7 @@ class Saved:
                 self._open(name).verify()
 
     def shared(self, model: Mapping[str, Any]) -> dict[str, Any]:
-        """The shared state. What was sharded is spread as `model`, a state dict, is now."""
+        """The shared state. DTensors get the placements they now have in `model`, a state dict."""
         spread = {f"model/{name}": x for name, x in model.items() if is_sharded(x)}
         tensors = {}
         with self.reading():
@@ -191,7 +191,7 @@ class Saved:
         """The state of one process."""
         with self.reading():
             file = self._open(f"rank-{rank}.safetensors")
-            # A copy does not hold the file open, which is removed once there are newer ones.
+            # Clone them, since mapped tensors keep open a file that is removed later.
             tensors = {name: tensor.clone() for name, tensor in file.tensors.items()}
             return dict(decode(json.loads(file.metadata["state"]), tensors))
 

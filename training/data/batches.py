@@ -1,4 +1,4 @@
-"""One batch: its two halves, its way onto the device, and its way into the model."""
+"""Splits a batch into inputs and targets, moves it to the device, and passes it to the model."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from ...shapes.errors import ShapeError, format_dtype, format_shape
 class Batch(NamedTuple):
     """This process's part of a batch.
 
-    `samples` is 0 for a stand-in. When a batch has fewer samples than there are processes, the idle
-    ones must still join each collective, so they work on a copy that counts for nothing.
+    When a batch has fewer samples than there are processes, the others must still join each
+    collective. They run a copy of the batch with `samples=0`, so that its results are ignored.
     """
 
     inputs: Any
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
         return f"inputs {_outline(self.inputs)}, targets {_outline(self.targets)}"
 
 
-def halves(batch: Any) -> tuple[Any, Any]:
+def split_batch(batch: Any) -> tuple[Any, Any]:
     """Split what a loader gives into inputs and targets. A lone tensor or dict has no targets."""
     if not isinstance(batch, (tuple, list)) or isinstance(batch, PackedSequence):
         return batch, None
@@ -77,7 +77,7 @@ def from_numpy(array: np.ndarray, dtype: torch.dtype) -> Any:
 
 def mover(device: torch.device, dtype: torch.dtype) -> Callable[[Any], Any]:
     """Make the function that puts a container on `device`. NumPy's float64 becomes `dtype`."""
-    # Only CUDA is done with a batch's memory, or keeps it alive, when such a copy returns.
+    # `non_blocking` is safe only on CUDA, which has read the source or keeps it alive on return.
     asynchronous = device.type == "cuda"
 
     def move(leaf: Any) -> Any:

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from ...functional.trees.containers import deep_flatten
 from .batches import mover
 
-# Strided data, and data on an accelerator, is copied about so many elements at a time.
+# Data is copied to contiguous CPU memory in chunks of about this many elements.
 _CHUNK = 2**22
 
 

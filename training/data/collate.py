@@ -1,4 +1,4 @@
-"""What a loader's collate function is given, and how many samples it returns."""
+"""Wraps a DataLoader's `collate_fn` to convert float64, and counts the samples that it keeps."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from ...functional.trees.containers import deep_flatten, deep_new
-from .batches import array_shapes, from_numpy, halves, map_leaves
+from .batches import array_shapes, from_numpy, map_leaves, split_batch
 
 Collate = Callable[[Any], Any]
 
 
 def collate_pairs(samples: list[Any]) -> Any:
     """`default_collate` for samples whose targets may be `None`."""
-    inputs, targets = zip(*map(halves, samples), strict=True)
+    inputs, targets = zip(*map(split_batch, samples), strict=True)
     return default_collate([*inputs]), None if targets[0] is None else default_collate([*targets])
 
 
@@ -42,7 +42,7 @@ def count_kept(inputs: Any, targets: Any, loaded: int) -> int:
     time_first = all(shape[1:2] == (loaded,) for shape in shapes)
     if time_first or any(shape[0] == loaded for shape in shapes):
         return loaded
-    # Inputs may be laid end to end, as the nodes of graphs are. Targets seldom are.
+    # Inputs may be concatenated, as the nodes of graphs are, so take the shortest first axis.
     return min(shape[0] for shape in shapes)
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_co
 
 from ...functional.trees.containers import deep_flatten, deep_new
 from ..randomness import RandomStream, derive, isolated
-from .batches import Batch, count_samples, halves, map_leaves, mover, take_samples
+from .batches import Batch, count_samples, map_leaves, mover, split_batch, take_samples
 from .checksums import checksum_of
 from .collate import count_kept, is_default, with_dtype
 
@@ -34,7 +34,7 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 @dataclass(frozen=True)
 class Reader:
-    """Who reads the data: which of how many processes, onto what device, from what seed."""
+    """The device, dtype and seed that this process reads data with, its rank and the world size."""
 
     device: torch.device
     dtype: torch.dtype
@@ -43,14 +43,14 @@ class Reader:
     size: int = 1
 
     def share(self, samples: Any) -> tuple[Any, int]:
-        """This process's part of a batch's samples and their number, or a stand-in and 0."""
+        """This rank's samples and their number. A rank that gets none has them all, and 0."""
         if self.size == 1:
             return samples, len(samples)
         part = samples[self.rank :: self.size]
         return (part if len(part) else samples), len(part)
 
     def stream(self, epoch: int, *owners: Any) -> RandomStream:
-        """Start `epoch` for a loader's samplers, with numbers that every process draws alike."""
+        """Call `set_epoch` on `owners`, and return a random stream that all ranks share."""
         own = None
         for owner in owners:
             if hasattr(owner, "set_epoch"):
@@ -65,7 +65,7 @@ class Source:
 
     Attributes:
         length: The number of batches in an epoch, if it is known.
-        layout: What must not change for a position in an epoch to mean the same.
+        layout: How the data is batched, which must not change if a run resumes within an epoch.
     """
 
     def __init__(self, reader: Reader, data: Any, length: int | None, **layout: object) -> None:
@@ -103,7 +103,7 @@ class Source:
 
 
 class Arrays(Source):
-    """Tensors and arrays, from which one gather makes each batch."""
+    """Tensors and arrays in memory. Each batch is one `index_select` from each."""
 
     def __init__(
         self, reader: Reader, pair: Any, batch_size: int, shuffle: bool, drop_last: bool
@@ -150,11 +150,11 @@ class Indexed(Source):
         layout = {"size": loader.batch_size, "sampler": type(loader.sampler).__name__}
         super().__init__(reader, loader.dataset, _length(loader), **layout)
         self._original = loader
-        self._plan = _Plan()
+        self._sampler = _ReplaceableSampler()
         self._generator = torch.Generator(_loading_device(loader))
         self._loader = DataLoader(
             loader.dataset,
-            batch_sampler=self._plan,
+            batch_sampler=self._sampler,
             generator=self._generator,
             collate_fn=with_dtype(loader.collate_fn, reader.dtype),
             **{name: getattr(loader, name) for name in _LOADER_OPTIONS},
@@ -167,7 +167,7 @@ class Indexed(Source):
         samples = _length(sampler.sampler) or 0
         if not self._is_tiny(samples, sampler.batch_size):
             return None
-        # The first samples stand in, since workers would load the whole epoch to reach the last.
+        # Use the first samples, since workers would load the whole epoch to reach the last.
         with _loading_device(self._original):
             first = next(isolated(sampler, reader.stream(0, sampler.sampler)))
             rows, count = reader.share(first[: samples % sampler.batch_size])
@@ -179,7 +179,7 @@ class Indexed(Source):
         loader, reader = self._original, self.reader
         sampler: Any = loader.batch_sampler
         stream = reader.stream(epoch, loader.dataset, sampler, getattr(sampler, "sampler", None))
-        # A worker's random numbers depend on all it has loaded, so it must load it again.
+        # A worker's random state depends on the batches it has loaded, so reload the skipped ones.
         reloaded = skip if loader.num_workers else 0
         order = itertools.islice(isolated(sampler, stream, chunk=256), skip - reloaded, None)
         counts: deque[int] = deque()
@@ -195,7 +195,7 @@ class Indexed(Source):
         return _loaded(itertools.islice(parts, reloaded, None), loader)
 
     def _part(self, batch: Any, samples: int) -> Part:
-        inputs, targets = halves(batch)
+        inputs, targets = split_batch(batch)
         if samples and not is_default(self._original.collate_fn):
             samples = count_kept(inputs, targets, samples)
         return inputs, targets, samples
@@ -207,7 +207,7 @@ class Indexed(Source):
             # One gather gives what the loader would stack from single rows.
             yield from (dataset[torch.as_tensor(rows, device="cpu")] for rows in indices)
         else:
-            self._plan.indices = indices
+            self._sampler.indices = indices
             yield from self._loader
 
 
@@ -217,7 +217,7 @@ _LOADER_OPTIONS = (
 )
 
 
-class _Plan:
+class _ReplaceableSampler:
     """A batch sampler whose contents can be replaced between epochs."""
 
     indices: Iterator[list[int]]
@@ -243,7 +243,7 @@ class Stream(Source):
         stream = reader.stream(epoch, batches, *owners)
         loaded = itertools.islice(isolated(batches, stream), skip, None)
         for batch in _loaded(loaded, batches) if isinstance(batches, DataLoader) else loaded:
-            pair = halves(batch)
+            pair = split_batch(batch)
             samples = count_samples(*pair, strict=reader.size > 1)
             mine = reader.share(range(samples))[1]
             if 0 < mine < samples:

@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, and the few things that they must agree on."""
+"""The process group that `torchrun` launched, and the collectives that training uses."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..data.batches import map_tensors
 
 @dataclass(frozen=True)
 class Cluster:
-    """One process among `size`. Alone, each method returns at once."""
+    """This process's device and rank, and the world size. A single process needs no group."""
 
     device: torch.device
     rank: int = 0
@@ -52,7 +52,7 @@ class Cluster:
         return self.sum(torch.tensor(numbers, dtype=torch.float64, device=self.device)).tolist()
 
     def any(self, flag: bool) -> bool:
-        """Whether any process raised `flag`. It returns only when all of them have called it."""
+        """True if `flag` is true in any process. It is also a barrier."""
         return self.sum_numbers([flag])[0] > 0
 
     def gather(self, tree: Any) -> list[Any]:

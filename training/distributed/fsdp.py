@@ -43,9 +43,9 @@ def shard(model: nn.Module, cluster: Cluster, example: Callable[[], Batch]) -> N
         if (own := _uses(unit)).keys() - whole and all(everywhere[p] == n for p, n in own.items())
     }
     exposed = [unit for unit in units if units[unit]]
-    borrowed = _borrowed(model, exposed, example()) if exposed else set()
-    # Each process has seen its own samples, and all must shard alike.
-    votes = cluster.sum_numbers([unit in borrowed for unit in units])
+    used_outside = _used_outside(model, exposed, example()) if exposed else set()
+    # Each process ran different samples, but all must shard the same modules.
+    votes = cluster.sum_numbers([unit in used_outside for unit in units])
     mesh = init_device_mesh(cluster.device.type, (cluster.size,))
     for unit in [*(unit for unit, vote in zip(units, votes, strict=True) if not vote), model]:
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
@@ -56,7 +56,7 @@ def _uses(module: nn.Module) -> Counter[nn.Parameter]:
 
 
 def _units(module: nn.Module, *, exposed: bool) -> Iterator[tuple[nn.Module, bool]]:
-    """Children, or the blocks of a stack inside them, and whether other code may read them."""
+    """Yield each submodule to shard, and whether a custom `forward` may read its weights."""
     exposed = exposed or not (type(module) is nn.Sequential or isinstance(module, graph.Model))
     for child in module.children():
         holds_stack = any(isinstance(inner, _STACKS) for inner in child.modules())
@@ -67,10 +67,10 @@ def _units(module: nn.Module, *, exposed: bool) -> Iterator[tuple[nn.Module, boo
             yield child, exposed
 
 
-def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set[nn.Module]:
+def _used_outside(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set[nn.Module]:
     """The `units` whose weights are used outside their own call, where FSDP has not gathered them.
 
-    The model runs on the meta device. If it cannot, any layer that is not a block may be one.
+    The model runs on the meta device. If that fails, every unit with no children is included.
     """
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
     on_meta = partial(map_tensors, fn=lambda x: x.detach().to("meta"))
@@ -81,7 +81,7 @@ def _borrowed(model: nn.Module, units: Sequence[nn.Module], batch: Batch) -> set
     outside: set[nn.Module] = set()
 
     def note(call: TorchCall, result: Any, error: Exception | None) -> None:
-        if tensors_in(result):  # a shard tells its dtype and its shape as well as the whole does
+        if tensors_in(result):  # Reading a dtype or a shape works on a shard too.
             used = {owners[x] for x in tensors_in(call.args, call.kwargs) if x in owners}
             outside.update(used.difference(running))
 

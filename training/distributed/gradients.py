@@ -16,9 +16,9 @@ from .placement import find_ddp
 class Averaging:
     """Leaves every process with the same gradients after the last backward pass of a step.
 
-    DDP waits for a gradient of each parameter that was trainable when it was made, though a batch
-    may skip a branch, and it ignores any other. Its `find_unused_parameters` would not do: that
-    fails with reentrant checkpointing, and warns whenever it finds none.
+    DDP waits for a gradient of every parameter that was trainable when it was built, even if a
+    batch skips a branch, and ignores parameters unfrozen later. `find_unused_parameters` is no fix:
+    it fails with reentrant checkpointing, and warns whenever it finds none.
     """
 
     def __init__(self, model: nn.Module, cluster: Cluster) -> None:
@@ -32,9 +32,9 @@ class Averaging:
             if not (ddp.find_unused_parameters or ddp.static_graph):
                 self._awaited = [p for p in managed if p.requires_grad]
 
-    def postponed(self) -> contextlib.AbstractContextManager[None]:
-        """The context of a batch that is not its step's last, whose gradients may stay local."""
-        # FSDP goes on averaging, since whole gradients would not fit, and a static graph must.
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """DDP's `no_sync`, for each batch of a step except the last."""
+        # FSDP always syncs, since unsharded gradients would not fit. So does DDP's `static_graph`.
         ddp = self._ddp
         return contextlib.nullcontext() if ddp is None or ddp.static_graph else ddp.no_sync()
 
@@ -54,7 +54,7 @@ class Averaging:
         if not (parameters := [*self._awaited, *outside]):
             return
         local = [float(p.grad is not None) for p in parameters]
-        _deliver_zeros(list(missing.values()))
+        _backward_zeros(list(missing.values()))
         users = self._cluster.sum_numbers(local)
         for index, (parameter, used) in enumerate(zip(parameters, users, strict=True)):
             if not used:
@@ -68,7 +68,7 @@ class Averaging:
         parameter.grad = mean.to_sparse(1) if own.is_sparse else own.copy_(mean)
 
 
-def _deliver_zeros(parameters: list[Tensor]) -> None:
+def _backward_zeros(parameters: list[Tensor]) -> None:
     """Give DDP the gradients that it is still waiting for, also of parameters frozen since."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in frozen:

@@ -16,11 +16,11 @@ from ..distributed.cluster import Cluster
 from ..first_batch_checks import Inspector
 from ..history import require_distinct
 from .stateful_metrics import StatefulMetric
-from .terms import YES_OR_NO, Function, Objective, Term, measure
+from .terms import THRESHOLDED, Function, Objective, Term, measure
 
 
 class Sums:
-    """A running total and count for each name, in float64. Adding waits for no GPU."""
+    """A running total and count for each name, in float64. Adding causes no GPU sync."""
 
     def __init__(self) -> None:
         self.totals: dict[str, Any] = {}
@@ -77,18 +77,18 @@ class Meters:
         losses: Mapping[str, Term],
         inspector: Inspector | None = None,
     ) -> None:
-        """Add a batch. With the `inspector` of its pass, also fit the metrics to the outputs."""
+        """Add a batch. With an `inspector`, also check that the metrics suit the outputs."""
         self._losses.add(losses)
         if not self._names:
             return
         outputs = deep_new(outputs, lambda x: widen(x.detach()) if isinstance(x, Tensor) else x)
         for name, function in self._functions.items():
-            cuts = inspector.cuts_at_zero if inspector else 0
+            cuts = inspector.zero_thresholds if inspector else 0
             term = measure(name, function, outputs, batch)
-            if inspector and inspector.cuts_at_zero > cuts:
+            if inspector and inspector.zero_thresholds > cuts:
                 term = measure(name, self._for_probabilities(name, inspector), outputs, batch)
             if inspector and function is accuracy and _multi_label(outputs, batch.targets):
-                inspector.doubts.append(
+                inspector.warnings.append(
                     f"the metric {name!r} picks one class per sample, but some targets have none "
                     "or several\n  hint: use functools.partial(F.accuracy, threshold=0.0) for a "
                     "yes or no per label, or threshold=0.5 on probabilities"
@@ -134,13 +134,13 @@ class Meters:
             stateful.load_state_dict(state["torchmetrics"])
 
     def _for_probabilities(self, name: str, inspector: Inspector) -> Function:
-        """Give a metric with the default threshold that of probabilities, and doubt any other."""
+        """Switch a built-in metric's default threshold to 0.5. Warn about any other metric."""
         function = self._functions[name]
         preset: Any = functools.partial(function)
-        if preset.func in YES_OR_NO and "threshold" not in preset.keywords:
+        if preset.func in THRESHOLDED and "threshold" not in preset.keywords:
             function = self._functions[name] = functools.partial(preset, threshold=0.5)
         else:
-            inspector.doubts.append(
+            inspector.warnings.append(
                 f"the metric {name!r} compares probabilities with 0, the threshold for logits\n"
                 "  hint: use threshold=0.5"
             )

@@ -1,4 +1,4 @@
-"""A torchmetrics object, with the state that resuming and several processes need of it."""
+"""Wraps a torchmetrics object, to save its state and to gather it across processes."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class StatefulMetric:
             return list(_scalars(self._name, self.metric.compute()))
 
     def state_dict(self) -> dict[str, Any]:
-        """Each part's declared state, and the counters that it keeps beside that."""
+        """Each metric's `metric_state`, and any number or tensor attribute that has changed."""
         return {
             path: part.metric_state
             | {

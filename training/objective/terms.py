@@ -1,4 +1,4 @@
-"""What a user's loss and metrics are, and what each of their values stands for."""
+"""Looks up and calls losses and metrics, and finds the sum and count behind each value."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _defined_in(*modules: ModuleType) -> dict[str, Function]:
 
 LOSSES = _defined_in(standard, margin, ctc)
 METRICS = {**LOSSES, **_defined_in(metrics)}
-YES_OR_NO = [f for f in METRICS.values() if "threshold" in inspect.signature(f).parameters]
+THRESHOLDED = [f for f in METRICS.values() if "threshold" in inspect.signature(f).parameters]
 
 # Other libraries' names that are too far from ours for the nearest spelling to be right.
 _SPELLED_OUT = {
@@ -203,7 +203,7 @@ def _term(name: str, value: Tensor, ledger: Ledger, loss: Any, target: Any, batc
         summed = tally is not None and tally.count is None
         tally = Tally(torch.zeros_like(value), None if summed else 0)
     elif tally is None:
-        # Nothing is known about this value, so it is taken for a mean over the samples.
+        # Nothing is known about this value, so assume that it is a mean over the samples.
         wide = value.detach().to(torch.promote_types(value.dtype, torch.float32))
         tally = Tally(wide * batch.samples, batch.samples)
     return Term(value, tally)

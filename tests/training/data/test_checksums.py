@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from ranvier.training.data import checksums
-from ranvier.training.data.kinds import as_source
+from ranvier.training.data.formats import as_source
 from ranvier.training.data.sources import Reader
 from tests.training.common import points
 from tests.training.data.test_data import Batches, Flow, Rows

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 import ranvier as rv
 from ranvier.training.data.batches import mover
-from ranvier.training.data.kinds import as_source
+from ranvier.training.data.formats import as_source
 from ranvier.training.data.sources import Reader
 from tests.training.common import assert_same_weights, classifier, points, train, train_by_hand
 

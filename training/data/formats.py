@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from ..options import require_count
-from .batches import halves
+from .batches import split_batch
 from .collate import collate_pairs
 from .sources import Arrays, Indexed, Reader, Source, Stream
 
@@ -23,17 +23,17 @@ def as_source(
     shuffle: bool = False,
     drop_last: bool = False,
     targets: bool = True,
-    loose: bool = False,
+    lenient: bool = False,
 ) -> Source:
     """Choose how to read `data`.
 
     Args:
         targets: Whether tensors and containers are a pair, and not the inputs alone.
-        loose: Whether a loader may differ from `batch_size`, which was meant for other data.
+        lenient: Whether a loader may differ from `batch_size`, which was meant for other data.
     """
     require_count("batch_size", batch_size)
     if type(data) is TensorDataset:
-        return Arrays(reader, halves(data.tensors), batch_size, shuffle, drop_last)
+        return Arrays(reader, split_batch(data.tensors), batch_size, shuffle, drop_last)
     if isinstance(data, (tuple, list, Mapping, str, bytes)) or hasattr(data, "__array__"):
         pair = _pair(data) if targets else (data, None)
         return Arrays(reader, pair, batch_size, shuffle, drop_last)
@@ -48,7 +48,7 @@ def as_source(
         )
     elif not isinstance(data, Iterable):
         raise _not_data(data)
-    elif not loose and batch_size not in (DEFAULT_BATCH_SIZE, getattr(data, "batch_size", None)):
+    elif not lenient and batch_size not in (DEFAULT_BATCH_SIZE, getattr(data, "batch_size", None)):
         raise ValueError(
             f"batch_size={batch_size} has no effect on a {type(data).__name__}, which makes its "
             "own batches\n  hint: set the size there"

@@ -22,7 +22,7 @@ def as_optimizer(
     """Make a `torch.optim.Optimizer` that applies `transformation` to parameters in place.
 
     The transformation and its masks see a dict from each parameter's name, or else its position,
-    to the parameter. Those without a gradient are left out, and their state stands still.
+    to the parameter. Those without a gradient are left out, and their state is unchanged.
 
     `param_groups` shows the numeric arguments, with torch's names `lr` and `betas`, and changes to
     them take effect. If the chain has no single learning rate, `lr` is a multiplier that starts at
@@ -41,7 +41,7 @@ def as_optimizer(
         >>> optimizer.param_groups[0]["lr"], list(optimizer.state[model.bias])
         (0.001, ['count', 'mu', 'nu'])
     """
-    from .optimizer import TransformationOptimizer  # A third of the package, loaded on first use.
+    from .optimizer import TransformationOptimizer  # Imported late, to keep imports fast.
 
     check_transformation("as_optimizer", transformation)
     source: Any = module_or_parameters

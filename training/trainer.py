@@ -12,11 +12,11 @@ from torch import nn
 
 from .accumulation import Accumulator
 from .checkpoint.callback import Checkpoint, Saver, find_checkpoint
-from .data.kinds import DEFAULT_BATCH_SIZE, as_source
+from .data.formats import DEFAULT_BATCH_SIZE, as_source
 from .data.sources import Reader
 from .distributed import placement
 from .distributed.cluster import Cluster
-from .dry_run import rehearse, suggesting_drop_last, undone
+from .dry_run import dry_run, restoring_state, suggesting_drop_last
 from .history import History, require_loggable
 from .inference import measure_all
 from .loop import Loop
@@ -130,26 +130,28 @@ def fit(
     seed = saved.seed if saved is not None else _agree_on_seed(seed, cluster)
     reader = Reader(cluster.device, placement.array_dtype(model), seed, cluster.rank, cluster.size)
     source = as_source(data, reader, batch_size, shuffle=shuffle, drop_last=drop_last)
-    held_out = None if validation is None else as_source(validation, reader, batch_size, loose=True)
+    held_out = None
+    if validation is not None:
+        held_out = as_source(validation, reader, batch_size, lenient=True)
 
     with contextlib.ExitStack() as stack:
         randomness = stack.enter_context(RandomStream(derive(seed, cluster.rank), cluster.device))
         stack.enter_context(autocast.suspended())
         example = (lambda: next(source.batches())) if strategy == "fsdp" else None
         placement.place(model, cluster, seed=seed, example=example)
-        turn = stack.enter_context(training_mode(model))
+        lock = stack.enter_context(training_mode(model))
 
         meters, validate = Meters(objective, functions, cluster), None
-        with turn, undone(model, objective, resuming=saved is not None):
-            names = rehearse(given, source, objective, meters, autocast, training=True)
+        with lock, restoring_state(model, objective, resuming=saved is not None):
+            names = dry_run(given, source, objective, meters, autocast, training=True)
             if epochs and (last := source.tiny_last_batch()) is not None:
                 # A user's callback may stop before that batch, or freeze batch norm.
                 own = all(type(c).__module__.startswith(f"{__package__}.") for c in callbacks)
                 with suggesting_drop_last(certain=own):
-                    rehearse(given, source, objective, meters, autocast, training=True, last=last)
+                    dry_run(given, source, objective, meters, autocast, training=True, last=last)
             if held_out is not None:
                 val_meters = Meters(objective, functions, cluster)
-                logged = rehearse(model, held_out, objective, val_meters, autocast, training=False)
+                logged = dry_run(model, held_out, objective, val_meters, autocast, training=False)
                 names += [f"val_{name}" for name in logged]
                 validate = functools.partial(measure_all, model, held_out, val_meters, autocast)
         require_loggable(names)
@@ -167,7 +169,7 @@ def fit(
         )
         accumulator = Accumulator(forward, objective, autocast, cluster, randomness)
         stepper = Stepper(accumulator, run.optimizer, meters, check_finite=check_finite)
-        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, turn)
+        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, lock)
         if checkpoint is not None:
             loop.observers.append(Saver(checkpoint, loop, saved))
         if progress and cluster.rank == 0:
