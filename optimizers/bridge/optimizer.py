@@ -56,7 +56,8 @@ class TransformationOptimizer(torch.optim.Optimizer):
             self.param_groups.pop()
             repeated = Counter(names).most_common(1)[0][0]
             raise ValueError(f"as_optimizer: two parameters are named {repeated!r}")
-        self._steppers.append(self._new_steppers(self.param_groups)[-1])
+        offset = sum([len(earlier["params"]) for earlier in self.param_groups[:-1]])
+        self._steppers.append(Stepper(self._settings, offset))
         # If `state` were empty, torch.distributed.checkpoint would take a step to fill it.
         self.state.update({param: {} for param in group["params"] if param.requires_grad})
 
