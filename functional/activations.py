@@ -12,17 +12,26 @@ from torch import Tensor
 from torch.nn import functional as nn_functional
 
 from ..shapes.broadcasting import axis_index
+from ..shapes.compiler import Function
 from ..shapes.errors import ShapeError, format_shape, unknown_name
 from .normalization import channel_index, require_features
 from .operation import operation
-from .options import Channels, channel_axis, require_floating, require_shape
+from .options import Channels, from_first, require_floating, require_shape, to_first
 
 ActivationLike: TypeAlias = str | Callable[..., Tensor] | None
+
+_ELEMENTWISE: list[Callable[..., Tensor]] = []
 
 
 def _elementwise_shape(x: Any, **_: Any) -> tuple[Any, ...]:
     require_floating(x)
     return tuple(x.shape)
+
+
+def _elementwise(function: Function) -> Function:
+    """Give an activation its shape rule, and add it to those known by name."""
+    _ELEMENTWISE.append(wrapper := operation(_elementwise_shape)(function))
+    return wrapper
 
 
 def _softmax_shape(x: Any, dim: int = -1) -> tuple[Any, ...]:
@@ -35,109 +44,109 @@ def _softmax_shape(x: Any, dim: int = -1) -> tuple[Any, ...]:
     return _elementwise_shape(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`max(0, x) + min(0, alpha * (exp(x / alpha) - 1))`."""
     return nn_functional.celu(x, alpha)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     """`x` if it is positive, else `alpha * (exp(x) - 1)`."""
     return nn_functional.elu(x, alpha)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def exp(x: Tensor) -> Tensor:
     """The exponential."""
     return torch.exp(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function; `approximate="tanh"` is GPT-2's form."""
     return nn_functional.gelu(x, approximate=approximate)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def hard_sigmoid(x: Tensor) -> Tensor:
     """`relu6(x + 3) / 6`."""
     return nn_functional.hardsigmoid(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def hard_silu(x: Tensor) -> Tensor:
     """`x * hard_sigmoid(x)`, which torch calls hardswish."""
     return nn_functional.hardswish(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def hard_tanh(x: Tensor) -> Tensor:
     """`x` clipped to [-1, 1]."""
     return nn_functional.hardtanh(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def leaky_relu(x: Tensor, *, negative_slope: float = 0.01) -> Tensor:
     """`x` if it is positive, else `negative_slope * x`."""
     return nn_functional.leaky_relu(x, negative_slope)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def log_sigmoid(x: Tensor) -> Tensor:
     """`log(sigmoid(x))`, without overflow."""
     return nn_functional.logsigmoid(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def mish(x: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`."""
     return nn_functional.mish(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def relu(x: Tensor) -> Tensor:
     """`max(0, x)`."""
     return torch.relu(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def relu6(x: Tensor) -> Tensor:
     """`x` clipped to [0, 6]."""
     return nn_functional.relu6(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def selu(x: Tensor) -> Tensor:
     """The scaled `elu` of self-normalizing networks."""
     return torch.selu(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def sigmoid(x: Tensor) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return torch.sigmoid(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`, also called swish."""
     return nn_functional.silu(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def softplus(x: Tensor) -> Tensor:
     """`log(1 + exp(x))`, without overflow."""
     return nn_functional.softplus(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def softsign(x: Tensor) -> Tensor:
     """`x / (1 + abs(x))`."""
     return nn_functional.softsign(x)
 
 
-@operation(_elementwise_shape)
+@_elementwise
 def tanh(x: Tensor) -> Tensor:
     """The hyperbolic tangent."""
     return torch.tanh(x)
@@ -159,10 +168,8 @@ def prelu(x: Tensor, weight: Tensor, *, channels: Channels | int | None = None) 
         >>> F.prelu(torch.tensor([[-2.0, -2.0]]), torch.tensor([0.5, 1.0]), channels="last")
         tensor([[-1., -2.]])
     """
-    axis = 1 if channels is None else channel_axis(channels)
-    if axis == 1:
-        return torch.prelu(x, weight)
-    return torch.prelu(x.movedim(axis, 1), weight).movedim(1, axis)
+    channels = "first" if channels is None else channels
+    return from_first(torch.prelu(to_first(x, channels), weight), channels)
 
 
 @operation(_softmax_shape)
@@ -183,26 +190,6 @@ def log_softmax(x: Tensor, dim: int = -1) -> Tensor:
 
 
 _ALONG_AN_AXIS = (softmax, log_softmax)
-_ELEMENTWISE = (
-    celu,
-    elu,
-    exp,
-    gelu,
-    hard_sigmoid,
-    hard_silu,
-    hard_tanh,
-    leaky_relu,
-    log_sigmoid,
-    mish,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softplus,
-    softsign,
-    tanh,
-)
 ACTIVATIONS: dict[str, Callable[..., Tensor] | None] = {
     **{function.__name__: function for function in (*_ELEMENTWISE, *_ALONG_AN_AXIS)},
     "gelu_tanh": partial(gelu, approximate="tanh"),

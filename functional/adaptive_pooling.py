@@ -10,17 +10,9 @@ from torch.nn import functional as nn_functional
 
 from ..shapes.dims import product
 from .operation import operation
-from .options import Channels, channel_axis, require_floating
+from .options import Channels, channel_axis, from_first, require_floating, to_first
 from .pooling import norm_order, powers, root
-from .windows import (
-    PerAxis,
-    from_first,
-    map_shape,
-    per_axis,
-    require_content,
-    spatial_axes,
-    to_first,
-)
+from .windows import PerAxis, per_axis, require_content, resized_shape, spatial_axes
 
 _MAX = (
     nn_functional.adaptive_max_pool1d,
@@ -37,8 +29,8 @@ _AVERAGE: tuple[Any, ...] = (
 def adaptive_pool_shape(
     x: Any, output_size: PerAxis, *, p: float = 2, channels: Channels = "first"
 ) -> tuple[Any, ...]:
-    batch, count = _pooled(x, p, channels)
-    return map_shape(batch, count, per_axis("output_size", output_size, x.ndim - 2), channels)
+    _check_input(x, p, channels)
+    return resized_shape(x, per_axis("output_size", output_size, x.ndim - 2), channels)
 
 
 @operation(adaptive_pool_shape)
@@ -92,17 +84,17 @@ def adaptive_lp_pool(
 def global_pool_shape(
     x: Any, *, p: float = 2, keepdim: bool = False, channels: Channels = "first"
 ) -> tuple[Any, ...]:
-    batch, count = _pooled(x, p, channels)
-    return map_shape(batch, count, (1,) * (x.ndim - 2), channels) if keepdim else (batch, count)
+    _check_input(x, p, channels)
+    if keepdim:
+        return resized_shape(x, (1,) * (x.ndim - 2), channels)
+    return x.shape[0], x.shape[channel_axis(channels)]
 
 
-def _pooled(x: Any, p: float, channels: Channels) -> tuple[Any, Any]:
-    """The batch and the channels of an input that can be pooled."""
+def _check_input(x: Any, p: float, channels: Channels) -> None:
     axes = spatial_axes(x, channels)
     norm_order(p)
     require_floating(x)
     require_content(x, axes)
-    return x.shape[0], x.shape[channel_axis(channels)]
 
 
 @operation(global_pool_shape)

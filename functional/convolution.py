@@ -8,29 +8,20 @@ import torch
 from torch import Tensor
 
 from ..shapes.dims import Dim
-from ..shapes.errors import ShapeError, format_shape
+from ..shapes.errors import ShapeError, format_shape, move_axis_hint
 from ..shapes.requirements import agree, at_least
 from .operation import operation
 from .options import (
     Channels,
     channel_axis,
+    from_first,
     positive,
     require_floating,
     require_groups,
     require_shape,
-)
-from .windows import (
-    Padding,
-    Pads,
-    PerAxis,
-    Window,
-    from_first,
-    map_shape,
-    pad_spatial,
-    per_axis,
-    spatial_axes,
     to_first,
 )
+from .windows import Padding, Pads, PerAxis, Window, map_shape, pad_spatial, per_axis, spatial_axes
 
 KERNELS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -80,18 +71,8 @@ def conv(
         >>> F.conv(torch.tensor([[[1.0, 2, 3]]]), torch.ones(1, 1, 2), padding="causal")
         tensor([[[1., 3., 5.]]])
     """
-    x = to_first(x, channels)
     window = _window(weight, stride, padding, dilation)
-    pads, steps = window.pads(x.shape[2:]), window.stride
-    # The kernel pads both ends alike. Channels-last, oneDNN can crash on a window of padding alone.
-    even = [min(*pair, extent - 1) for pair, extent in zip(pads, window.extents, strict=True)]
-    left = tuple([(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)])
-    if any(pair != (0, 0) for pair in left):
-        x = pad_spatial(x, left)
-    if crashes_onednn(weight, window):
-        x, steps = x[tuple([slice(None, None, n) for n in (1, 1, *steps)])], (1,) * len(steps)
-    y = KERNELS[x.ndim - 3](x, weight, bias, steps, even, window.dilation, groups)
-    return from_first(y, channels)
+    return from_first(_torch_conv(to_first(x, channels), weight, bias, window, groups), channels)
 
 
 @operation()
@@ -198,25 +179,9 @@ def conv_transpose(
         >>> F.conv_transpose(x, kernel, stride=2, padding="same")
         tensor([[[ 1.,  2., 13., 20.]]])
     """
-    x = to_first(x, channels)
     window = _window(weight, stride, padding, dilation)
-    # The kernel cuts as much from each end, less up to a stride at the far one. The rest is left.
-    even, spared, left = [], [], []
-    for (before, after), step, gap in zip(
-        transposed_crops(window, padding, output_padding),
-        window.stride,
-        window.dilation,
-        strict=True,
-    ):
-        spared.append(min(max(before - after, 0), max(step, gap) - 1))
-        even.append(min(before, after + spared[-1]))
-        left.append((even[-1] - before, even[-1] - spared[-1] - after))
-    if crashes_onednn(weight, window):
-        x = x.clone(memory_format=torch.contiguous_format)
-    kernel = _TRANSPOSED[x.ndim - 3]
-    y = kernel(x, weight, bias, window.stride, even, spared, groups, window.dilation)
-    if any(pair != (0, 0) for pair in left):
-        y = pad_spatial(y, tuple(left))
+    crops = transposed_crops(window, padding, output_padding)
+    y = _torch_conv_transpose(to_first(x, channels), weight, bias, window, crops, groups)
     return from_first(y, channels)
 
 
@@ -256,11 +221,9 @@ def require_channels(x: Any, count: int, rank: int, channels: Channels) -> None:
         raise ShapeError(f"expected {expected}, got {format_shape(x.shape)}", hint=hint)
     axis = channel_axis(channels)
     if not agree(x.shape[axis], count):
-        other = "last" if channels == "first" else "first"
-        misplaced = f"it looks channels-{other}; move them with .movedim({-axis}, {axis})"
         raise ShapeError(
             f"expected {count} channels on axis {axis}, got {format_shape(x.shape)}",
-            hint=misplaced if x.shape[-axis] == count else None,
+            hint=move_axis_hint(x.ndim, -axis, axis) if x.shape[-axis] == count else None,
             blame=[(x, axis)],
         )
     require_floating(x)
@@ -271,15 +234,44 @@ def _window(weight: Any, stride: PerAxis, padding: Padding, dilation: PerAxis) -
     return Window.of(len(kernel), kernel, stride, padding, dilation)
 
 
+def _torch_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int
+) -> Tensor:
+    """Call torch's convolution, after any padding or striding that it cannot safely do itself."""
+    pads, stride = window.pads(x.shape[2:]), window.stride
+    # Torch pads both ends alike. Channels-last, oneDNN can crash on a window of padding alone.
+    even = [min(*pair, extent - 1) for pair, extent in zip(pads, window.extents, strict=True)]
+    x = _padded(x, [(a - n, b - n) for (a, b), n in zip(pads, even, strict=True)])
+    if crashes_onednn(weight, window):
+        x, stride = x[tuple([slice(None, None, n) for n in (1, 1, *stride)])], (1,) * len(stride)
+    return KERNELS[x.ndim - 3](x, weight, bias, stride, even, window.dilation, groups)
+
+
+def _torch_conv_transpose(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, crops: Pads, groups: int
+) -> Tensor:
+    """Call torch's transposed convolution, then do what cropping its arguments cannot express."""
+    stride, dilation = window.stride, window.dilation
+    padding, output_padding, rest = [], [], []
+    for (before, after), step, gap in zip(crops, stride, dilation, strict=True):
+        output_padding.append(min(max(before - after, 0), max(step, gap) - 1))
+        padding.append(min(before, after + output_padding[-1]))
+        rest.append((padding[-1] - before, padding[-1] - output_padding[-1] - after))
+    if crashes_onednn(weight, window):
+        x = x.clone(memory_format=torch.contiguous_format)
+    y = _TRANSPOSED[x.ndim - 3](x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _padded(y, rest)
+
+
+def _padded(x: Tensor, pads: list[tuple[int, int]]) -> Tensor:
+    return pad_spatial(x, tuple(pads)) if any(pair != (0, 0) for pair in pads) else x
+
+
 def crashes_onednn(weight: Tensor, window: Window) -> bool:
     """Whether the weight's gradient would corrupt memory, were the input channels-last.
 
     That is so for a strided kernel of one element over fewer channels than a vector register
     holds: https://github.com/uxlfoundation/oneDNN/issues/6035.
     """
-    return (
-        max(window.kernel) == 1
-        and max(window.stride) > 1
-        and weight.shape[1] < 16
-        and weight.is_cpu
-    )
+    is_strided_1x1 = max(window.kernel) == 1 and max(window.stride) > 1
+    return is_strided_1x1 and weight.shape[1] < 16 and weight.is_cpu

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..shapes.errors import ShapeError
 from .normalization import channel_index
 from .operation import operation
-from .options import Channels, channel_axis, probability, require_floating
+from .options import Channels, from_first, probability, require_floating, to_first
 
 
 def dropout_shape(x: Any, rate: float, **_: Any) -> tuple[Any, ...]:
@@ -61,7 +60,9 @@ def spatial_dropout(
         >>> F.spatial_dropout(torch.ones(1, 1, 2), 1.0, training=True)
         tensor([[[0., 0.]]])
     """
-    return _by_channel(torch.feature_dropout, x, rate, channels) if training and rate > 0 else x
+    if not training or rate == 0:
+        return x
+    return from_first(torch.feature_dropout(to_first(x, channels), rate, True), channels)
 
 
 @operation(channel_dropout_shape)
@@ -74,8 +75,9 @@ def feature_alpha_dropout(
         >>> F.feature_alpha_dropout(torch.ones(1, 1, 2), 0.5, training=False)
         tensor([[[1., 1.]]])
     """
-    kernel = torch.feature_alpha_dropout
-    return _by_channel(kernel, x, rate, channels) if training and rate > 0 else x
+    if not training or rate == 0:
+        return x
+    return from_first(torch.feature_alpha_dropout(to_first(x, channels), rate, True), channels)
 
 
 def drop_path_shape(x: Any, rate: float, *, training: bool) -> tuple[Any, ...]:
@@ -95,12 +97,3 @@ def drop_path(x: Tensor, rate: float, *, training: bool) -> Tensor:
     if not training or rate == 0:
         return x
     return x * torch.dropout(x.new_ones((x.shape[0], *[1] * (x.ndim - 1))), rate, True)
-
-
-def _by_channel(
-    kernel: Callable[..., Tensor], x: Tensor, rate: float, channels: Channels | int
-) -> Tensor:
-    axis = channel_axis(channels)
-    if axis == 1:
-        return kernel(x, rate, True)
-    return kernel(x.movedim(axis, 1), rate, True).movedim(1, axis)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..shapes.broadcasting import axis_index
-from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..shapes.errors import ShapeError, format_dtype, format_shape, move_axis_hint
 from ..shapes.requirements import agree
 from ..shapes.spec import Spec
 from .normalization import require_features
@@ -30,7 +30,7 @@ def dense_shape(x: Any, weight: Any, bias: Any = None) -> tuple[Any, ...]:
 def _require_width(x: Any, features: Any) -> None:
     if x.ndim == 0 or not agree(x.shape[-1], features):
         others = [axis for axis in range(1, x.ndim) if x.shape[axis] == features]
-        hint = f"axis {others[0]} has that size; see .movedim({others[0]}, -1)" if others else None
+        hint = move_axis_hint(x.ndim, others[0], -1) if others else None
         raise ShapeError(
             f"expected {features} features on the last axis, got {format_shape(x.shape)}",
             hint=ONE_FEATURE if x.ndim == 1 and features == 1 else hint,

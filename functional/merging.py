@@ -14,15 +14,19 @@ from ..shapes.broadcasting import broadcast
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.spec import Spec
 from .operation import holds_symbolic, operation
-from .options import are_alike, require_same_shape, require_tensors
+from .options import require_same_shape, require_tensors
 from .trees.containers import deep_flatten, deep_new
 from .trees.nodes import format_path
 
 
 def merged_shape(tensors: Sequence[Any]) -> Spec:
     require_tensors(tensors, 2)
-    if are_alike(tensors):
-        return Spec(tensors[0].shape, tensors[0].dtype)
+    shape, dtype = tensors[0].shape, tensors[0].dtype
+    for x in tensors[1:]:  # a generator would cost as much as the comparisons
+        if x.ndim != len(shape) or x.shape != shape or x.dtype != dtype:
+            break
+    else:  # the usual case: nothing broadcasts and nothing is promoted
+        return Spec(shape, dtype)
     # As in torch, a scalar's dtype counts only if it is of a higher kind than the rest.
     floating = any(x.dtype.is_floating_point for x in tensors if x.ndim)
     counted = [x for x in tensors if x.ndim or (x.dtype.is_floating_point and not floating)]

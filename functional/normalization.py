@@ -14,7 +14,7 @@ from ..shapes.eager import needs_gradient
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least
 from .operation import operation
-from .options import Channels, channel_axis, require_floating, require_groups
+from .options import Channels, channel_axis, from_first, require_floating, require_groups, to_first
 
 
 def batch_norm_shape(
@@ -55,19 +55,18 @@ def batch_norm(
         tensor([[-1.0000],
                 [ 1.0000]])
     """
-    axis = channel_axis(channels)
-    if training and x.numel() == x.shape[axis]:
+    if training and x.numel() == x.shape[channel_axis(channels)]:
         raise ShapeError(
             f"{format_shape(x.shape)} has one value a channel, too few for batch statistics",
             hint="call .eval() to predict; in training, drop a last batch of one",
         )
-    moved = x if axis == 1 else x.movedim(axis, 1)
+    moved = to_first(x, channels)
     if sums_over_batch(x, weight, bias, training):
         moved = moved.contiguous()
     y = torch.nn.functional.batch_norm(
         moved, running_mean, running_var, weight, bias, training, momentum, eps
     )
-    return y if axis == 1 else y.movedim(1, axis)
+    return from_first(y, channels)
 
 
 def sums_over_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool) -> bool:
@@ -159,11 +158,9 @@ def group_norm(
         >>> F.group_norm(torch.tensor([[1.0, 3.0, 10.0, 30.0]]), 2)
         tensor([[-1.0000,  1.0000, -1.0000,  1.0000]])
     """
-    axis = channel_axis(channels)
     # Torch's channels-last kernel finds the variance in one pass, and a large mean ruins that.
-    moved = (x if axis == 1 else x.movedim(axis, 1)).contiguous()
-    y = torch.group_norm(moved, groups, weight, bias, eps)
-    return y if axis == 1 else y.movedim(1, axis)
+    y = torch.group_norm(to_first(x, channels).contiguous(), groups, weight, bias, eps)
+    return from_first(y, channels)
 
 
 def instance_norm_shape(

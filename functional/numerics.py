@@ -17,7 +17,6 @@ from ..shapes.broadcasting import broadcast
 from ..shapes.eager import is_constant, is_eager, is_eager_on_cpu
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
-from .axes import Dims, reduced_axes, reduced_shape
 from .block_sums import sum_of
 from .creation.conversion import (
     as_tensor,
@@ -29,6 +28,7 @@ from .creation.conversion import (
 )
 from .nonfinite import is_known_finite
 from .operation import operation
+from .options import Dims, reduced_axes, reduced_shape
 
 _LOG2_E = math.log2(math.e)
 

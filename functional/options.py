@@ -6,10 +6,15 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
+from torch import Tensor
+
+from ..shapes.broadcasting import axis_index
 from ..shapes.errors import ShapeError, format_dtype, format_shape
 from ..shapes.requirements import agree, divisible
+from .creation.conversion import plain
 
 Channels: TypeAlias = Literal["first", "last"]
+Dims: TypeAlias = int | Sequence[int] | None
 
 
 def positive(what: str, value: Any, minimum: int = 1) -> int:
@@ -39,6 +44,39 @@ def channel_axis(channels: Channels | int) -> int:
             f'channels is "first", "last" or an axis after the batch, not {channels!r}'
         )
     return channels
+
+
+def to_first(x: Tensor, channels: Channels | int) -> Tensor:
+    """Move the channels to axis 1, where torch's kernels expect them."""
+    return x if channels == "first" else x.movedim(channel_axis(channels), 1)
+
+
+def from_first(x: Tensor, channels: Channels | int) -> Tensor:
+    """The inverse of `to_first`."""
+    return x if channels == "first" else x.movedim(1, channel_axis(channels))
+
+
+def reduced_axes(dim: Dims, shape: Sequence[Any]) -> list[int]:
+    """The axes that `dim` names, counted from the front. `None` is all of them and `()` none."""
+    if dim is None:
+        return list(range(len(shape)))
+    if type(dim) is int and -len(shape) <= dim < len(shape):
+        return [dim % len(shape)]
+    dims: Sequence[Any] = dim if isinstance(dim, (tuple, list, range)) else [dim]
+    if len(shape) == 0 and list(dims) in ([0], [-1]):  # torch lets a scalar be reduced so.
+        return []
+    axes = [axis_index(plain(each), shape) for each in dims]
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"dim {format_shape(dims)} names an axis of {format_shape(shape)} twice")
+    return axes
+
+
+def reduced_shape(shape: Sequence[Any], dim: Dims, keepdim: bool) -> tuple[Any, ...]:
+    """What is left of `shape` after a reduction."""
+    axes = reduced_axes(dim, shape)
+    if keepdim:
+        return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+    return tuple([size for axis, size in enumerate(shape) if axis not in axes])
 
 
 def require_floating(x: Any) -> None:
@@ -81,15 +119,6 @@ def require_same_shape(what: str, a: Any, b: Any, hint: str | None = None) -> No
             hint=hint,
             blame=[(a, axes[0]), (b, axes[0])] if axes else [],
         )
-
-
-def are_alike(tensors: Sequence[Any]) -> bool:
-    """Whether all have one shape and dtype: the usual case, in which a rule has nothing to ask."""
-    shape, dtype = tensors[0].shape, tensors[0].dtype
-    for x in tensors[1:]:  # a generator would cost as much as the comparisons
-        if x.ndim != len(shape) or x.shape != shape or x.dtype != dtype:
-            return False
-    return True
 
 
 def require_tensors(tensors: Any, minimum: int = 1) -> None:

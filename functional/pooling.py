@@ -12,19 +12,17 @@ from torch.nn import functional as nn_functional
 from ..shapes.errors import ShapeError
 from .convolution import conv
 from .operation import operation
-from .options import Channels, channel_axis, require_floating
+from .options import Channels, from_first, require_floating, to_first
 from .windows import (
     Padding,
     Pads,
     PerAxis,
     Window,
-    from_first,
-    map_shape,
     pad_spatial,
     per_axis,
     require_reflectable,
+    resized_shape,
     spatial_axes,
-    to_first,
 )
 
 _MAX = (torch.max_pool1d, torch.max_pool2d, torch.max_pool3d)
@@ -45,8 +43,7 @@ def pool_shape(
     for pair, extent in zip(window.padding or (), window.extents, strict=False):
         if max(pair) >= extent:
             raise ShapeError(f"padding {pair} would fill a whole window of {extent}")
-    count = x.shape[channel_axis(channels)]
-    return map_shape(x.shape[0], count, window.output_sizes(x, channels), channels)
+    return resized_shape(x, window.output_sizes(x, channels), channels)
 
 
 @operation(pool_shape)
@@ -162,7 +159,7 @@ def blur_pool(
     kernel, count = per_axis("kernel_size", kernel_size, x.ndim - 2), x.shape[1]
     taps = [1.0]
     for size in kernel:
-        taps = [tap * share for tap in taps for share in _binomial(size)]
+        taps = [tap * math.comb(size - 1, k) / 2 ** (size - 1) for tap in taps for k in range(size)]
     weight = torch.tensor(taps, dtype=x.dtype, device=x.device).view(kernel)
     x = pad_spatial(x, tuple([((size - 1) // 2, size // 2) for size in kernel]), mode="reflect")
     y = conv(x, weight.expand(count, 1, *kernel), stride=stride, groups=count)
@@ -187,13 +184,6 @@ def powers(x: Tensor, p: float) -> Tensor:
 def root(sums: Tensor, p: float) -> Tensor:
     """The `p`-th root of what is not negative. `relu` stops the infinite gradient at zero."""
     return sums.relu().pow(1 / p)
-
-
-def _binomial(size: int) -> list[float]:
-    row = [1.0]
-    for _ in range(size - 1):
-        row = [(a + b) / 2 for a, b in zip([0.0, *row], [*row, 0.0], strict=True)]
-    return row
 
 
 def _window(

@@ -13,9 +13,8 @@ from ..shapes.dims import Dim, product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, at_least, divisible
 from ..shapes.spec import Spec
-from .axes import reduced_axes, reduced_shape
 from .operation import operation
-from .options import positive, require_same_shape, require_tensors
+from .options import positive, reduced_axes, reduced_shape, require_same_shape, require_tensors
 
 
 def reshaped(shape: Sequence[Any], target: Sequence[Any]) -> tuple[Any, ...]:

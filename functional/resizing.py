@@ -14,18 +14,16 @@ from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape, unknown_name
 from ..shapes.requirements import at_least
 from .operation import operation
-from .options import Channels, channel_axis, positive, require_floating
+from .options import Channels, from_first, positive, require_floating, to_first
 from .windows import (
     PerAxis,
     explicit_pads,
-    from_first,
-    map_shape,
     pad_spatial,
     require_content,
     require_reflectable,
+    resized_shape,
     spatial_axes,
     spread,
-    to_first,
 )
 
 PadSizes: TypeAlias = int | Sequence[int | Sequence[int]]
@@ -66,7 +64,7 @@ def pad_shape(
             fact = f"padding {pair} would wrap twice around axis {axis} of {format_shape(x.shape)}"
             raise ShapeError(fact, blame=[(x, axis)])
         sizes.append(x.shape[axis] + sum(pair))
-    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
+    return resized_shape(x, sizes, channels)
 
 
 @operation(pad_shape)
@@ -135,7 +133,7 @@ def resize_shape(
         if not at_least(new, 1):
             fact = f"nothing would be left of axis {axis} of {format_shape(x.shape)}"
             raise ShapeError(fact, blame=[(x, axis)])
-    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
+    return resized_shape(x, sizes, channels)
 
 
 @operation(resize_shape)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..shapes.errors import ShapeError, format_shape, unknown_name
 from ..shapes.requirements import at_least
-from .options import Channels, positive
+from .options import Channels, channel_axis, positive
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]] | Literal["valid", "same", "causal"]
@@ -113,12 +113,15 @@ def map_shape(batch: Any, count: Any, sizes: Sequence[Any], channels: Channels) 
     return (batch, count, *sizes) if channels == "first" else (batch, *sizes, count)
 
 
-def to_first(x: Tensor, channels: Channels) -> Tensor:
-    return x if channels == "first" else x.movedim(-1, 1)
+def resized_shape(x: Any, sizes: Sequence[Any], channels: Channels) -> tuple[Any, ...]:
+    """The shape of `x`, with `sizes` on its spatial axes."""
+    return map_shape(x.shape[0], x.shape[channel_axis(channels)], sizes, channels)
 
 
-def from_first(x: Tensor, channels: Channels) -> Tensor:
-    return x if channels == "first" else x.movedim(1, -1)
+def filter_shape(x: Any, kernel_size: PerAxis, channels: Channels) -> tuple[Any, ...]:
+    """`(channels, *kernel)`: the shape of one filter over all the channels of `x`."""
+    kernel = per_axis("kernel_size", kernel_size, len(spatial_axes(x, channels)))
+    return (x.shape[channel_axis(channels)], *kernel)
 
 
 def pad_spatial(x: Tensor, pads: Pads, value: float = 0.0, mode: str = "constant") -> Tensor:
@@ -174,11 +177,6 @@ def spread(what: str, values: Any, rank: int) -> Sequence[Any]:
 
 
 def _fit_hint(x: Any, axis: int, channels: Channels) -> str:
-    if (
-        channels == "first"
-        and axis == x.ndim - 1
-        and x.ndim > 3
-        and x.shape[axis] != x.shape[axis - 1]
-    ):
+    if channels == "first" and axis == x.ndim - 1 > 2 and x.shape[-1] != x.shape[-2]:
         return 'if the channels come last, pass channels="last"; otherwise use padding="same"'
     return 'use padding="same", a larger input or fewer strides before this'

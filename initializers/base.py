@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -29,17 +29,10 @@ class Request(NamedTuple):
     def working_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
-    def uniform(self) -> Tensor:
-        """Draw from [0, 1)."""
-        return self._noise(torch.rand)
-
-    def normal(self) -> Tensor:
-        """Draw from the standard normal distribution."""
-        return self._noise(torch.randn)
-
-    def _noise(self, sample: Any) -> Tensor:
+    def noise(self, sample: Callable[..., Tensor]) -> Tensor:
+        """Draw with `torch.rand` or `torch.randn`."""
         # Always drawing float32 makes a seed give the same weights in every dtype.
-        noise: Tensor = sample(
+        noise = sample(
             self.shape, dtype=torch.float32, device=self.device, generator=self.generator
         )
         return noise.to(self.working_dtype)
@@ -115,11 +108,8 @@ class Initializer:
         return hash((type(self), *self.arguments.values()))
 
     def __repr__(self) -> str:
-        given = [
-            f"{field.name}={getattr(self, field.name)!r}"
-            for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
-        ]
+        fields = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        given = [f"{field.name}={value!r}" for field, value in fields if value != field.default]
         return f"{self.name}({', '.join(given)})"
 
     def __post_init__(self) -> None:

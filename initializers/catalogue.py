@@ -95,7 +95,7 @@ class uniform(Initializer):
     scale: float = 0.01
 
     def _draw(self, request: Request) -> Tensor:
-        return request.uniform().sub_(0.5).mul_(2 * self.scale)
+        return request.noise(torch.rand).sub_(0.5).mul_(2 * self.scale)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -107,7 +107,7 @@ class normal(Initializer):
     mean: float = 0.0
 
     def _draw(self, request: Request) -> Tensor:
-        return request.normal().mul_(self.std).add_(self.mean)
+        return request.noise(torch.randn).mul_(self.std).add_(self.mean)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -144,7 +144,7 @@ class truncated_normal(Initializer):
         lower, upper = sorted((sign * self.lower, sign * self.upper))
         start, stop = (math.erfc(-bound / math.sqrt(2)) / 2 for bound in (lower, upper))
         # Half a step keeps a draw of 0 from landing on a bound that may be very far out.
-        quantile = request.uniform().clamp_(min=2**-25).mul_(stop - start).add_(start)
+        quantile = request.noise(torch.rand).clamp_(min=2**-25).mul_(stop - start).add_(start)
         values: Tensor = torch.special.ndtri(quantile.clamp_(max=1 - 2**-24), out=quantile)
         return values.clamp_(lower, upper).mul_(sign * self.std).add_(self.mean)
 
@@ -261,7 +261,7 @@ class orthogonal(Initializer):
 
     def _draw(self, request: Request) -> Tensor:
         shape = _matrix_shape(self, request)
-        noise = request.normal().flatten(1).unflatten(0, (_groups(request), -1))
+        noise = request.noise(torch.randn).flatten(1).unflatten(0, (_groups(request), -1))
         wide = noise.shape[1] < noise.shape[2]
         q, r = torch.linalg.qr(noise.mT if wide else noise)
         # QR chooses its signs by a rule; undoing that makes every rotation equally likely.

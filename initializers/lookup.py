@@ -39,7 +39,12 @@ def get(initializer: InitializerLike, /, **arguments: Any) -> Initializer:
         tensor([[1., 0.]])
     """
     if isinstance(initializer, str):
-        initializer = _named(initializer)
+        if initializer in BUILT_IN:
+            return BUILT_IN[initializer](**arguments)
+        ours = initializer.rstrip("_").replace("xavier", "glorot").replace("kaiming", "he")
+        if ours in BUILT_IN:
+            raise ValueError(f"unknown initializer {initializer!r}; did you mean {ours!r}?")
+        raise unknown_name("initializer", initializer, BUILT_IN)
     if isinstance(initializer, type) and issubclass(initializer, Initializer):
         return initializer(**arguments)
     if not callable(initializer):
@@ -51,12 +56,3 @@ def get(initializer: InitializerLike, /, **arguments: Any) -> Initializer:
             f"{initializer!r} is already made, so it cannot take {', '.join(arguments)}"
         )
     return initializer if isinstance(initializer, Initializer) else Custom(initializer)
-
-
-def _named(name: str) -> type[Initializer]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    ours = name.rstrip("_").replace("xavier", "glorot").replace("kaiming", "he")
-    if ours in BUILT_IN:
-        raise ValueError(f"unknown initializer {name!r}; did you mean {ours!r}?")
-    raise unknown_name("initializer", name, BUILT_IN)

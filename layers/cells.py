@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import functional as F, initializers
-from ..functional.options import Channels, channel_axis, positive
+from ..functional.options import Channels, positive
 from ..functional.recurrent.cells import Nonlinearity, Pair, check_nonlinearity, require_step
-from ..functional.windows import PerAxis, check_options, per_axis, spatial_axes
+from ..functional.windows import PerAxis, check_options, filter_shape
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike
 
@@ -68,12 +68,6 @@ def _for_each_gate(
 
 def weights_of(layer: Layer, suffix: str = "") -> list[Any]:
     return [getattr(layer, name + suffix) for name in _WEIGHTS]
-
-
-def map_features(x: Any, kernel_size: PerAxis, channels: Channels) -> tuple[Any, ...]:
-    """What a convolution's weight holds for each filter: `(channels, *kernel)`."""
-    kernel = per_axis("kernel_size", kernel_size, len(spatial_axes(x, channels)))
-    return (x.shape[channel_axis(channels)], *kernel)
 
 
 class RNNCell(Gated):
@@ -176,7 +170,7 @@ class ConvLSTMCell(Gated):
         self.kernel_size, self.channels = kernel_size, channels
 
     def declare(self, x: Any, state: Any = None) -> None:
-        self._declare_in(self, "", *map_features(x, self.kernel_size, self.channels))
+        self._declare_in(self, "", *filter_shape(x, self.kernel_size, self.channels))
 
     def forward(self, x: Tensor, state: Pair | None = None) -> Pair:
         return F.conv_lstm_cell(x, state, *weights_of(self), channels=self.channels)

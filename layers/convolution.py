@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
@@ -13,22 +13,12 @@ from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..functional.convolution import depthwise_groups, transposed_crops
 from ..functional.options import Channels, channel_axis, positive, require_groups
-from ..functional.windows import (
-    Padding,
-    PerAxis,
-    Window,
-    check_options,
-    per_axis,
-    rank_of,
-    spatial_axes,
-)
+from ..functional.windows import Padding, PerAxis, Window, check_options, filter_shape, rank_of
 from ..graph import Layer, Weight
 from ..graph.layer import Layout
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError
 from .combinators import shared_layout
-
-_WINDOW = ("stride", "padding", "dilation", "groups", "channels")
 
 
 class _Options(TypedDict, total=False):
@@ -47,6 +37,9 @@ class _Options(TypedDict, total=False):
 
 class _Convolution(Layer):
     """The options, weights and activation of a convolution or of its transpose."""
+
+    _convolve: Callable[..., Tensor]  # takes the input and the weight, which LoRA changes
+    _transposed = False
 
     def __init__(
         self,
@@ -77,42 +70,32 @@ class _Convolution(Layer):
         self.weight_init = initializers.get(weight_init)
         self.bias_init = initializers.get(bias_init) if bias else None
 
-    def _declare_weights(self, x: Any, *, transposed: bool) -> None:
-        kernel = per_axis("kernel_size", self.kernel_size, len(spatial_axes(x, self.channels)))
-        axis = channel_axis(self.channels)
-        require_groups(x, axis, self.groups)
-        inputs, outputs = x.shape[axis] // self.groups, self.filters // self.groups
+    def declare(self, x: Any) -> None:
+        channels, *kernel = filter_shape(x, self.kernel_size, self.channels)
+        require_groups(x, channel_axis(self.channels), self.groups)
+        inputs, outputs = channels // self.groups, self.filters // self.groups
         fans = inputs * math.prod(kernel), outputs * math.prod(kernel)
-        sizes = (x.shape[axis], outputs) if transposed else (self.filters, inputs)
-        init: InitializerLike = self.weight_init
-        if self.padding == "causal" and isinstance(init, initializers.identity):
-            init = partial(_causal_identity, init, transposed)
-        self.weight = Weight((*sizes, *kernel), init, fans=fans)
+        sizes = (channels, outputs) if self._transposed else (self.filters, inputs)
+        self.weight = Weight((*sizes, *kernel), self._kernel_init(), fans=fans)
         self.bias = self.bias_init and Weight([self.filters], self.bias_init, fans=fans)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._convolve(x, self.weight)
         return y if self.activation is None else self.activation(y)
 
-    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _WINDOW}
-
     def memory_layout(self) -> Layout:
         if not is_elementwise(self.activation):
             return "contiguous"
         return "channels_last" if self.channels == "first" else "any"
 
+    def _options(self) -> dict[str, Any]:
+        names = "stride", "padding", "dilation", "groups", "channels"
+        return {name: getattr(self, name) for name in names}
 
-def _causal_identity(
-    init: Any, transposed: bool, shape: Sequence[int], *, dtype: Any, device: Any, fans: Any
-) -> Tensor:
-    """With causal padding, the present step meets the end of the kernel and not its centre."""
-    shifts = [(0 if transposed else size - 1) - (size - 1) // 2 for size in shape[2:]]
-    weight: Tensor = init(shape, dtype=dtype, device=device, fans=fans)
-    return weight.roll(shifts, [*range(2, len(shape))])
+    def _kernel_init(self) -> InitializerLike:
+        if self.padding == "causal" and isinstance(self.weight_init, initializers.identity):
+            return partial(_causal_identity, self.weight_init, self._transposed)
+        return self.weight_init
 
 
 class Conv(_Convolution):
@@ -128,9 +111,6 @@ class Conv(_Convolution):
         >>> L.Conv(32, 3, stride=2, padding="same")(rv.Input("batch 3 h 28")).shape
         (batch, 32, (h+1)//2, 14)
     """
-
-    def declare(self, x: Any) -> None:
-        self._declare_weights(x, transposed=False)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv(x, weight, self.bias, **self._options())
@@ -150,6 +130,8 @@ class ConvTranspose(_Convolution):
         (batch, 16, 2*h, 14)
     """
 
+    _transposed = True
+
     def __init__(
         self,
         filters: int,
@@ -164,9 +146,6 @@ class ConvTranspose(_Convolution):
         geometry = kernel_size, self.stride, self.padding, self.dilation
         window = Window.of(rank_of(*geometry, output_padding), *geometry)
         transposed_crops(window, self.padding, output_padding)  # refuses what cannot work
-
-    def declare(self, x: Any) -> None:
-        self._declare_weights(x, transposed=True)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv_transpose(
@@ -230,3 +209,12 @@ class SeparableConv(Layer):
 
     def memory_layout(self) -> Layout:
         return shared_layout(self.children())
+
+
+def _causal_identity(
+    init: Any, transposed: bool, shape: Sequence[int], *, dtype: Any, device: Any, fans: Any
+) -> Tensor:
+    """With causal padding, the present step meets the end of the kernel and not its centre."""
+    shifts = [(0 if transposed else size - 1) - (size - 1) // 2 for size in shape[2:]]
+    weight: Tensor = init(shape, dtype=dtype, device=device, fans=fans)
+    return weight.roll(shifts, [*range(2, len(shape))])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from ..functional.options import Channels, positive
 from ..functional.recurrent.cells import Nonlinearity, check_nonlinearity
 from ..functional.recurrent.recurrences import frame_of
 from ..functional.sequences import require_sequence
-from ..functional.windows import PerAxis, check_options
+from ..functional.windows import PerAxis, check_options, filter_shape
 from ..graph import Layer
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError
-from .cells import Gated, map_features, weights_of
+from .cells import Gated, weights_of
 
 
 class _Recurrent(Gated):
+    _recur: Callable[..., Any]  # the layer's function in `functional`
+
     def __init__(
         self,
         units: int,
@@ -61,9 +64,6 @@ class _Recurrent(Gated):
         if not self.return_sequences:
             y = state[0] if isinstance(state, tuple) else state
         return y, state
-
-    def _recur(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
 
     def _features(self, x: Any) -> tuple[Any, ...]:
         require_sequence(x)
@@ -126,9 +126,7 @@ class GRU(_Recurrent):
     """
 
     gates = 3
-
-    def _recur(self, *args: Any, **kwargs: Any) -> Any:
-        return F.gru(*args, **kwargs)
+    _recur = staticmethod(F.gru)
 
 
 class LSTM(_Recurrent):
@@ -148,9 +146,7 @@ class LSTM(_Recurrent):
     """
 
     gates = 4
-
-    def _recur(self, *args: Any, **kwargs: Any) -> Any:
-        return F.lstm(*args, **kwargs)
+    _recur = staticmethod(F.lstm)
 
 
 class ConvLSTM(_Recurrent):
@@ -196,7 +192,7 @@ class ConvLSTM(_Recurrent):
         return F.conv_lstm(*args, **kwargs, channels=self.channels)
 
     def _features(self, x: Any) -> tuple[Any, ...]:
-        return map_features(frame_of(x), self.kernel_size, self.channels)
+        return filter_shape(frame_of(x), self.kernel_size, self.channels)
 
     def _feature_axis(self) -> int:
         if self.channels == "last":

@@ -13,13 +13,14 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .axis_names import announce, listeners
 from .broadcasting import axis_index, broadcast
-from .cache import remembering
 from .callsite import describe_call
 from .compiler import Function, with_own_code
-from .dims import Dim, Size
+from .dims import Dim, Size, is_size
 from .dtypes import dtype_name, has_dtype
 from .errors import ShapeError, format_shape
 from .matching import Shape, Sizes, match
@@ -28,6 +29,8 @@ from .patterns import PatternLike, parse
 from .requirements import agree, at_least, divisible, required_of
 from .spec import Spec
 from .torch_internals import assert_async, pytree
+
+_CACHE_SIZE = 4096
 
 
 def _assertion(function: Function) -> Function:
@@ -49,7 +52,30 @@ def _assertion(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(with_own_code(check, name)))
 
 
-@remembering
+def _cached(assertion: Function) -> Function:
+    """Cache the sizes that `assertion(x, pattern)` returns, for plain tensors and text patterns."""
+    passed: dict[Any, Sizes] = {}
+
+    @functools.wraps(assertion)
+    def check(x: Any, pattern: Any, *, caller: str | None = None, name: str | None = None) -> Any:
+        if is_dynamo_compiling() or type(x) is not Tensor or type(pattern) is not str or listeners:
+            return assertion(x, pattern, caller=caller, name=name)
+        key = (pattern, x.shape, x.dtype)
+        try:
+            return passed[key].copy()
+        except (KeyError, TypeError) as miss:
+            hashable = isinstance(miss, KeyError)  # a tracer's sizes are not
+        sizes = assertion(x, pattern, caller=caller, name=name)
+        if len(passed) >= _CACHE_SIZE:
+            passed.clear()
+        if hashable:
+            passed[key] = sizes.copy()
+        return sizes
+
+    return cast(Function, check)
+
+
+@_cached
 @_assertion
 def assert_shape(
     x: Any, pattern: PatternLike, *, caller: str | None = None, name: str | None = None
@@ -138,8 +164,7 @@ def assert_dtype(x: Any, dtype: Any, *, caller: str | None = None, name: str | N
     """Check that `x` has a dtype, a kind (`"float"`, `"int"`, `"bool"`), or one of a tuple."""
     options = [dtype_name(d) for d in (dtype if isinstance(dtype, (tuple, list)) else [dtype])]
     if not any([has_dtype(_dtype(x), option) for option in options]):  # noqa: C419 (for dynamo)
-        error = wrong_dtype(_label(name), x.dtype, options[0])
-        raise ShapeError(" or ".join([error.fact, *options[1:]]), hint=error.hint)
+        raise wrong_dtype(_label(name), x.dtype, *options)
 
 
 @_assertion
@@ -178,7 +203,7 @@ def assert_divisible(
     """
     if not at_least(divisor, 1):
         raise ValueError(f"the divisor must be positive, not {divisor}")
-    if dim is None and not _is_size(x):
+    if dim is None and not is_size(x):
         raise TypeError("assert_divisible takes a size, or a tensor with dim= to pick its axis")
     size = x if dim is None else _shape(x)[axis_index(dim, _shape(x))]
     if not divisible(size, divisor):
@@ -203,7 +228,7 @@ def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None)
             )
         if isinstance(leaf, Spec):
             continue
-        if isinstance(leaf, torch.Tensor):
+        if isinstance(leaf, Tensor):
             values = leaf
         elif not path or isinstance(leaf, (float, complex)) or hasattr(leaf, "__array__"):
             array = np.array(leaf, order="C")
@@ -228,7 +253,7 @@ def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None)
 def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
     """Each leaf of a container, after its path as subscripts."""
     items: Any
-    if tree is None or isinstance(tree, (torch.Tensor, Spec, torch.nn.Module, str, int, float)):
+    if tree is None or isinstance(tree, (Tensor, Spec, torch.nn.Module, str, int, float)):
         return [(path, tree)]
     if isinstance(tree, Mapping):
         items = tree.items()
@@ -267,15 +292,11 @@ def _symbolic(values: Any) -> list[Spec | Dim]:
     return found
 
 
-def _is_size(value: Any) -> bool:
-    return isinstance(value, (int, Dim, torch.SymInt, np.integer)) and not isinstance(value, bool)
-
-
 def _shape(value: Any) -> Shape:
     shape: Shape | None = getattr(value, "shape", None)
     if shape is not None:
         return shape
-    if isinstance(value, (tuple, list)) and all(_is_size(size) for size in value):
+    if isinstance(value, (tuple, list)) and all(is_size(size) for size in value):
         return value
     found = type(value).__name__
     if isinstance(value, (tuple, list)):

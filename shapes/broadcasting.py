@@ -7,11 +7,6 @@ from .errors import ShapeError, format_shape
 from .requirements import agree
 
 
-def shape_of(value: Any) -> tuple[Any, ...]:
-    """The shape of a tensor, array or symbol. A tuple or list is a shape already."""
-    return tuple(value if isinstance(value, (tuple, list)) else value.shape)
-
-
 def broadcast(*values: Any) -> tuple[Any, ...]:
     """The shape that tensors, symbols or shapes broadcast to. Only a literal 1 stretches.
 
@@ -19,7 +14,7 @@ def broadcast(*values: Any) -> tuple[Any, ...]:
         >>> rv.shapes.broadcast(rv.Input("batch 1 8"), (5, 1))
         (batch, 5, 8)
     """
-    shapes = [shape_of(value) for value in values]
+    shapes = [tuple(x if isinstance(x, (tuple, list)) else x.shape) for x in values]
     rank = max([0, *[len(shape) for shape in shapes]])
     result: list[Any] = []
     for axis in range(-rank, 0):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
 import torch
 
 from .callsite import is_library
@@ -179,6 +180,11 @@ def product(sizes: Iterable[Size]) -> Size:
     for size in sizes:
         total = total * size
     return total
+
+
+def is_size(value: Any) -> bool:
+    """Whether `value` is an integer or a symbolic size, and not a bool."""
+    return isinstance(value, (int, Dim, torch.SymInt, np.integer)) and not isinstance(value, bool)
 
 
 def names_in(sizes: Iterable[object]) -> frozenset[str]:

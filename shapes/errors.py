@@ -96,6 +96,19 @@ def format_dtype(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def move_axis_hint(rank: int, source: int, destination: int) -> str:
+    """The hint for an input that has the expected size on axis `source`, not on `destination`."""
+    source, destination = source % rank, destination % rank
+    order = [axis for axis in range(rank) if axis != source]
+    order.insert(destination, source)
+    permute = f".permute{format_shape(order)}"
+    if source == rank - 1:
+        return f"it looks channels-last; move the channels to axis {destination} with {permute}"
+    if (source, destination) == (1, rank - 1):
+        return f"it looks channels-first; move the channels last with {permute}"
+    return f"axis {source} has that size; move it to axis {destination} with {permute}"
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ValueError:
     """Make the error for a name that is not among `known`, with the nearest that are."""
     names = sorted(known)

@@ -6,10 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from .errors import ShapeError, format_dtype, format_shape
+from .errors import ShapeError, format_dtype, format_shape, move_axis_hint
 from .matching import Mismatch, Shape, Sizes, match
 from .patterns import Pattern, names_of
 from .requirements import collecting
+
+_CASTS = {"float": "float()", "int": "long()", "complex": "cfloat()"}
 
 
 def explain(
@@ -48,13 +50,11 @@ def explain(
     )
 
 
-def wrong_dtype(label: str, dtype: Any, expected: Any) -> ShapeError:
+def wrong_dtype(label: str, dtype: Any, expected: Any, *alternatives: str) -> ShapeError:
     """The error for a value of another dtype than `expected`, a dtype or the name of one."""
     name = format_dtype(expected)
-    cast = {"float": "float()", "int": "long()", "complex": "cfloat()"}.get(
-        name, f"to(torch.{name})"
-    )
-    fact = f"{label} has dtype {format_dtype(dtype)}, expected {name}"
+    cast = _CASTS.get(name, f"to(torch.{name})")
+    fact = f"{label} has dtype {format_dtype(dtype)}, expected {' or '.join([name, *alternatives])}"
     return ShapeError(fact, hint=f"convert it with .{cast}")
 
 
@@ -87,11 +87,9 @@ def _rearrangement(item: int, shapes: Sequence[Shape], patterns: Sequence[Patter
     if rank > 8:
         return None
     if rank > 3 and fits([shape[0], shape[-1], *shape[1:-1]]):
-        order = ", ".join(map(str, [0, rank - 1, *range(1, rank - 1)]))
-        return f"it looks channels-last; move the channels to axis 1 with .permute({order})"
+        return move_axis_hint(rank, -1, 1)
     if rank > 3 and fits([shape[0], *shape[2:], shape[1]]):
-        order = ", ".join(map(str, [0, *range(2, rank), 1]))
-        return f"it looks channels-first; move the channels last with .permute({order})"
+        return move_axis_hint(rank, 1, -1)
     for a, b in reversed(list(itertools.combinations(range(rank), 2))):
         if fits([shape[b] if i == a else shape[a] if i == b else shape[i] for i in range(rank)]):
             return f"axes {a} and {b} look swapped; if so, use .transpose({a}, {b})"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ...shapes.compiler import with_own_code
 from ...shapes.errors import ShapeError, format_dtype, format_shape
+from ...shapes.torch_internals import are_transforms_active
 from ..creation.conversion import NUMERIC, as_tensor, floating, plain
 from ..trees.containers import Structure, deep_flatten, deep_merge, deep_unflatten
 from ..trees.nodes import Path, format_path
@@ -78,12 +79,14 @@ class FlatCall:
         argnums: Argnums,
         has_aux: bool,
         *,
-        fused: bool = False,
+        first_order: bool = False,
         check_output: Callable[[Any], None] | None = None,
     ) -> None:
         self.who, self.fn, self.args, self.kwargs = who, fn, args, kwargs
         self.argnums, self.has_aux = argnums, has_aux
-        self.fused, self.check_output = fused, check_output
+        self.check_output = check_output
+        # Fused kernels serve only if no other transform differentiates or batches the backward.
+        self.fused = first_order and not are_transforms_active()
 
         chosen = {index: args[index] for index in checked_argnums(argnums, len(args))}
         leaves, self._chosen = deep_flatten(chosen)
@@ -140,9 +143,8 @@ class FlatCall:
     def per_argument(self, leaves: Iterable[Tensor]) -> Any:
         """Arrange one tensor for each primal as `argnums` asks."""
         chosen = deep_unflatten(self._chosen, leaves)
-        each = [chosen.get(index) for index in range(len(self.args))]
-        gradients = each[0] if len(each) == 1 else each
-        return select_gradients_by_argnums(gradients, self.args, self.argnums)
+        each = [chosen[index] for index in checked_argnums(self.argnums, len(self.args))]
+        return tuple(each) if isinstance(self.argnums, _SEVERAL) else each[0]
 
     def directions(self, kind: str, given: Any, tree: Any, likes: Tensors) -> Tensors:
         """Flatten tangents or cotangents in the order of `tree`, whose leaves became `likes`."""

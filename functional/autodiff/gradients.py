@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from ...shapes.errors import ShapeError, format_shape
-from ...shapes.torch_internals import are_transforms_active
 from ..creation.conversion import NUMERIC
 from ..trees.containers import deep_new, deep_unflatten
 from ..trees.paths import leaves_by_path
@@ -72,8 +71,7 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
         >>> pullback(torch.tensor([1.0, 10.0]))
         (tensor([ 2., 40.]),)
     """
-    argnums = tuple(range(len(primals)))
-    call = FlatCall("vjp", fn, primals, {}, argnums, has_aux, fused=_is_outermost())
+    call = FlatCall("vjp", fn, primals, {}, tuple(range(len(primals))), has_aux, first_order=True)
     leaves, flat_pullback, carried = call.pull()
     output, aux = call.output_and_aux(carried)
 
@@ -161,14 +159,8 @@ def _differentiate(
             if not isinstance(leaf, (Tensor, int)):
                 raise not_a_tensor(who, path, leaf)
 
-    fused = _is_outermost()
-    call = FlatCall(who, fn, args, kwargs, argnums, has_aux, fused=fused, check_output=check)
+    call = FlatCall(who, fn, args, kwargs, argnums, has_aux, first_order=True, check_output=check)
     leaves, pullback, carried = call.pull()
     call.check_real("outputs", leaves)
     gradients = pullback(create_ones_like_cotangent(leaves))
     return *call.output_and_aux(carried), call.per_argument(gradients)
-
-
-def _is_outermost() -> bool:
-    """Whether no other transform will differentiate or batch the backward pass."""
-    return not are_transforms_active()

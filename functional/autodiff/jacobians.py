@@ -75,9 +75,8 @@ def hessian(
                 [2., 0.]])
     """
     first = _jacobian("hessian", _by_rows, fn, argnums, has_aux, chunk_size)
-    return transformed(
-        "hessian", fn, _jacobian("hessian", _by_columns, first, argnums, has_aux, chunk_size)
-    )
+    second = _jacobian("hessian", _by_columns, first, argnums, has_aux, chunk_size)
+    return transformed("hessian", fn, second)
 
 
 def _jacobian(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...shapes.errors import ShapeError, format_dtype, format_shape
-from ..axes import Dims, reduced_axes, reduced_shape
+from ..options import Dims, reduced_axes, reduced_shape
 from .constants import Sizes, checked_shape
 from .conversion import Device, DType, as_dtype, as_tensor, plain
 

@@ -21,34 +21,32 @@ Pair: TypeAlias = tuple[Tensor, Tensor]
 Nonlinearity: TypeAlias = Literal["tanh", "relu"]
 
 
-def state_shape(gates: int, x: Any, state: Any, *weights: Any) -> Any:
+def state_shape(
+    gates: int,
+    x: Any,
+    state: Any,
+    weight_ih: Any,
+    weight_hh: Any,
+    bias_ih: Any = None,
+    bias_hh: Any = None,
+) -> Any:
     """Check a state and weights against `(batch, ..., features)`, and describe the next state."""
-    weight_ih, weight_hh, *biases = weights
     if weight_hh.ndim != 2 or weight_hh.shape[0] != gates * weight_hh.shape[1]:
         raise ShapeError(
             f"weight_hh must be ({gates} * units, units), got {format_shape(weight_hh.shape)}"
         )
     require_shape("weight_ih", weight_ih, (weight_hh.shape[0], weight_ih.shape[-1]))
     dense_shape(x, weight_ih)
-    _check_biases(biases, weight_hh)
+    _check_biases(bias_ih, bias_hh, weight_hh)
     spec = Spec((x.shape[0], weight_hh.shape[1]), x.dtype)
     return _check_state(state, spec, ("batch", "units"), is_pair=gates == 4)
 
 
 def _cell_shape(gates: int) -> Any:
-    def rule(
-        x: Any,
-        state: Any,
-        weight_ih: Any,
-        weight_hh: Any,
-        bias_ih: Any = None,
-        bias_hh: Any = None,
-        *,
-        activation: str = "tanh",
-    ) -> Any:
+    def rule(x: Any, *args: Any, activation: str = "tanh", **kwargs: Any) -> Any:
         check_nonlinearity(activation)
         require_step(x)
-        return state_shape(gates, x, state, weight_ih, weight_hh, bias_ih, bias_hh)
+        return state_shape(gates, x, *args, **kwargs)
 
     return rule
 
@@ -132,7 +130,7 @@ def conv_lstm_cell_shape(
             "the weights must be (4 * filters, channels, *kernel) and (4 * filters, filters, "
             f"*kernel), got {format_shape(weight_ih.shape)} and {format_shape(weight_hh.shape)}"
         )
-    _check_biases([bias_ih, bias_hh], weight_hh)
+    _check_biases(bias_ih, bias_hh, weight_hh)
     spatial = gates[2:] if channels == "first" else gates[1:-1]
     spec = Spec(map_shape(gates[0], filters, spatial, channels), x.dtype)
     axes = map_shape("batch", "filters", ["_"] * len(spatial), channels)
@@ -196,8 +194,7 @@ def check_nonlinearity(activation: str) -> None:
         raise unknown_name("activation", activation, ["tanh", "relu"])
 
 
-def _check_biases(biases: Sequence[Any], weight_hh: Any) -> None:
-    bias_ih, bias_hh = biases
+def _check_biases(bias_ih: Any, bias_hh: Any, weight_hh: Any) -> None:
     if (bias_ih is None) != (bias_hh is None):
         raise ValueError("pass both bias_ih and bias_hh, or neither")
     require_shape("bias_ih", bias_ih, (weight_hh.shape[0],))

@@ -30,22 +30,13 @@ from .kernels import scan, step_through
 
 
 def _recurrent_shape(gates: int) -> Any:
-    def rule(
-        x: Any,
-        state: Any,
-        weight_ih: Any,
-        weight_hh: Any,
-        bias_ih: Any = None,
-        bias_hh: Any = None,
-        *,
-        mask: Any = None,
-        activation: str = "tanh",
-    ) -> Any:
+    def rule(x: Any, *args: Any, mask: Any = None, activation: str = "tanh", **kwargs: Any) -> Any:
         check_nonlinearity(activation)
         require_sequence(x)
         _check_steps(x, mask)
-        final = state_shape(gates, x, state, weight_ih, weight_hh, bias_ih, bias_hh)
-        return Spec((*x.shape[:2], weight_hh.shape[1]), x.dtype), final
+        final = state_shape(gates, x, *args, **kwargs)
+        h = final[0] if gates == 4 else final
+        return Spec((*x.shape[:2], h.shape[1]), x.dtype), final
 
     return rule
 

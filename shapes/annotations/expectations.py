@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..axis_names import announce, listeners
-from ..dims import Dim
+from ..dims import is_size
 from ..dtypes import has_dtype
 from ..errors import ShapeError
 from ..messages import wrong_dtype
@@ -140,8 +140,7 @@ class Shaped(Expectation):
             return []
         error = contradiction(readings[0], claims) if not allowed else None
         if error is None:
-            first = wrong_dtype(label, value.dtype, self.dtypes[0])
-            error = ShapeError(" or ".join([first.fact, *self.dtypes[1:]]), hint=first.hint)
+            error = wrong_dtype(label, value.dtype, *self.dtypes)
         raise error.within(call.who)
 
 
@@ -285,7 +284,7 @@ class Fields(Expectation):
 
 def _size(reference: str, call: Call) -> Any:
     size = call.references[reference]
-    if isinstance(size, bool) or not isinstance(size, (int, Dim, torch.SymInt, np.integer)):
+    if not is_size(size):
         raise TypeError(f"{call.who}: {reference} must be an integer to be a size, not {size!r}")
     return size
 

@@ -76,7 +76,7 @@ def hints_of(target: Any, scope: dict[str, Any], who: str) -> dict[str, Any]:
     for name, annotation in _written(target).items():
         try:
             if isinstance(target, type):
-                hints[name] = field_hint(target, _fields(target)[name], scope)
+                hints[name] = field_hint(target, target.__dataclass_fields__[name], scope)
             else:
                 hints[name] = evaluated(annotation, scope)
         except (NameError, AttributeError) as error:
@@ -112,12 +112,8 @@ def _holds_text(parts: Iterable[Any]) -> bool:
 
 def _written(target: Any) -> dict[str, Any]:
     if isinstance(target, type):
-        return {name: field.type for name, field in _fields(target).items()}
+        return {field.name: field.type for field in dataclasses.fields(target)}
     return annotations_of(target)
-
-
-def _fields(cls: type) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(cls)}
 
 
 def _globals_of(definition: Any) -> dict[str, Any]:

@@ -112,9 +112,8 @@ class Translator:
         hints = {name: _substituted(field, hint) for name, field in written.items()}
         if issubclass(named, dict):
             fields = {name: self.expect(field, shapes) for name, field in hints.items()}
-            return Record(
-                fields, [name for name in hints if _is_required(named, name, hints[name])]
-            )
+            required = [name for name in hints if _is_required(named, name, hints[name])]
+            return Record(fields, required)
         names = named._fields  # type: ignore[attr-defined]
         items = [self.expect(hints.get(name, Any), shapes) for name in names]
         return Fixed(Instance(named), items, [f".{name}" for name in names])

@@ -11,14 +11,7 @@ from ..records import Record
 from ..stack import outward, running_modules
 from ..step import Step
 from .hints import for_broadcast
-from .operators import (
-    Diagnosis,
-    clash_of,
-    diagnoses,
-    mismatch,
-    out_of_range,
-    wrong_width,
-)
+from .operators import Diagnosis, clash_of, diagnoses, mismatch, out_of_range, wrong_width
 
 _BATCH_FIRST = "if the data has its batch on the other axis, pass batch_first={}"
 
@@ -34,8 +27,8 @@ def _cell(step: Step) -> Diagnosis | None:
     x, state, weight = step.first, step.records[1], step.of(step.args[2])
     diagnosis = wrong_width(x, -1, weight.shape[1], "features", "input_size")
     if diagnosis is None and x.shape[0] != state.shape[0]:
-        diagnosis = mismatch(x, state, x.axes[0], state.axes[0])
-        return diagnosis._replace(hint="a cell takes one step of the whole batch: x[:, t]")
+        hint = "a cell takes one step of the whole batch: x[:, t]"
+        return mismatch(x, state, x.axes[0], state.axes[0], hint)
     return diagnosis
 
 
@@ -116,16 +109,13 @@ def _attention(step: Step) -> Diagnosis | None:
         return None
     for first, second, at in ((query, key, -1), (key, value, -2)):
         if first.shape[at] != second.shape[at]:
-            diagnosis = mismatch(first, second, first.axes[at], second.axes[at])
-            return diagnosis._replace(
-                hint="each is (batch, heads, positions, width): transpose one"
-            )
+            hint = "each is (batch, heads, positions, width): transpose one"
+            return mismatch(first, second, first.axes[at], second.axes[at], hint)
     for other in (key, value):
         if (clash := clash_of(query, other, skip=2)) and not step.arguments.get("enable_gqa"):
-            diagnosis = mismatch(query, other, *clash)
             grouped = clash[0].is_feature and clash[1].is_feature
             hint = "pass enable_gqa=True, or repeat_interleave the key and value heads"
-            return diagnosis._replace(hint=hint if grouped else "one side lacks a transpose")
+            return mismatch(query, other, *clash, hint if grouped else "one side lacks a transpose")
     scores = Record((*query.axes[:-1], key.axes[-2]), step.event, step.event)
     if (mask := step.optional("attn_mask")) and (clash := clash_of(mask, scores)):
         fact = f"the mask {mask} does not broadcast to the scores, {scores}"
@@ -144,16 +134,13 @@ def _attention_layer(step: Step) -> Diagnosis | None:
         return None
     layer = next(running_modules(outward(step.frame)), None)
     batch_first = bool(getattr(layer, "batch_first", False))
-    (length, batch, _), keys = query.shape, key.shape[0]
+    (length, batch, _), keys, heads = query.shape, key.shape[0], step.arguments["num_heads"]
     fact = f"with batch_first={batch_first} it sees a batch of {batch} and {length} positions"
     padding, mask = step.optional("key_padding_mask"), step.optional("attn_mask")
     hint = _BATCH_FIRST.format(not batch_first)
     if padding and padding.shape != (batch, keys):
         fact += f", so key_padding_mask must be {format_shape((batch, keys))}, not {padding}"
-    elif mask and mask.shape not in (
-        (length, keys),
-        (batch * step.arguments["num_heads"], length, keys),
-    ):
+    elif mask and mask.shape not in ((length, keys), (batch * heads, length, keys)):
         fact += f", so attn_mask must be {format_shape((length, keys))}, not {mask}"
         if mask.shape == (batch, keys):
             hint = "pass a padding mask as key_padding_mask"

@@ -48,11 +48,9 @@ def _samples(prediction: Record, target: Record) -> Diagnosis:
     if not (prediction.axes and target.axes):
         return Diagnosis("", "give the prediction and the target one shape", (), events)
     ours, theirs = prediction.axes[0], target.axes[0]
+    sizes = {ours.size, theirs.size}
     for along in prediction.suspicions:
-        if isinstance(along, Along) and {ours.size, theirs.size} == {
-            along.time.size,
-            along.batch.size,
-        } != {ours.size}:
+        if isinstance(along, Along) and {along.time.size, along.batch.size} == sizes != {ours.size}:
             events = [along.event, *filter(None, [along.dropped])]
             return Diagnosis("", f"{along.fact} at {along.event.place}: {along.hint}", (), events)
     if ours.size == theirs.size:

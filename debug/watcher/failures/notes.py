@@ -8,8 +8,6 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from torch import Tensor
-
 from ....shapes.errors import ShapeError, format_dtype
 from ..findings import Place, Report
 from ..history import change, history, rounded
@@ -67,11 +65,11 @@ class Failures:
             return _Failure(error, place, f"ShapeError: {error}", [])
         frames = [frame for frame, _ in entries]
         frame = next((each for each in frames if each.f_code.co_name == "forward"), None)
-        inside = frames[: frames.index(frame) + 1] if frame else []
-        if not inside or not all(module_name(each).startswith("torch.") for each in inside):
+        if frame is None:
             return None
+        inside = frames[: frames.index(frame) + 1]
         module = next(running_modules(inside), None)
-        if frame is None or module is None:
+        if module is None or not all(module_name(each).startswith("torch.") for each in inside):
             return None
         code = frame.f_code
         values = [frame.f_locals.get(name) for name in code.co_varnames[1 : code.co_argcount]]
@@ -140,10 +138,7 @@ def _is_explained(error: Exception) -> bool:
 
 def _operands(step: Step) -> str:
     mixed = len({tensor.dtype for tensor in step.tensors}) > 1
-
-    def describe(tensor: Tensor) -> str:
-        return f"{step.of(tensor)}{f' {format_dtype(tensor.dtype)}' * mixed}"
-
-    shown = [describe(tensor) for tensor in step.tensors[:_MOST_OPERANDS]]
+    tensors = step.tensors[:_MOST_OPERANDS]
+    shown = [f"{step.of(x)} {format_dtype(x.dtype)}" if mixed else f"{step.of(x)}" for x in tensors]
     more = [f"{len(step.tensors) - len(shown)} more"] * (len(step.tensors) > len(shown))
     return ", ".join(shown + more) or "no tensor"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ....ops.table import OPERATORS, call, named
-from ....shapes.errors import ShapeError, format_shape
+from ....shapes.errors import ShapeError, format_shape, move_axis_hint
 from ..axes import Axis, Event
 from ..history import is_joined
 from ..records import Record
@@ -64,23 +65,17 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
     if axis.size == wanted:
         return None
     fact = f"it takes {wanted} {noun}, but axis {dim % len(x.axes)} of {x} has {axis.size}"
-    others = [each for each in x.axes if each is not axis]
     born = axis.born
-    if (
-        len(x.axes) > 1
-        and x.axes[0].born is born
-        and born.before
-        and math.prod(born.before[1:]) == wanted
-    ):
+    reshaped_batch = len(x.axes) > 1 and x.axes[0].born is born
+    if reshaped_batch and born.before and math.prod(born.before[1:]) == wanted:
         return Diagnosis(fact, changed_batch(born), [axis])
     if axis.scramble:
         return Diagnosis(fact, axis.scramble.hint, [axis])
-    for each in others:
-        if is_joined(each) and wanted % axis.size == 0:
+    for each in x.axes:
+        if each is not axis and is_joined(each) and wanted % axis.size == 0:
             count = each.size // each.source.size if each.source else each.size
             if count * axis.size == wanted or each.source is None or each is x.axes[0]:
-                where = f"{each.born}"
-                hint = f"{where} joined along axis {x.axes.index(each)}; use cat with dim={dim}"
+                hint = f"{each.born} joined along axis {x.axes.index(each)}; use cat with dim={dim}"
                 return Diagnosis(fact, hint, [each])
     if lost := hints.for_lost_width(x, axis, wanted):
         return Diagnosis(fact, lost[0], [axis], [lost[1]])
@@ -91,10 +86,7 @@ def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Dia
         return Diagnosis(fact, "use flatten(1) first", [axis], [x.shaped])
     for at in reversed(range(len(x.axes))):
         if x.axes[at].size == wanted and (at > 0 or not axis.is_feature) and not axis.parts:
-            order = [i for i in range(len(x.axes)) if i != at]
-            order.insert(dim % len(x.axes), at)
-            last = "the input looks channels-last: " * (at == len(x.axes) - 1)
-            hint = f"{last}axis {at} has {wanted}, so use permute{format_shape(order)}, a transpose"
+            hint = move_axis_hint(len(x.axes), at, dim)
             if dim == -1 and x.axes[at].born.op.startswith("conv"):
                 hint += ", or pool over the positions and flatten"
             return Diagnosis(fact, hint, [axis], [x.shaped])
@@ -121,13 +113,15 @@ def changed_batch(event: Event) -> str:
     )
 
 
-def mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> Diagnosis:
-    """Explain two axes that had to agree."""
+def mismatch(
+    first: Record, second: Record, ours: Axis, theirs: Axis, hint: str | None = None
+) -> Diagnosis:
+    """Explain two axes that had to agree. By default the hint comes from their history."""
     fact = (
         f"axis {first.axes.index(ours)} of {first} is {ours.size}, "
         f"but axis {second.axes.index(theirs)} of {second} is {theirs.size}"
     )
-    hint = hints.for_mismatch(first, second, ours, theirs)
+    hint = hint or hints.for_mismatch(first, second, ours, theirs)
     resized = [part for axis in (ours, theirs) for part in axis.parts if part.source]
     return Diagnosis(fact, hint, [ours, theirs, *resized], [first.shaped, second.shaped])
 
@@ -139,12 +133,10 @@ def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] 
 
 @diagnoses("elementwise comparison broadcast_tensors expand_as copy")
 def _broadcasting(step: Step) -> Diagnosis | None:
-    for i, first in enumerate(step.records):
-        for second in step.records[i + 1 :]:
-            if clash := clash_of(first, second):
-                diagnosis = mismatch(first, second, *clash)
-                hint = _argmax_hint(step) or hints.for_broadcast(first, second)
-                return diagnosis._replace(hint=hint) if hint else diagnosis
+    for first, second in itertools.combinations(step.records, 2):
+        if clash := clash_of(first, second):
+            hint = _argmax_hint(step) or hints.for_broadcast(first, second)
+            return mismatch(first, second, *clash, hint)
     return None
 
 
@@ -184,13 +176,13 @@ def _joining(step: Step) -> Diagnosis | None:
         wrong = [i for i in differing if step.op == "stack" or i != step.dim()]
         if wrong:
             ours, theirs = first.axes[wrong[0]], other.axes[wrong[0]]
-            diagnosis = mismatch(first, other, ours, theirs)
-            if step.op == "stack":
-                return diagnosis._replace(hint="pad or crop every tensor to one shape, or use cat")
             resized = (ours.source or theirs.source) and not ours.is_feature
-            if len(differing) == 1 and not resized:
-                return diagnosis._replace(hint=f"to join along that axis, pass dim={wrong[0]}")
-            return diagnosis
+            hint = None
+            if step.op == "stack":
+                hint = "pad or crop every tensor to one shape, or use cat"
+            elif len(differing) == 1 and not resized:
+                hint = f"to join along that axis, pass dim={wrong[0]}"
+            return mismatch(first, other, ours, theirs, hint)
     return None
 
 
@@ -198,11 +190,7 @@ def _joining(step: Step) -> Diagnosis | None:
 def _reshaping(step: Step) -> Diagnosis | None:
     x = step.first
     sizes = step.arguments.get("shape")
-    if (
-        not isinstance(sizes, Sequence)
-        or not sizes
-        or not all(isinstance(size, int) for size in sizes)
-    ):
+    if not (isinstance(sizes, Sequence) and sizes and all(isinstance(n, int) for n in sizes)):
         return None
     count, wanted = math.prod(x.shape), abs(math.prod(sizes))
     if count == wanted or (-1 in sizes and wanted and count % wanted == 0):
@@ -230,11 +218,8 @@ def _product(step: Step) -> Diagnosis | None:
     ours, theirs = left.axes[-1], right.axes[-min(2, len(right.axes))]
     if ours.size == theirs.size:
         clash = clash_of(left, right, skip=2)
-        if (
-            clash is None
-            and "matmul" not in step.op
-            and {len(left.axes), len(right.axes)} != {2 + ("b" in step.op)}
-        ):
+        has_rank = {len(left.axes), len(right.axes)} == {3 if "b" in step.op else 2}  # bmm, mm
+        if clash is None and "matmul" not in step.op and not has_rank:
             return Diagnosis(f"{step.op} takes one fixed rank", "use matmul, or unsqueeze")
         return clash and mismatch(left, right, *clash)
     if ours.scramble:
@@ -264,7 +249,7 @@ def _einsum(step: Step) -> Diagnosis | None:
         labels = terms[-1]  # one tensor may be given twice
         term = "".join(label for label in labels if isinstance(label, str))
         hint = f"check where {labels[axis]!r} stands in {term!r}, or transpose that operand"
-        return mismatch(first, second, first.axes[at], second.axes[axis])._replace(hint=hint)
+        return mismatch(first, second, first.axes[at], second.axes[axis], hint)
     return None
 
 
@@ -277,7 +262,7 @@ def _masking(step: Step) -> Diagnosis | None:
     for ours, theirs in zip(x.axes, mask.axes, strict=False):
         if ours.size != theirs.size:
             hint = "a mask indexes the leading axes: transpose or flatten it, or write x[:, mask]"
-            return mismatch(x, mask, ours, theirs)._replace(hint=hint)
+            return mismatch(x, mask, ours, theirs, hint)
     return None
 
 
