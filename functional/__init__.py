@@ -40,8 +40,8 @@ from .autodiff.gradients import (
     value_and_grad,
     vjp,
 )
-from .autodiff.isolation import as_function
 from .autodiff.jacobians import hessian, jacfwd, jacrev
+from .autodiff.modules import as_function
 from .convolution import conv, conv_transpose, depthwise_conv, separable_conv
 from .creation.constants import (
     empty,

@@ -197,7 +197,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor] | None] = {
 }
 
 # What other libraries call them, in lower case and without underscores.
-_ELSEWHERE = {
+_OTHER_NAMES = {
     **{name.replace("_", ""): name for name in ACTIVATIONS},
     "swish": "silu",
     "hardswish": "hard_silu",
@@ -239,13 +239,13 @@ def resolve(activation: ActivationLike, axis: int = -1, /, **options: Any) -> An
 
 def _unknown(name: str) -> ValueError:
     plain = name.lower().replace("_", "").replace("-", "")
-    if plain in _ELSEWHERE:
-        return ValueError(f"unknown activation {name!r}; did you mean {_ELSEWHERE[plain]!r}?")
+    if plain in _OTHER_NAMES:
+        return ValueError(f"unknown activation {name!r}; did you mean {_OTHER_NAMES[plain]!r}?")
     if plain in _LAYERS:
         return ValueError(f"unknown activation {name!r}; use the layer {_LAYERS[plain]}")
     return unknown_name("activation", name, ACTIVATIONS)
 
 
 def is_elementwise(function: Any) -> bool:
-    """Whether what `resolve` gave is known to treat each element alone."""
+    """True if an activation returned by `resolve` is known to be elementwise."""
     return function is None or getattr(function, "func", function) in _ELEMENTWISE

@@ -12,7 +12,7 @@ from ..shapes.dims import product
 from .operation import operation
 from .options import Channels, channel_axis, from_first, require_floating, to_first
 from .pooling import norm_order, powers, root
-from .windows import PerAxis, per_axis, require_content, resized_shape, spatial_axes
+from .windows import PerAxis, per_axis, require_nonempty, resized_shape, spatial_axes
 
 _MAX = (
     nn_functional.adaptive_max_pool1d,
@@ -94,7 +94,7 @@ def _check_input(x: Any, p: float, channels: Channels) -> None:
     axes = spatial_axes(x, channels)
     norm_order(p)
     require_floating(x)
-    require_content(x, axes)
+    require_nonempty(x, axes)
 
 
 @operation(global_pool_shape)
@@ -108,7 +108,7 @@ def global_avg_pool(x: Tensor, *, keepdim: bool = False, channels: Channels = "f
     axes = list(spatial_axes(x, channels))
     if x.dtype not in (torch.float32, torch.float64):  # the sum itself could overflow or round
         return x.mean(axes, keepdim)
-    # The gradient of a sum is a view, where that of a mean is written out in full.
+    # A sum's gradient is an expanded view, whereas a mean's is a new tensor of the input's size.
     return x.sum(axes, keepdim) / product([x.shape[axis] for axis in axes])
 
 

@@ -1,4 +1,4 @@
-"""Sums a function of a large tensor without ever holding all its terms."""
+"""Sums a function of a large tensor block by block, to avoid a full-size temporary."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..shapes.eager import is_constant, is_eager_on_cpu
 
-# Terms in a block. Room for many more would be paged in afresh at every call.
+# Elements in a block. A much larger buffer would cause page faults at every call.
 _BLOCK = 2**20
 _STRIPES = 16  # at least one for each thread
 
@@ -33,16 +33,16 @@ def sum_of(
         return _sum(terms(x, *others), axes, keepdim, dtype)
     rows = max(_BLOCK * len(x) // x.numel(), 1)
     blocks = [tensor.expand(len(x), *tensor.shape[1:]).split(rows) for tensor in (x, *others)]
-    room = torch.empty_like(blocks[0][0])
+    buffer = torch.empty_like(blocks[0][0])
     sums = [
-        _sum(terms(*block, out=room[: len(block[0])]), axes, True, dtype)
+        _sum(terms(*block, out=buffer[: len(block[0])]), axes, True, dtype)
         for block in zip(*blocks, strict=True)
     ]
     return torch.cat(sums).sum(axes, keepdim)
 
 
 def _sum(x: Tensor, axes: list[int], keepdim: bool, dtype: torch.dtype | None) -> Tensor:
-    """Columns are first summed in stripes, so that each thread reads the rows that it wrote."""
+    """Sum over axis 0 in groups of rows first, so that each thread reads the rows it wrote."""
     if 0 in axes and x.ndim - 1 not in axes and x.shape[0] >= 8 * _STRIPES:
         x = x.reshape(math.gcd(x.shape[0], _STRIPES), -1, *x.shape[1:]).sum(1, dtype=dtype)
     return x.sum(axes, keepdim, dtype=dtype)

@@ -186,7 +186,7 @@ def conv_transpose(
 
 
 def transposed_crops(window: Window, padding: Padding, output_padding: PerAxis) -> Pads:
-    """What is cut before and after each axis of the full output. Less than 0 lengthens it."""
+    """How much to crop from each end of each axis of the output. A negative amount pads."""
     extras = per_axis("output_padding", output_padding, len(window.kernel), minimum=0)
     if padding == "same" or padding == "causal":
         if any(extras):
@@ -268,10 +268,10 @@ def _padded(x: Tensor, pads: list[tuple[int, int]]) -> Tensor:
 
 
 def crashes_onednn(weight: Tensor, window: Window) -> bool:
-    """Whether the weight's gradient would corrupt memory, were the input channels-last.
+    """True if, on a channels-last input, oneDNN's weight gradient would corrupt memory.
 
-    That is so for a strided kernel of one element over fewer channels than a vector register
-    holds: https://github.com/uxlfoundation/oneDNN/issues/6035.
+    That happens for a strided 1x1 kernel with fewer input channels than fit in a vector
+    register: https://github.com/uxlfoundation/oneDNN/issues/6035.
     """
     is_strided_1x1 = max(window.kernel) == 1 and max(window.stride) > 1
     return is_strided_1x1 and weight.shape[1] < 16 and weight.is_cpu

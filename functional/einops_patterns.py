@@ -36,7 +36,7 @@ def rearrange_shape(x: Any, pattern: str, /, **sizes: Any) -> tuple[Any, ...]:
 def rearrange(x: Tensor, pattern: str, /, **sizes: Any) -> Tensor:
     """Split, reorder and merge axes, as an einops pattern says.
 
-    On a symbol, a name that it already has for one axis cannot be given to another.
+    If a symbol already has a name for one axis, the pattern cannot give it to another.
 
     Args:
         pattern: Names, `(groups of names)`, `1` and `...`, on each side of `->`.
@@ -94,7 +94,7 @@ def _check_names(x: Any, axis: int, group: tuple[str, ...]) -> None:
 
 @constant
 def _sides(pattern: str, sized: tuple[str, ...], rank: int) -> tuple[Side, Side]:
-    return _expanded(pattern, sized, rank)  # the compiler would look through the cache
+    return _expanded(pattern, sized, rank)  # torch.compile would trace through an `lru_cache`
 
 
 @functools.lru_cache(maxsize=1024)
@@ -116,7 +116,7 @@ def _expanded(pattern: str, sized: tuple[str, ...], rank: int) -> tuple[Side, Si
 
 
 def parse(pattern: str, sized: tuple[str, ...]) -> tuple[Side, Side]:
-    """The two sides of a pattern, given which names have sizes. Refuses what can never work."""
+    """The two sides of a pattern, given which names have sizes. Raises if it is invalid."""
     if not isinstance(pattern, str) or pattern.count("->") != 1:
         raise ValueError(f'expected a pattern such as "b t d -> b d t", got {pattern!r}')
     left, right = (_parse_side(side, pattern) for side in pattern.split("->"))

@@ -27,7 +27,7 @@ def merged_shape(tensors: Sequence[Any]) -> Spec:
             break
     else:  # the usual case: nothing broadcasts and nothing is promoted
         return Spec(shape, dtype)
-    # As in torch, a scalar's dtype counts only if it is of a higher kind than the rest.
+    # As in torch, a scalar's dtype counts only if it is floating and the rest are not.
     floating = any(x.dtype.is_floating_point for x in tensors if x.ndim)
     counted = [x for x in tensors if x.ndim or (x.dtype.is_floating_point and not floating)]
     dtype = functools.reduce(torch.promote_types, [x.dtype for x in counted or tensors])

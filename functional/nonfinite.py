@@ -13,14 +13,14 @@ from ..shapes.eager import is_eager, is_eager_on_cpu, needs_gradient
 def is_known_finite(*tensors: Tensor) -> bool:
     """Whether the tensors are finite, and too small for a dot product of two to overflow.
 
-    It is False, without reading them, where that would wait for an accelerator or break a trace.
-    So it may only skip work that changes nothing on such tensors.
+    On an accelerator or while tracing it returns False without reading them, to avoid a
+    synchronization or a graph break. So use it only to skip work that finite tensors do not need.
     """
     return all(is_eager_on_cpu(x) and math.isfinite(norm(x).tolist()) for x in tensors)  # type: ignore[arg-type]
 
 
 def is_known_false(mask: Tensor) -> bool:
-    """Whether `mask` is False everywhere. Like `is_known_finite`, it reads only the CPU."""
+    """Whether `mask` is False everywhere. Like `is_known_finite`, it reads only CPU tensors."""
     return is_eager_on_cpu(mask) and not mask.any().tolist()
 
 
@@ -37,10 +37,10 @@ def weighted(weight: Tensor, x: Tensor) -> Tensor:
 
 
 def detached_at(mask: Tensor, x: Tensor) -> Tensor:
-    """`x`, with a gradient of 0 wherever `mask` is True, even if a NaN comes back there."""
+    """`x`, with a gradient of 0 wherever `mask` is True, even if the incoming one is NaN."""
     if not is_eager(x):
         return torch.where(mask, x.detach(), x)
-    if needs_gradient(x):  # A hook saves the copy in the forward pass.
+    if needs_gradient(x):  # Unlike `torch.where`, a hook copies nothing in the forward pass.
         x = x.view_as(x)
         x.register_hook(lambda grad: None if grad is None else grad.masked_fill(mask, 0))
     return x

@@ -1,4 +1,4 @@
-"""The maths of the normalization layers."""
+"""Batch, layer, RMS, group and instance normalization."""
 
 from __future__ import annotations
 
@@ -70,9 +70,9 @@ def batch_norm(
 
 
 def sums_over_batch(x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool) -> bool:
-    """Whether batch norm would add up each channel on the CPU, forward or backward.
+    """True if batch norm sums over the batch on the CPU, in the forward or the backward pass.
 
-    Only torch's contiguous kernel does that exactly. The channels-last one drifts in float32.
+    Only torch's contiguous kernel is accurate there: the channels-last one sums in float32.
     """
     return x.is_cpu and (training or needs_gradient(weight, bias))
 

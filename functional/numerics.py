@@ -32,24 +32,24 @@ from .options import Dims, reduced_axes, reduced_shape
 
 _LOG2_E = math.log2(math.e)
 
-# Up to the first size, time goes on calls into torch. From the second, on passes over memory.
+# Numbers of elements. Call overhead dominates up to the first, and memory traffic from the second.
 _SMALL, _LARGE = 2**11, 2**18
 
-# Below it, `exp(x)` and the powers of it that derivatives hold are well inside float32.
+# Below this, `exp(x)` and the powers of it in its derivatives are far from overflowing float32.
 _MODERATE = 20
-_SAMPLE = 8  # values read to guess whether all are
+_SAMPLE = 8  # how many values to read, to guess whether all are below `_MODERATE`
 
-# A mean is off by a few roundings, and a variance around it by the square of that. It is lost in
-# the variance's own rounding if the variance is at least this share of the mean's square.
+# The mean's rounding error adds its square to a two-pass variance. That is below the variance's
+# own rounding error if the variance is at least this fraction of the squared mean.
 _LEAST_SPREAD = 2.0**-16
 
 
-def _reduction(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
+def _reduction_shape(x: Any, dim: Dims = None, keepdim: bool = False) -> Spec:
     x = as_tensor(x)
     return Spec(reduced_shape(x.shape, dim, keepdim), floating(x.dtype))
 
 
-@operation(_reduction)
+@operation(_reduction_shape)
 def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Compute `log(sum(exp(x)))` without overflow.
 
@@ -74,8 +74,8 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
     if size == 0 or values.is_complex() or (eager and size <= _SMALL and is_constant(values)):
         return _cast(torch.logsumexp(values, axes, keepdim), dtype)
 
-    # The shift costs two passes, and is not needed if the result is moderate. Only on the CPU is
-    # that free to read. Below 1, the rounding of the sum would show in its logarithm.
+    # Subtracting the maximum costs two passes, and is not needed if the result is moderate, which
+    # is free to check only on the CPU. Below 1, the sum's rounding would show in its logarithm.
     worth_trying = eager and size >= _LARGE and values.is_cpu and values.is_contiguous()
     if worth_trying and _seems_moderate(values, axes):
         result = sum_of(_exp, axes, keepdim, values).log()
@@ -101,25 +101,25 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def _exp(x: Tensor, **out: Any) -> Tensor:
-    """Most of the time goes on the exponential, and on a CPU base 2 takes less."""
+    """`exp` by way of `exp2`, which is faster on the CPU."""
     return torch.mul(x, _LOG2_E, **out).exp2_()
 
 
 def _seems_moderate(x: Tensor, axes: list[int]) -> bool:
-    """A sample avoids vain attempts. Its stride is odd, so that its columns vary."""
+    """Guess from a few values if the result is moderate. An odd stride varies their columns."""
     sample: list[float] = x.as_strided([_SAMPLE], [(x.numel() // _SAMPLE - 1) | 1]).tolist()
     typical = sum(sample) / _SAMPLE + math.log(math.prod([x.shape[axis] for axis in axes]))
     return 2 < typical < _MODERATE and max(sample) < _MODERATE
 
 
-def _moments(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
-    reduced = _reduction(x, dim, keepdim)
+def _moments_shape(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Spec, Spec]:
+    reduced = _reduction_shape(x, dim, keepdim)
     dtype = torch.promote_types(reduced.dtype, torch.float32)
     real = dtype.to_real() if dtype.is_complex else dtype
     return Spec(reduced.shape, dtype), Spec(reduced.shape, real)
 
 
-@operation(_moments)
+@operation(_moments_shape)
 def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[Tensor, Tensor]:
     """Compute the mean and the population variance (over `n`, where torch's is over `n - 1`).
 
@@ -136,8 +136,8 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
     if not axes:  # torch would reduce every axis, so give it one of size 1.
         values, axes, keepdim = values.unsqueeze(0), [0], False
     if is_eager_on_cpu(values) and values.numel() > _SMALL and not values.is_complex():
-        # Two passes are several times faster there than torch's one, and as exact unless the
-        # values are nearly constant. torch's sums in float64 too.
+        # On the CPU two passes are several times faster than `torch.var_mean`, and as exact
+        # unless the values are nearly constant. Both sum in float64.
         mean = values.mean(axes, keepdim=True)
         count = values.numel() // mean.numel()
         squares = sum_of(_squared_distance, axes, True, values, mean, dtype=torch.float64)
@@ -145,7 +145,7 @@ def mean_and_variance(x: Any, dim: Dims = None, keepdim: bool = True) -> tuple[T
         if _is_exact(mean.detach(), variance.detach()):
             return (mean, variance) if keepdim else (mean.squeeze(axes), variance.squeeze(axes))
     variance, mean = torch.var_mean(values, axes, correction=0, keepdim=keepdim)
-    if not is_known_finite(mean):  # A running mean turns an infinity into NaN.
+    if not is_known_finite(mean):  # `var_mean` turns an infinite mean into NaN.
         mean = torch.where(mean.isfinite(), mean, values.mean(axes, keepdim))
     return mean, variance
 
@@ -159,7 +159,7 @@ def _squared_distance(x: Tensor, mean: Tensor, **out: Any) -> Tensor:
     return torch.sub(x, mean, **out).pow_(2)
 
 
-def _normalized(
+def _normalize_shape(
     x: Any,
     mean: Any = None,
     variance: Any = None,
@@ -193,7 +193,7 @@ def _like_p_and_dim(p: Any, dim: Any, rank: int) -> bool:
     return isinstance(dim, tuple) and p in (1, 2, math.inf)
 
 
-@operation(_normalized)
+@operation(_normalize_shape)
 def normalize(
     x: Any, mean: Any, variance: Any, gamma: Any = None, bias: Any = None, *, eps: float = 1e-6
 ) -> Tensor:
@@ -216,13 +216,13 @@ def normalize(
     return (result if bias is None else result + cast(bias)).to(dtype)
 
 
-def _along(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Spec:
+def _l2_normalize_shape(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Spec:
     x = as_tensor(x)
     reduced_axes(dim, x.shape)
     return Spec(x.shape, floating(x.dtype))
 
 
-@operation(_along)
+@operation(_l2_normalize_shape)
 def l2_normalize(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Tensor:
     """Divide by the Euclidean norm along `dim`, or by `eps` if that is larger.
 
@@ -247,13 +247,13 @@ def l2_normalize(x: Any, dim: Dims = -1, *, eps: float = 1e-12) -> Tensor:
     return (scaled / norm).reshape(shape).to(dtype)
 
 
-def _pointwise(*args: Any, **kwargs: Any) -> Spec:
+def _pointwise_shape(*args: Any, **kwargs: Any) -> Spec:
     values = [*args, *kwargs.values()]
     shape = broadcast(*[as_tensor(value) for value in values if not is_number(value)])
     return Spec(shape, floating(common_dtype(*values)))
 
 
-@operation(_pointwise)
+@operation(_pointwise_shape)
 def xlogy(x: Any, y: Any) -> Tensor:
     """Compute `x * log(y)`, which is 0 wherever `x` is, with finite gradients there.
 
@@ -264,12 +264,12 @@ def xlogy(x: Any, y: Any) -> Tensor:
     dtype, device = floating(common_dtype(x, y)), common_device(x, y)
     wide = torch.promote_types(dtype, torch.float32)
     x, y = as_tensor(x, dtype=wide, device=device), as_tensor(y, dtype=wide, device=device)
-    # Elsewhere y stays, so that at x = 0 the slope in x is still log(y).
+    # Replace y only where it must be, so that at x = 0 the derivative in x is still log(y).
     undefined = (x == 0) & ((y <= 0) | (y == math.inf))
     return _cast(torch.xlogy(x, torch.where(undefined, 1.0, y)), dtype)
 
 
-@operation(_pointwise)
+@operation(_pointwise_shape)
 def reciprocal(x: Any) -> Tensor:
     """Compute `1 / x`.
 
@@ -280,7 +280,7 @@ def reciprocal(x: Any) -> Tensor:
     return as_tensor(x).reciprocal()
 
 
-def _one_element(value: Any) -> Spec:
+def _predicate_shape(value: Any) -> Spec:
     if _is_array(value):
         shape = as_tensor(value).shape
         if any(size != 1 for size in shape):
@@ -289,9 +289,9 @@ def _one_element(value: Any) -> Spec:
     return Spec((), torch.bool)
 
 
-@operation(_one_element)
+@operation(_predicate_shape)
 def to_predicate(value: Any) -> Tensor:
-    """Give the truth of a Python value, or of a one-element tensor or list, as a scalar tensor.
+    """`bool(value)` as a scalar tensor, for a Python value or a one-element tensor or list.
 
     A tensor is never read, so this causes no synchronization and no graph break.
 
@@ -318,7 +318,7 @@ def _widened(x: Any) -> tuple[Tensor, torch.dtype]:
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype is dtype else x.to(dtype)  # Even a `to` that does nothing takes a while.
+    return x if x.dtype is dtype else x.to(dtype)  # Even a no-op `to` has a cost.
 
 
 def _zeros_to_ones(x: Tensor) -> Tensor:

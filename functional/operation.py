@@ -18,9 +18,9 @@ def operation(rule: Callable[..., Any] | None = None) -> Callable[[Function], Fu
 
     Args:
         rule: Takes the function's arguments, raises `ShapeError` if they do not fit, and returns
-            the output's shape, or `rv.Spec`s. It also guards calls on data, so it reads only shapes
-            and dtypes, and compares sizes with `agree`, `at_least` and `divisible`. Without a
-            rule, the function's body is run on symbols to find the output.
+            the output's shape, or `rv.Spec`s. It also checks calls on tensors, so it reads only
+            shapes and dtypes, and compares sizes with `agree`, `at_least` and `divisible`. Without
+            a rule, the function's body is run on symbols to find the output.
 
     Examples:
         >>> @F.operation(lambda x: (*x.shape[:-1], 2 * x.shape[-1]))

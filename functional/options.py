@@ -1,4 +1,4 @@
-"""Checks on the options that layers and their functions share."""
+"""The arguments that layers and their functions share, such as `channels` and `dim`."""
 
 from __future__ import annotations
 

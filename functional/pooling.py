@@ -56,7 +56,7 @@ def max_pool(
     dilation: PerAxis = 1,
     channels: Channels = "first",
 ) -> Tensor:
-    """The largest value in each window of `(batch, channels, *spatial)`. Padding never wins.
+    """The largest value in each window of `(batch, channels, *spatial)`. Padding is ignored.
 
     Examples:
         >>> F.max_pool(torch.tensor([[[1.0, 4, 2, 3]]]), 2)
@@ -167,7 +167,7 @@ def blur_pool(
 
 
 def norm_order(p: float) -> float:
-    """`p`, which must be that of a norm."""
+    """Check that `p` is a valid order for a norm, and return it."""
     if not 1 <= p < math.inf:
         raise ValueError(
             f"p must be finite and at least 1, not {p}; for infinity, pool the maximum"
@@ -182,7 +182,7 @@ def powers(x: Tensor, p: float) -> Tensor:
 
 
 def root(sums: Tensor, p: float) -> Tensor:
-    """The `p`-th root of what is not negative. `relu` stops the infinite gradient at zero."""
+    """The `p`-th root of non-negative sums. `relu` stops the infinite gradient at zero."""
     return sums.relu().pow(1 / p)
 
 
@@ -193,7 +193,7 @@ def _window(
 
 
 def _native_padding(pads: Pads, window: Window) -> list[int] | None:
-    """Torch's kernels pad by themselves only evenly, and by at most half a window."""
+    """Torch's `padding` argument, or None unless both ends are equal and at most half a window."""
     for (before, after), size in zip(pads, window.kernel, strict=True):
         if before != after or before > size // 2:
             return None

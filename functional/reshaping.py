@@ -60,7 +60,7 @@ def reshape_shape(x: Any, shape: Sequence[int]) -> tuple[Any, ...]:
         return (x.shape[0], *reshaped(x.shape[1:], shape))
     except ShapeError as error:
         fact = f"for each sample of {format_shape(x.shape)}, {error.fact}"
-    # Raised out here because torch 2.11 cannot compile `raise ShapeError(...) from None`.
+    # Raised outside `except` because torch 2.11 cannot compile `raise ShapeError(...) from None`.
     raise ShapeError(fact, blame=[(x, 1)] if x.ndim == 2 else [])
 
 

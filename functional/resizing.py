@@ -19,7 +19,7 @@ from .windows import (
     PerAxis,
     explicit_pads,
     pad_spatial,
-    require_content,
+    require_nonempty,
     require_reflectable,
     resized_shape,
     spatial_axes,
@@ -57,7 +57,7 @@ def pad_shape(
     axes, sizes = spatial_axes(x, channels), []
     for axis, pair in zip(axes, explicit_pads(padding, len(axes)), strict=True):
         if mode != "constant":
-            require_content(x, [axis])
+            require_nonempty(x, [axis])
         if mode == "reflect":
             require_reflectable(x, axis, max(pair))
         elif mode == "circular" and not at_least(x.shape[axis], max(pair)):
@@ -120,7 +120,7 @@ def resize_shape(
     axes = spatial_axes(x, channels)
     check_resize(len(axes), size, scale, mode, align_corners, antialias)
     require_floating(x)
-    require_content(x, axes)
+    require_nonempty(x, axes)
     rank = 2 if antialias else _RANKS.get(mode, len(axes))
     if len(axes) != rank:
         raise ShapeError(
@@ -152,7 +152,7 @@ def resize(
     Args:
         size: It may hold named sizes, such as those of another symbol.
         scale: Only chooses the size, rounding down, as torch's `recompute_scale_factor` does.
-        mode: One of torch's. `"linear"` serves any number of axes.
+        mode: One of torch's. `"linear"` works for any number of axes.
 
     Examples:
         >>> F.resize(torch.tensor([[[1.0, 2]]]), scale=2)
@@ -183,4 +183,4 @@ def _scaled(size: Any, scale: float) -> Any:
     if isinstance(size, Dim):
         up, down = Fraction(scale).limit_denominator().as_integer_ratio()
         return size * up // down
-    return math.floor(size * scale * (1 + 1e-12))  # the compiler cannot make a Fraction
+    return math.floor(size * scale * (1 + 1e-12))  # torch.compile cannot make a Fraction

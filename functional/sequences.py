@@ -1,4 +1,4 @@
-"""Checks that the functions of batch-first sequences share."""
+"""Shape checks shared by attention, positions and recurrent functions."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def require_sizes(
 
 
 def require_boolean(mask: Any, otherwise: str = "") -> None:
-    """Refuse a mask of numbers, in which 0 means dropped to some libraries and kept to others."""
+    """Refuse a mask of numbers, since libraries disagree on whether 0 means dropped or kept."""
     if not hasattr(mask, "dtype"):
         raise TypeError(f"a mask is a boolean tensor, not a {type(mask).__name__}")
     if mask.dtype != torch.bool:

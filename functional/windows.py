@@ -1,4 +1,4 @@
-"""The geometry of a window that slides over the spatial axes: convolution's and pooling's."""
+"""Kernel size, stride, padding and dilation, for convolution and pooling."""
 
 from __future__ import annotations
 
@@ -36,12 +36,12 @@ class Window(NamedTuple):
     ) -> Window:
         options = rank, kernel, stride, padding, dilation
         if not torch.compiler.is_compiling():
-            with contextlib.suppress(TypeError):  # a list has no hash
-                return _remembered_window(*options)
+            with contextlib.suppress(TypeError):  # lists cannot be cache keys
+                return _cached_window(*options)
         return _window(*options)
 
     def pads(self, sizes: Sequence[int]) -> Pads:
-        """Before and after each axis. As in XLA, "same" puts an odd one after."""
+        """The padding before and after each axis. As in XLA, "same" puts any extra one after."""
         if self.padding is not None:
             return self.padding
         totals = [
@@ -82,7 +82,7 @@ def _window(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any) ->
     return Window(sizes, per_axis("stride", stride, rank), gaps, extents, pads)
 
 
-_remembered_window: Callable[..., Window] = functools.lru_cache(1024, typed=True)(_window)
+_cached_window: Callable[..., Window] = functools.lru_cache(1024, typed=True)(_window)
 
 
 def check_options(kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis) -> None:
@@ -138,7 +138,7 @@ def require_reflectable(x: Any, axis: int, width: int) -> None:
         )
 
 
-def require_content(x: Any, axes: Sequence[int]) -> None:
+def require_nonempty(x: Any, axes: Sequence[int]) -> None:
     """Check that none of those axes is empty."""
     for axis in axes:
         if not at_least(x.shape[axis], 1):

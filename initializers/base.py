@@ -1,4 +1,4 @@
-"""The call that every initializer answers, and the checks on its arguments."""
+"""The base class of initializers, and the checks on their arguments."""
 
 from __future__ import annotations
 

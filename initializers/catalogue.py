@@ -1,4 +1,4 @@
-"""The built-in initializers. They are classes, named as the calls that make them."""
+"""The built-in initializers. They are classes with lower-case names, used like functions."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ class identity(Initializer):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class uniform(Initializer):
-    """Draw evenly from `-scale` to `scale`."""
+    """Draw uniformly from `-scale` to `scale`."""
 
     scale: float = 0.01
 
@@ -143,7 +143,7 @@ class truncated_normal(Initializer):
         sign = -1 if self.lower > 0 else 1
         lower, upper = sorted((sign * self.lower, sign * self.upper))
         start, stop = (math.erfc(-bound / math.sqrt(2)) / 2 for bound in (lower, upper))
-        # Half a step keeps a draw of 0 from landing on a bound that may be very far out.
+        # The minimum is half of `rand`'s step, so that 0 does not map to a very distant bound.
         quantile = request.noise(torch.rand).clamp_(min=2**-25).mul_(stop - start).add_(start)
         values: Tensor = torch.special.ndtri(quantile.clamp_(max=1 - 2**-24), out=quantile)
         return values.clamp_(lower, upper).mul_(sign * self.std).add_(self.mean)
@@ -202,7 +202,7 @@ class _Preset(Initializer):
 
 
 class lecun_uniform(_Preset):
-    """Draw evenly, with variance `scale / fan_in`."""
+    """Draw uniformly, with variance `scale / fan_in`."""
 
     _mode, _distribution = "fan_in", "uniform"
 
@@ -214,7 +214,7 @@ class lecun_normal(_Preset):
 
 
 class glorot_uniform(_Preset):
-    """Draw evenly, with variance `scale / mean(fan_in, fan_out)`: torch's `xavier_uniform_`."""
+    """Draw uniformly, with variance `scale / mean(fan_in, fan_out)`: torch's `xavier_uniform_`."""
 
     _mode, _distribution = "fan_avg", "uniform"
 
@@ -233,7 +233,7 @@ class _He(_Preset):
 
 
 class he_uniform(_He):
-    """Draw evenly, with variance `scale / fan_in`: torch's `kaiming_uniform_`. It suits ReLU."""
+    """Draw uniformly, with variance `scale / fan_in`: torch's `kaiming_uniform_`. It suits ReLU."""
 
     _mode, _distribution = "fan_in", "uniform"
 
@@ -270,7 +270,7 @@ class orthogonal(Initializer):
 
 
 def _groups(request: Request) -> int:
-    """The groups of a convolution's weight, which its fans reveal."""
+    """The number of groups of a convolution's weight, worked out from its fans."""
     rows, columns, *kernel = request.shape
     # Conv and ConvTranspose order their axes differently, but in both the fans multiply to the
     # size of one group's block, times the kernel's size squared.

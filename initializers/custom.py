@@ -21,7 +21,7 @@ from .base import Initializer, Request
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Custom(Initializer):
-    """A user's function of a shape, or one that fills a tensor in place. `get` has the rules."""
+    """A user's function of a shape, or one that fills a tensor in place. See `get`."""
 
     function: Callable[..., Any]
     _needs_floats = False

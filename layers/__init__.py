@@ -28,8 +28,8 @@ from .positions import LearnedPositions, Rotary, SinusoidalPositions
 from .recurrent import GRU, LSTM, RNN, Bidirectional, ConvLSTM
 from .reshaping import Concatenate, Flatten, Permute, Rearrange, Reshape, Split, Squeeze, Stack
 from .resizing import Pad, Resize
-from .spellings import no_such_layer
 from .transformer import FeedForward, TransformerBlock
+from .unknown_names import no_such_layer
 
 __all__ = [
     "GRU",
@@ -100,7 +100,7 @@ __all__ = [
     "Wrap",
 ]
 
-if not TYPE_CHECKING:  # which would take every name for a valid one
+if not TYPE_CHECKING:  # a type checker would accept any name if it saw `__getattr__`
 
     def __getattr__(name: str) -> None:
         raise no_such_layer(name, __all__)

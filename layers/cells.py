@@ -1,4 +1,4 @@
-"""Recurrent cells, which take one step, and the weights that they share with the whole layers."""
+"""Recurrent cells, which take one step, and the base class of all recurrent layers."""
 
 from __future__ import annotations
 

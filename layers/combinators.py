@@ -48,9 +48,9 @@ class _Group(Layer):
     def __init__(self, *layers: Callable[..., Any], name: str | None = None) -> None:
         super().__init__(name=name)
         self._order: list[str] = []
-        self._adopt(layers)
+        self._add_layers(layers)
 
-    def _adopt(self, items: Sequence[Callable[..., Any]]) -> None:
+    def _add_layers(self, items: Sequence[Callable[..., Any]]) -> None:
         keys: dict[int, str] = {}  # a layer that comes twice is held once
         for position, item in enumerate(items):
             if id(item) not in keys:
@@ -67,7 +67,7 @@ class _Group(Layer):
     def __getitem__(self, position: int) -> Any:
         return self._modules[self._order[position]]
 
-    def _in_turn(self, *args: Any, **kwargs: Any) -> Any:
+    def _call_in_order(self, *args: Any, **kwargs: Any) -> Any:
         if not self._order:
             return _identity(*args, **kwargs)
         x = self[0](*args, **kwargs)
@@ -92,14 +92,14 @@ class Chain(_Group):
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._in_turn(*args, **kwargs)
+        return self._call_in_order(*args, **kwargs)
 
     def memory_layout(self) -> Layout:
         return shared_layout(self.children())
 
 
 class Residual(_Group):
-    """Adds its input to what a chain of `layers` makes of it. The two must have one shape.
+    """Adds its input to the output of a chain of `layers`. The two must have the same shape.
 
     Args:
         shortcut: Projects the input, for a chain that changes its shape.
@@ -123,12 +123,12 @@ class Residual(_Group):
             raise ValueError("Residual needs at least one layer")
         self.shortcut: Layer | None = None
         self.activation = resolve(activation)
-        self._adopt(layers)
+        self._add_layers(layers)
         if shortcut is not None:
             self.shortcut = _as_layer(shortcut, "the shortcut")
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        update = self._in_turn(x, *args, **kwargs)
+        update = self._call_in_order(x, *args, **kwargs)
         y = F.residual(x if self.shortcut is None else self.shortcut(x), update)
         return y if self.activation is None else self.activation(y)
 
@@ -186,7 +186,7 @@ class Cond(Layer):
 
 
 def shared_layout(modules: Iterable[nn.Module]) -> Layout:
-    """The layout that suits all of `modules`, given that each may see what another made."""
+    """The layout that suits all of `modules`, since one's output may be another's input."""
     layouts = set(map(layout_of, modules))
     if "contiguous" in layouts:
         return "contiguous"

@@ -145,7 +145,7 @@ class ConvTranspose(_Convolution):
         self.output_padding = output_padding
         geometry = kernel_size, self.stride, self.padding, self.dilation
         window = Window.of(rank_of(*geometry, output_padding), *geometry)
-        transposed_crops(window, self.padding, output_padding)  # refuses what cannot work
+        transposed_crops(window, self.padding, output_padding)  # raises for invalid options
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.conv_transpose(
@@ -169,7 +169,7 @@ class DepthwiseConv(Conv):
         self, kernel_size: PerAxis, *, multiplier: int = 1, **options: Unpack[_Options]
     ) -> None:
         self.multiplier = positive("multiplier", multiplier)
-        super().__init__(multiplier, kernel_size, groups=1, **options)  # until the input is seen
+        super().__init__(multiplier, kernel_size, groups=1, **options)  # `declare` sets the groups
 
     def declare(self, x: Any) -> None:
         self.groups = depthwise_groups(x, self.channels)
@@ -214,7 +214,7 @@ class SeparableConv(Layer):
 def _causal_identity(
     init: Any, transposed: bool, shape: Sequence[int], *, dtype: Any, device: Any, fans: Any
 ) -> Tensor:
-    """With causal padding, the present step meets the end of the kernel and not its centre."""
+    """Shift an identity kernel: with causal padding, the current step is at its end."""
     shifts = [(0 if transposed else size - 1) - (size - 1) // 2 for size in shape[2:]]
     weight: Tensor = init(shape, dtype=dtype, device=device, fans=fans)
     return weight.roll(shifts, [*range(2, len(shape))])

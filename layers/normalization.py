@@ -44,7 +44,7 @@ class _Norm(Layer):
 
 
 class _TorchBatchNorm(BatchNormBase):
-    """The class by which torch's tools know a batch norm, without its eager constructor."""
+    """Torch's batch norm base class, for `isinstance`, minus the constructor that needs sizes."""
 
     track_running_stats = True
     reset_parameters = None  # type: ignore[assignment]  # `rv.initialize` draws the weights
@@ -56,7 +56,7 @@ class _TorchBatchNorm(BatchNormBase):
 class BatchNorm(_Norm, _TorchBatchNorm):
     """Normalizes each channel of `(batch, channels, ...)` over every other axis.
 
-    Torch's `update_bn` and `convert_sync_batchnorm` take it for one of their own.
+    Torch's `update_bn` and `convert_sync_batchnorm` work on it.
 
     Args:
         momentum: The share of each training batch in the running statistics, as in torch. With
@@ -123,7 +123,7 @@ class BatchNorm(_Norm, _TorchBatchNorm):
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         # A SyncBatchNorm normalizes axis 1. `convert_sync_batchnorm` copies no hook and calls no
-        # method but this one, so here is the only chance to tell the new module of another axis.
+        # method but this one, so only here can the new module be adapted to another axis.
         axis = channel_axis(self.channels)
         if axis != 1 and (caller := sys._getframe(1)).f_code.co_name == "convert_sync_batchnorm":
             for new in caller.f_locals.values():

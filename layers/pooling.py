@@ -50,7 +50,7 @@ class MaxPool(_Pool):
 
     Args:
         stride: By default the kernel's size.
-        padding: As for `Conv`. It never wins a window.
+        padding: As for `Conv`. It is never the maximum.
 
     Examples:
         >>> L.MaxPool(2)(rv.Input("batch 8 h 28")).shape

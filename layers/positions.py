@@ -1,4 +1,4 @@
-"""Layers that tell attention where each token is."""
+"""Positional encoding layers."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class LearnedPositions(Layer):
     """Adds a learned vector for each position to `(batch, seq, features)`.
 
     A call takes integer `positions`, `(batch, seq)` or `(seq,)`, or else counts from `start`. A
-    model refuses at its entry a sequence that would count past `max_length`.
+    model's input check refuses a sequence that would go past `max_length`.
 
     Examples:
         >>> L.LearnedPositions(512)(rv.Input("batch seq 64")).shape
@@ -80,7 +80,7 @@ class Rotary(Layer):
     Args:
         base: Pair `i` has the frequency `base ** (-2 * i / features)`. For a rescaled scheme, pass
             the list of frequencies instead.
-        features: Rotates only this many of each head's features, the first.
+        features: Rotates only the first `features` of each head.
         interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
             and most checkpoints. That is why the default is not that of `SinusoidalPositions`.
 

@@ -52,7 +52,7 @@ class _Recurrent(Gated):
         """Returns the output, or `(output, final state)` with `return_state`.
 
         Args:
-            state: The first state, batch-first. By default it is zero.
+            state: The initial state, batch-first. By default it is zero.
             mask: `(batch, seq)`, True at the steps to keep. The others change no state and output
                 zeros, wherever they are.
         """
@@ -150,7 +150,7 @@ class LSTM(_Recurrent):
 
 
 class ConvLSTM(_Recurrent):
-    """An `LSTM` over feature maps, with "same" convolutions for its products.
+    """An `LSTM` over feature maps, with "same" convolutions in place of its matrix products.
 
     `(batch, seq, channels, *spatial)` gives `(batch, seq, filters, *spatial)`.
 

@@ -51,7 +51,7 @@ class Resize(Layer):
 
     Args:
         scale: The new sizes are rounded down.
-        mode: One of torch's. `"linear"` serves any number of axes.
+        mode: One of torch's. `"linear"` works for any number of axes.
 
     Examples:
         >>> L.Resize(scale=(2, 0.5), mode="linear")(rv.Input("batch 3 h w")).shape

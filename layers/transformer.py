@@ -135,8 +135,8 @@ class TransformerBlock(Layer):
         """Returns the output, or `(output, cache)` if given a cache.
 
         Args:
-            mask: The self-attention's, as are `bias`, `positions`, `cache` and any `options` that
-                an attention layer of your own takes.
+            mask: Passed to the self-attention, as are `bias`, `positions`, `cache` and any
+                `options` that an attention layer of your own takes.
             context_mask: The cross-attention's mask.
         """
         cross_attention = self.cross_attention
@@ -152,28 +152,28 @@ class TransformerBlock(Layer):
         given = {"mask": mask, "bias": bias, "positions": positions, "cache": cache}
         options.update({key: value for key, value in given.items() if value is not None})
         try:
-            y = self.attention(self._enter(x, norm), **options)
+            y = self.attention(self._pre_norm(x, norm), **options)
         except ShapeError as error:
             if _masks_the_context(mask, x, context):
                 error.hint = "mask= is the self-attention's; pass the context's as context_mask="
             raise
         if cache is not None:
             y, cache = y
-        x = self._leave(x, y, norm)
+        x = self._add_branch(x, y, norm)
         del y
         if cross_attention is not None:
             norm = self.cross_attention_norm
-            x = self._leave(
-                x, cross_attention(self._enter(x, norm), context, mask=context_mask), norm
+            x = self._add_branch(
+                x, cross_attention(self._pre_norm(x, norm), context, mask=context_mask), norm
             )
         norm = self.feed_forward_norm
-        x = self._leave(x, self.feed_forward(self._enter(x, norm)), norm)
+        x = self._add_branch(x, self.feed_forward(self._pre_norm(x, norm)), norm)
         return x if cache is None else (x, cache)
 
-    def _enter(self, x: Tensor, norm: Layer) -> Any:
+    def _pre_norm(self, x: Tensor, norm: Layer) -> Any:
         return norm(x) if self.norm_first else x
 
-    def _leave(self, x: Tensor, branch: Tensor, norm: Layer) -> Any:
+    def _add_branch(self, x: Tensor, branch: Tensor, norm: Layer) -> Any:
         if self.dropout:
             branch = F.dropout(branch, self.dropout, training=self.training)
         return x + branch if self.norm_first else norm(x + branch)

@@ -1,7 +1,7 @@
 """Assertions on tensors, arrays, symbols and bare shapes.
 
-Each takes `caller=` (who complains) and `name=` or `names=` (what to call the values). Without
-them, a failure reads the calling function and the argument's text from the call site.
+Each takes `caller=` (the name that starts the message) and `name=` or `names=` (what to call the
+values). Without them, an error gives the calling function and the argument's source text.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _CACHE_SIZE = 4096
 
 
 def _assertion(function: Function) -> Function:
-    """Name the caller in a failure, and pass on to symbols what holds only for some sizes."""
+    """Name the caller in errors. On symbols, record conditions for the model's input check."""
 
     def check(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -64,7 +64,7 @@ def _cached(assertion: Function) -> Function:
         try:
             return passed[key].copy()
         except (KeyError, TypeError) as miss:
-            hashable = isinstance(miss, KeyError)  # a tracer's sizes are not
+            hashable = isinstance(miss, KeyError)  # symbolic sizes are not hashable
         sizes = assertion(x, pattern, caller=caller, name=name)
         if len(passed) >= _CACHE_SIZE:
             passed.clear()
@@ -182,7 +182,7 @@ def assert_broadcastable(
         return broadcast(*shapes)
     except ShapeError as error:
         fact, hint = error.fact, error.hint
-    # Raised out here because torch 2.11 cannot compile `raise ShapeError(...) from None`.
+    # Raised outside `except` because torch 2.11 cannot compile `raise ShapeError(...) from None`.
     labels = " and ".join(_labels(names, len(values)))
     raise ShapeError(f"{labels} do not broadcast: {fact}", hint=hint)
 
@@ -217,9 +217,9 @@ def assert_divisible(
 def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None) -> None:
     """Check that `x`, a tensor, an array, a number or a container of them, is finite throughout.
 
-    In a container, such as a state dict, the error names the leaf, and text and the like is
-    passed over. Under `torch.compile` this is an asynchronous assert, which raises `RuntimeError`
-    when the graph runs. Symbols and meta tensors hold no values, and pass.
+    In a container, such as a state dict, the error names the leaf, and leaves that are not
+    numeric are skipped. Under `torch.compile` this is an asynchronous assert, which raises
+    `RuntimeError` when the graph runs. Symbols and meta tensors hold no values, and pass.
     """
     for path, leaf in _leaves(x, ""):
         if isinstance(leaf, torch.nn.Module):
@@ -251,7 +251,7 @@ def assert_finite(x: Any, *, caller: str | None = None, name: str | None = None)
 
 
 def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
-    """Each leaf of a container, after its path as subscripts."""
+    """`(path, leaf)` for each leaf of a container, with the path written as subscripts."""
     items: Any
     if tree is None or isinstance(tree, (Tensor, Spec, torch.nn.Module, str, int, float)):
         return [(path, tree)]

@@ -1,4 +1,4 @@
-"""Tells whoever is watching what a pattern calls a tensor's axes."""
+"""Passes the axis names from a matched pattern to listeners, such as the watcher."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

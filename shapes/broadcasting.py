@@ -8,7 +8,7 @@ from .requirements import agree
 
 
 def broadcast(*values: Any) -> tuple[Any, ...]:
-    """The shape that tensors, symbols or shapes broadcast to. Only a literal 1 stretches.
+    """The shape that tensors, symbols or shapes broadcast to. Only a literal 1 is expanded.
 
     Examples:
         >>> rv.shapes.broadcast(rv.Input("batch 1 8"), (5, 1))

@@ -49,7 +49,7 @@ def position_of(frame: FrameType) -> tuple[tuple[int, int], tuple[int, int]]:
 
 
 def describe_call(function: str) -> tuple[str, list[str]]:
-    """Who is calling the assertion `function`, and the source of its positional arguments.
+    """The name of the caller of the assertion `function`, and its positional arguments' source.
 
     The list is empty when there is no source, or when arguments were unpacked.
     """

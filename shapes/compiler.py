@@ -1,4 +1,4 @@
-"""Accommodations for `torch.compile`, made without importing it."""
+"""Helpers for code that `torch.compile` traces. They do not import the compiler."""
 
 from types import FunctionType
 from typing import cast
@@ -12,7 +12,7 @@ OLD_COMPILER = torch.__version__ < "2.13"
 
 @constant
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which torch 2.11 takes for true whenever it compiles."""
+    """`torch.compiler.is_exporting`, without torch 2.11's bug of being True under compile."""
     return torch.compiler.is_exporting()
 
 

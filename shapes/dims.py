@@ -193,7 +193,7 @@ def names_in(sizes: Iterable[object]) -> frozenset[str]:
 
 
 def is_nonnegative(size: Size) -> bool:
-    """Whether `size` is at least zero by its form alone."""
+    """Whether `size` is certainly at least zero: no term in it is negative."""
     return all(
         factor >= 0
         and all(
@@ -227,7 +227,7 @@ def has_large_root(size: Dim) -> bool:
 
 
 def _period(size: Size) -> int:
-    """After what step in a name the remainders in `size` repeat, or 0 if a name is a divisor."""
+    """The period of the floor divisions in `size`, or 0 if one of them divides by a name."""
     floors = (a for product, _ in _terms(size) for a in product if isinstance(a, Floor))
     return math.lcm(
         *(f.divisor * _period(f.numerator) if isinstance(f.divisor, int) else 0 for f in floors)

@@ -8,7 +8,7 @@ from .errors import format_dtype, unknown_name
 
 _ALL = tuple(dict.fromkeys(v for v in vars(torch).values() if isinstance(v, torch.dtype)))
 
-# The first of each kind is the one that stands for it.
+# The first of each kind is its default.
 KINDS = {
     "float": (torch.float32, *(dtype for dtype in _ALL if dtype.is_floating_point)),
     "int": (torch.int64, *(d for d in _ALL if format_dtype(d).startswith(("int", "uint")))),
@@ -36,5 +36,5 @@ def has_dtype(dtype: Any, name: str) -> bool:
 
 
 def representative(name: str) -> torch.dtype:
-    """The dtype that stands for a name or a kind."""
+    """The dtype of that name, or the default dtype of that kind."""
     return torch.get_default_dtype() if name == "float" else DTYPES[name][0]

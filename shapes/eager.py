@@ -1,4 +1,4 @@
-"""Tells plain, eager tensors from those that are traced, mapped or sharded."""
+"""Tests for whether a tensor is a plain eager one, or is traced, vmapped or sharded."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defin
 
 
 def is_eager(x: Tensor) -> bool:
-    """Whether nothing traces or transforms what is done to `x`."""
+    """True for a plain tensor outside compile, tracing, `torch.func` and any dispatch mode."""
     return not (
         torch.compiler.is_compiling()
         or type(x) is not Tensor
@@ -31,7 +31,7 @@ def is_eager(x: Tensor) -> bool:
 
 
 def is_mapped(x: Tensor) -> bool:
-    """Whether `x` may stand for many tensors. A gradient can, even after a plain forward pass."""
+    """True if `x` may be batched by `vmap`. A gradient can be, even after a plain forward pass."""
     return are_transforms_active() or (
         not torch.compiler.is_compiling() and is_legacy_batched(x)  # as under `is_grads_batched`
     )
@@ -47,12 +47,12 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def is_constant(x: Tensor) -> bool:
-    """Whether `x` carries neither a gradient nor a tangent."""
+    """True if `x` neither requires a gradient nor has a forward-mode tangent."""
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None
 
 
 def are_plain_float32(*tensors: Tensor | None) -> bool:
-    """Whether those given are float32 and of no subclass, and the CPU's autocast leaves them so."""
+    """True if CPU autocast is off, and each is None or a float32 `Tensor` or `Parameter`."""
     return not torch.is_autocast_enabled("cpu") and all(
         x is None or (type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32)
         for x in tensors
@@ -60,7 +60,7 @@ def are_plain_float32(*tensors: Tensor | None) -> bool:
 
 
 def has_full_float32() -> bool:
-    """Whether the CPU's products and convolutions are both left at full precision."""
+    """True unless oneDNN may lower the precision of float32 matmuls or convolutions."""
     onednn: Any = torch.backends.mkldnn
     return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
 
@@ -70,5 +70,5 @@ def is_eager_on_cpu(x: Tensor) -> bool:
 
 
 def is_unwatched_on_cpu(x: Tensor) -> bool:
-    """Whether, besides, no torch function mode would see other calls than it expects."""
+    """True in eager mode on the CPU, when no `TorchFunctionMode` is active."""
     return is_eager_on_cpu(x) and not has_function_mode()

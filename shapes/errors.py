@@ -12,15 +12,15 @@ from .compiler import OLD_COMPILER
 
 
 class ShapeError(ValueError):
-    """A tensor's shape or dtype is not what its user needs.
+    """A tensor's shape or dtype is not what an operation needs.
 
-    Inner code states the fact. Whoever called it adds who complains and the history.
+    A shape rule raises it with a short message. Ranvier adds the layer and the source line.
 
     Args:
         fact: What was expected and what was found.
-        who: The function, layer or operation that complains.
+        who: The function, layer or operation to name in the message.
         hint: The likely fix.
-        blame: `(tensor, axis)` pairs at fault. While composing, each is traced to its origin.
+        blame: `(tensor, axis)` pairs at fault. On symbols, the message says where each came from.
 
     Examples:
         >>> print(rv.ShapeError("expected 3 channels, got 1", who="stem", hint="repeat it"))
@@ -54,7 +54,7 @@ class ShapeError(ValueError):
         self.located = False
 
     def within(self, who: str | None, *history: str) -> ShapeError:
-        """Name who complains, add lines of history, and return this error."""
+        """Set the name that starts the message, add lines of context, and return this error."""
         self.who = who or self.who
         self.history += history
         return self
@@ -70,7 +70,7 @@ class ShapeError(ValueError):
 
 
 class TracedShapeError(ShapeError):
-    """What a `ShapeError` is made as while an older `torch.compile` traces.
+    """The class of a `ShapeError` raised under `torch.compile` before torch 2.13.
 
     That compiler reports only the arguments of a built-in `__init__`, and it can call neither of
     these two methods through `super()`.
@@ -81,7 +81,7 @@ class TracedShapeError(ShapeError):
 
 
 def printable(text: str) -> str:
-    """`text` with its control characters escaped, so that it cannot steer a terminal."""
+    """`text` with its control characters escaped, so that it is safe to print to a terminal."""
     return "".join([c if c.isprintable() else repr(c)[1:-1] for c in text])
 
 
@@ -106,7 +106,7 @@ def move_axis_hint(rank: int, source: int, destination: int) -> str:
         return f"it looks channels-last; move the channels to axis {destination} with {permute}"
     if (source, destination) == (1, rank - 1):
         return f"it looks channels-first; move the channels last with {permute}"
-    return f"axis {source} has that size; move it to axis {destination} with {permute}"
+    return f"axis {source} has the expected size; move it to axis {destination} with {permute}"
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> ValueError:

@@ -13,7 +13,7 @@ Shape: TypeAlias = Sequence[Any]
 
 
 class Mismatch(NamedTuple):
-    """Where matching failed: which shape, which axis (None for the rank), and what was due."""
+    """Where matching failed: which shape, which axis (None for the rank), and the expected size."""
 
     item: int
     axis: int | None = None
@@ -28,7 +28,7 @@ def match(
 
     With `partial`, more shapes are to come, so a formula whose names are still unknown passes.
     """
-    waiting, stretching = [], []
+    waiting, broadcasting = [], []
     for item, (shape, pattern) in enumerate(zip(shapes, patterns, strict=True)):
         spare = len(shape) - len(pattern.axes)
         if spare != 0 if pattern.run is None else spare < -1:
@@ -38,7 +38,7 @@ def match(
             if term.is_run:
                 run = tuple(shape[axis : axis + spare + 1])
                 if term.name is not None and term.or_one:
-                    stretching.append((item, axis, term, run))
+                    broadcasting.append((item, axis, term, run))
                 elif term.name is not None and not _runs_agree(
                     sizes.setdefault(term.name, run), run
                 ):
@@ -57,7 +57,7 @@ def match(
                 elif term.size is not None and not agree(term.size, size):
                     return Mismatch(item, axis, term, term.size)
             axis += 1
-    if stretching and (mismatch := _match_stretching(stretching, sizes)) is not None:
+    if broadcasting and (mismatch := _match_broadcasting(broadcasting, sizes)) is not None:
         return mismatch
     return _match_formulas(waiting, sizes, partial) if waiting else None
 
@@ -68,20 +68,20 @@ def _runs_agree(bound: Any, run: Shape) -> bool:
     return all(agree(a, b) for a, b in zip(bound, run, strict=True))
 
 
-def _match_stretching(runs: list[tuple[int, int, Axis, Any]], sizes: Sizes) -> Mismatch | None:
+def _match_broadcasting(runs: list[tuple[int, int, Axis, Any]], sizes: Sizes) -> Mismatch | None:
     """Each `*#name` must broadcast to `*name`. With no `*name`, the name is their joint shape."""
     exact = list(sizes)
     for item, axis, term, run in runs:
         name = f"{term.name}"
         bound = sizes.get(name, ())
-        joint = _joint(bound, run) if isinstance(bound, tuple) else None
+        joint = _broadcast_shape(bound, run) if isinstance(bound, tuple) else None
         if joint is None or (name in exact and not _runs_agree(bound, joint)):
             return Mismatch(item, axis, term, bound)
         sizes[name] = joint
     return None
 
 
-def _joint(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _broadcast_shape(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The shape that two shapes broadcast to, if there is one."""
     left, right = (1,) * (len(right) - len(left)) + left, (1,) * (len(left) - len(right)) + right
     joint = []
@@ -95,7 +95,7 @@ def _joint(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...] | N
 def _match_formulas(
     waiting: list[tuple[int, int, Axis, Any]], sizes: Sizes, partial: bool
 ) -> Mismatch | None:
-    """Check each formula once its names are known, solving for a name where that is certain."""
+    """Check each formula once its names are known, and solve a linear one for its one unknown."""
     while waiting:
         left = []
         for item, axis, term, size in waiting:

@@ -1,4 +1,4 @@
-"""Turns a failed match into words, with the likely fix."""
+"""The error messages for a shape that does not match its pattern, with the likely fix."""
 
 from __future__ import annotations
 

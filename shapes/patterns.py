@@ -39,7 +39,7 @@ class Axis(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """A parsed pattern. `run` is the index of its run of axes, if it has one."""
+    """A parsed pattern. `run` is the index of its `...` or `*name`, if it has one."""
 
     axes: tuple[Axis, ...]
     run: int | None = None
@@ -50,7 +50,7 @@ class Pattern(NamedTuple):
 
 
 def parse(pattern: PatternLike, *, references: bool = False) -> Pattern:
-    """Parse text, a sequence of items, or a symbol. `references` admits names in braces."""
+    """Parse text, a sequence of items, or a symbol. `references` allows names in braces."""
     if isinstance(pattern, str):
         return _parse_text(pattern, references)
     if isinstance(pattern, Pattern):

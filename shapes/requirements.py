@@ -1,7 +1,8 @@
-"""The three questions that shape rules ask about sizes.
+"""`agree`, `at_least` and `divisible`: how shape rules compare sizes.
 
 On integers each is a plain comparison. On named sizes the answer is False if it can never hold and
-True otherwise; what holds only for some sizes is noted as a requirement, for the model's entry.
+True otherwise. If it holds only for some sizes, a `Requirement` is recorded, which the model
+checks on its inputs.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class Requirement:
         return names_in((self.left, self.right))
 
     def holds(self, sizes: Mapping[str, Any]) -> bool:
-        """Ask the question again with `sizes` in place of the names."""
+        """Check the relation with `sizes` in place of the names."""
         left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
         if self.relation == "==":
             return agree(left, right)
@@ -56,7 +57,7 @@ _notes = _Notes()
 
 @contextmanager
 def collecting() -> Iterator[list[Requirement]]:
-    """Gather the requirements that the questions below raise in this block."""
+    """Collect the requirements that are recorded in this block."""
     outer = _notes.found
     found: list[Requirement] = []
     _notes.found = found
@@ -68,7 +69,7 @@ def collecting() -> Iterator[list[Requirement]]:
 
 @contextmanager
 def required_of(values: Sequence[Any], assertion: str) -> Iterator[None]:
-    """Attach the requirements that an assertion raises in this block to the values it is about."""
+    """Attach the requirements that an assertion records in this block to the symbols it checks."""
     with collecting() as found:
         yield
     requirements = [requirement.of(f"{assertion} at {user_site()}") for requirement in found]
@@ -84,7 +85,7 @@ def required_of(values: Sequence[Any], assertion: str) -> Iterator[None]:
 
 
 def note(requirement: Requirement) -> bool:
-    """Hand a requirement to whoever is collecting them."""
+    """Record a requirement, if inside `collecting`, and return True."""
     if _notes.found is not None:
         _notes.found.append(requirement)
     return True
@@ -100,7 +101,7 @@ def agree(left: Size, right: Size) -> bool:
     """
     if not isinstance(left, Dim) and not isinstance(right, Dim):
         return left == right
-    return _vanishes(left - right, Requirement(left, "==", right))
+    return _can_be_zero(left - right, Requirement(left, "==", right))
 
 
 def at_least(size: Size, minimum: Size) -> bool:
@@ -118,10 +119,10 @@ def divisible(size: Size, divisor: Size) -> bool:
         return False
     if not isinstance(size, Dim) and not isinstance(divisor, Dim):
         return size % divisor == 0
-    return _vanishes(size % divisor, Requirement(size, "%", divisor))
+    return _can_be_zero(size % divisor, Requirement(size, "%", divisor))
 
 
-def _vanishes(difference: Size, requirement: Requirement) -> bool:
+def _can_be_zero(difference: Size, requirement: Requirement) -> bool:
     if isinstance(difference, int):
         return difference == 0
     return has_large_root(difference) and note(requirement)

@@ -37,7 +37,7 @@ class Spec:
         return len(self.shape)
 
     def require(self, requirements: Iterable[Requirement]) -> None:
-        """Take on what an assertion about this value needs of the named sizes."""
+        """Attach an assertion's requirements to this value. Only a symbol keeps them."""
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({format_shape(self.shape)}, {format_dtype(self.dtype)})"

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 
 class Symbolic:
-    """Anything that stands for a run-time value. Torch functions record it, and do not compute."""
+    """A placeholder for a run-time value. A torch function called on it adds a graph node."""
 
     __slots__ = ()
 

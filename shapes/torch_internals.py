@@ -1,6 +1,6 @@
 """Torch's private interfaces, each with the reason that no public one will do.
 
-Only the fake-tensor folder and the three files that `tests/test_layout.py` names use any others.
+Only `graph/fake/` and the three files that `tests/test_layout.py` names use any others.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Nothing public says what is transforming or watching a call.
+# No public function says whether a transform, a mode or a global hook is active.
 are_transforms_active = torch._C._are_functorch_transforms_active
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -51,14 +51,14 @@ GLOBAL_PRE_HOOKS = torch_module._global_forward_pre_hooks
 GLOBAL_HOOKS = torch_module._global_forward_hooks
 GLOBAL_HOOKS_ALWAYS_CALLED = torch_module._global_forward_hooks_always_called
 
-# Where torch's operators say that they come from, and where it hands them to a function mode.
+# The `__module__` of torch's operators, and the modules that dispatch them to a function mode.
 OPERATOR_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}
 OPERATOR_MODULES |= {f"torch._C._{name}" for name in ("nn", "special", "linalg", "sparse", "fft")}
 DISPATCHING_MODULES = ("torch.overrides", "torch._tensor")
 
 
 def is_compiler_loaded() -> bool:
-    """Asking the compiler anything would import it, which takes two seconds."""
+    """True if dynamo has been imported. Importing it to ask would take two seconds."""
     return "torch._dynamo" in sys.modules
 
 

@@ -1,4 +1,4 @@
-"""Presents a call on containers to `torch.func` as one from tensors to tensors."""
+"""Wraps a function of containers as a function of flat tuples of tensors, for `torch.func`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..creation.conversion import NUMERIC, as_tensor, floating, plain
 from ..trees.containers import Structure, deep_flatten, deep_merge, deep_unflatten
 from ..trees.nodes import Path, format_path
 from ..trees.paths import leaves_by_path
-from .isolation import call_isolated
+from .modules import call_isolated
 
 Argnums = int | Sequence[int]
 Tensors = tuple[Tensor, ...]
@@ -60,15 +60,15 @@ def select_gradients_by_argnums(gradients: Any, args: Sequence[Any], argnums: Ar
 class FlatCall:
     """A call of `fn`, as a function of the leaves of the arguments that `argnums` picks.
 
-    `run` returns the output's leaves, as floats, and every tensor that must only be carried out
-    of the transform. It remembers the containers, so that the other methods can rebuild them.
+    `run` returns the output's leaves, as floats, and as `aux` every tensor in `fn`'s own output
+    and `aux`. It remembers the containers, so that the other methods can rebuild them.
 
     Attributes:
         primals: The leaves to differentiate with respect to.
     """
 
     output_structure: Structure
-    _carried: tuple[dict[Path, Any], Structure]
+    _returned: tuple[dict[Path, Any], Structure]
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class FlatCall:
         self.who, self.fn, self.args, self.kwargs = who, fn, args, kwargs
         self.argnums, self.has_aux = argnums, has_aux
         self.check_output = check_output
-        # Fused kernels serve only if no other transform differentiates or batches the backward.
+        # Fused kernels work only if no outer transform differentiates or vmaps the backward pass.
         self.fused = first_order and not are_transforms_active()
 
         chosen = {index: args[index] for index in checked_argnums(argnums, len(args))}
@@ -112,42 +112,43 @@ class FlatCall:
             raise ValueError(f"{self.who}: the function returned nothing to differentiate")
         if not any(isinstance(leaf, Tensor) for leaf in leaves.values()):
             raise not_a_tensor(self.who, *next(iter(leaves.items())))
-        self._carried = deep_flatten((output, aux))
-        carried = [leaf for leaf in self._carried[0].values() if isinstance(leaf, Tensor)]
-        return tuple([self._output(path, leaf) for path, leaf in leaves.items()]), tuple(carried)
+        self._returned = deep_flatten((output, aux))
+        aux_tensors = [leaf for leaf in self._returned[0].values() if isinstance(leaf, Tensor)]
+        outputs = [self._output(path, leaf) for path, leaf in leaves.items()]
+        return tuple(outputs), tuple(aux_tensors)
 
     def pull(self) -> tuple[Tensors, Callable[[Tensors], Tensors], Tensors]:
-        """Run in reverse mode. Return the output's leaves, the pullback and the carried tensors."""
+        """Run in reverse mode. Return the output's leaves, the pullback and the aux tensors."""
         results: Any = torch.func.vjp(self.run, *self.primals, has_aux=True)
-        outputs, pullback, carried = results
-        return outputs, pullback, carried
+        outputs, pullback, aux_tensors = results
+        return outputs, pullback, aux_tensors
 
     def pushforward(self) -> Callable[[Tensors], Any]:
-        """Make the function from tangents to the output's tangents and the carried tensors."""
+        """Make the function from tangents to the output's tangents and the aux tensors."""
         if not torch.compiler.is_compiling():
             return self._push
-        # The compiler fails on forward mode through batch norm. A pullback is linear, so its own
-        # pullback is the same map.
-        outputs, pullback, carried = self.pull()
+        # torch.compile fails on forward mode through batch norm. A pullback is linear, so
+        # the vjp of the pullback is the jvp.
+        outputs, pullback, aux_tensors = self.pull()
         transposed = torch.func.vjp(pullback, tuple([torch.zeros_like(x) for x in outputs]))[1]
-        return lambda tangents: (transposed(tangents)[0], carried)
+        return lambda tangents: (transposed(tangents)[0], aux_tensors)
 
-    def output_and_aux(self, carried: Tensors) -> tuple[Any, Any]:
-        """Rebuild what the function returned around the tensors that the transform carried out."""
-        leaves, structure = self._carried
-        tensors = iter(carried)
+    def output_and_aux(self, aux_tensors: Tensors) -> tuple[Any, Any]:
+        """Rebuild the function's output and `aux` from the aux tensors of the transform."""
+        leaves, structure = self._returned
+        tensors = iter(aux_tensors)
         restored = [next(tensors) if isinstance(x, Tensor) else x for x in leaves.values()]
         output, aux = deep_unflatten(structure, restored)
         return output, aux
 
     def per_argument(self, leaves: Iterable[Tensor]) -> Any:
-        """Arrange one tensor for each primal as `argnums` asks."""
+        """Put one tensor for each primal into the containers of the arguments in `argnums`."""
         chosen = deep_unflatten(self._chosen, leaves)
         each = [chosen[index] for index in checked_argnums(self.argnums, len(self.args))]
         return tuple(each) if isinstance(self.argnums, _SEVERAL) else each[0]
 
     def directions(self, kind: str, given: Any, tree: Any, likes: Tensors) -> Tensors:
-        """Flatten tangents or cotangents in the order of `tree`, whose leaves became `likes`."""
+        """Flatten tangents or cotangents in the order of `tree`, and cast them as `likes`."""
         leaves = leaves_by_path(deep_merge(tree, given, lambda _, direction: direction))
         directions = []
         for (path, leaf), like in zip(leaves.items(), likes, strict=True):
@@ -160,22 +161,22 @@ class FlatCall:
         return tuple(directions)
 
     def check_real(self, kind: str, tensors: Tensors) -> None:
-        """Refuse complex values, of which half the derivative would be lost."""
+        """Refuse complex values, since half of their derivative would be lost."""
         if any(tensor.is_complex() for tensor in tensors):
             hint = "split complex ones with view_as_real"
             raise TypeError(f"{self.who}: expected real {kind}; {hint}")
 
     def _push(self, tangents: Tensors) -> tuple[Tensors, Tensors]:
         def on_copies(*primals: Tensor) -> tuple[Tensors, Tensors]:
-            # Unlike reverse mode, this one would let the function change its arguments in place.
+            # Unlike reverse mode, forward mode would let `fn` change its arguments in place.
             return self.run(*[primal.clone() for primal in primals])
 
         # A tangent takes its primal's strides, so an expanded primal could not hold one.
         primals = tuple([primal.contiguous() for primal in self.primals])
         results: Any = torch.func.jvp(on_copies, primals, tangents, has_aux=True)
-        outputs, pushed, carried = results
+        outputs, pushed, aux_tensors = results
         # torch makes a scalar's tangent float64 when it meets a Python number.
-        return tuple([x.to(y.dtype) for x, y in zip(pushed, outputs, strict=True)]), carried
+        return tuple([x.to(y.dtype) for x, y in zip(pushed, outputs, strict=True)]), aux_tensors
 
     def _primal(self, path: Path, leaf: Any) -> Tensor:
         got = type(leaf).__name__
@@ -198,7 +199,7 @@ class FlatCall:
 
 
 def not_a_tensor(who: str, path: Path, leaf: Any) -> TypeError:
-    """The error for an output that no derivative can reach."""
+    """The error for an output that is not a tensor, and so has no derivative."""
     fix = "return it as aux, with has_aux=True"
     if isinstance(leaf, NUMERIC):
         fix = f"its derivative would be 0, so leave out .item(), float() and NumPy, or {fix}"
@@ -206,7 +207,7 @@ def not_a_tensor(who: str, path: Path, leaf: Any) -> TypeError:
 
 
 def at(path: Path) -> str:
-    """Say where in a container a leaf is, or nothing if it stands alone."""
+    """`" at ['w']"` for a leaf in a container, and `""` for a bare one."""
     return f" at {format_path(path)}" if path else ""
 
 

@@ -1,7 +1,7 @@
 """Gradients and directional derivatives of functions and modules, on `torch.func`.
 
-Arguments and outputs may be any containers, and numbers and arrays serve as arguments. A module
-that is called on the way keeps its buffers unchanged, and gets no `.grad`.
+Arguments and outputs may be any containers, and arguments may be numbers or arrays. A module
+that the function calls keeps its buffers unchanged, and gets no `.grad`.
 """
 
 from __future__ import annotations
@@ -72,8 +72,8 @@ def vjp(fn: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[A
         (tensor([ 2., 40.]),)
     """
     call = FlatCall("vjp", fn, primals, {}, tuple(range(len(primals))), has_aux, first_order=True)
-    leaves, flat_pullback, carried = call.pull()
-    output, aux = call.output_and_aux(carried)
+    leaves, flat_pullback, aux_tensors = call.pull()
+    output, aux = call.output_and_aux(aux_tensors)
 
     def pullback(cotangent: Any) -> Any:
         cotangents = call.directions("cotangent", cotangent, output, leaves)
@@ -102,8 +102,8 @@ def jvp(
         raise TypeError("jvp: primals and tangents must be tuples, with an item for each argument")
     call = FlatCall("jvp", fn, primals, {}, tuple(range(len(primals))), has_aux)
     directions = call.directions("tangent", tuple(tangents), tuple(primals), call.primals)
-    leaves, carried = call.pushforward()(directions)
-    output, aux = call.output_and_aux(carried)
+    leaves, aux_tensors = call.pushforward()(directions)
+    output, aux = call.output_and_aux(aux_tensors)
     tangent = deep_unflatten(call.output_structure, leaves)
     return (output, tangent, aux) if has_aux else (output, tangent)
 
@@ -160,7 +160,7 @@ def _differentiate(
                 raise not_a_tensor(who, path, leaf)
 
     call = FlatCall(who, fn, args, kwargs, argnums, has_aux, first_order=True, check_output=check)
-    leaves, pullback, carried = call.pull()
+    leaves, pullback, aux_tensors = call.pull()
     call.check_real("outputs", leaves)
     gradients = pullback(create_ones_like_cotangent(leaves))
-    return *call.output_and_aux(carried), call.per_argument(gradients)
+    return *call.output_and_aux(aux_tensors), call.per_argument(gradients)

@@ -14,7 +14,7 @@ from ..creation.conversion import plain
 from ..trees.containers import deep_unflatten
 from .flat_call import Argnums, FlatCall, Tensors, transformed
 
-# The blocks of a Jacobian, as [output leaf][primal], and the tensors carried out beside them.
+# The blocks of a Jacobian, as [output leaf][primal], and the aux tensors.
 Blocks = tuple[Sequence[Sequence[Tensor]], Tensors]
 
 
@@ -94,19 +94,19 @@ def _jacobian(
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         call = FlatCall(who, fn, args, kwargs, argnums, has_aux)
         call.check_real("arguments", call.primals)
-        blocks, carried = compute(call, chunk_size)
+        blocks, aux_tensors = compute(call, chunk_size)
         result = deep_unflatten(call.output_structure, [call.per_argument(row) for row in blocks])
-        return (result, call.output_and_aux(carried)[1]) if has_aux else result
+        return (result, call.output_and_aux(aux_tensors)[1]) if has_aux else result
 
     return transformed(who, fn, jacobian)
 
 
 def _by_rows(call: FlatCall, chunk_size: int | None) -> Blocks:
-    outputs, pullback, carried = call.pull()
+    outputs, pullback, aux_tensors = call.pull()
     call.check_real("outputs", outputs)
     chunks = [torch.vmap(pullback)(_basis(outputs, *span)) for span in _spans(outputs, chunk_size)]
     columns = [_cut(parts, outputs, 0) for parts in zip(*chunks, strict=True)]
-    return list(zip(*columns, strict=True)), carried
+    return list(zip(*columns, strict=True)), aux_tensors
 
 
 def _by_columns(call: FlatCall, chunk_size: int | None) -> Blocks:
@@ -118,10 +118,10 @@ def _by_columns(call: FlatCall, chunk_size: int | None) -> Blocks:
     for index, span in enumerate(spans):
         # Uncompiled, each chunk runs the function again, and must draw the same random numbers.
         again = index < len(spans) - 1 and not torch.compiler.is_compiling()
-        with _rewinding(call.primals) if again else contextlib.nullcontext():
-            chunk, carried = push(_basis(call.primals, *span))
+        with _fork_rng(call.primals) if again else contextlib.nullcontext():
+            chunk, aux_tensors = push(_basis(call.primals, *span))
         chunks.append([part.movedim(0, -1) for part in chunk])
-    return [_cut(parts, call.primals, -1) for parts in zip(*chunks, strict=True)], carried
+    return [_cut(parts, call.primals, -1) for parts in zip(*chunks, strict=True)], aux_tensors
 
 
 def _spans(tensors: Tensors, chunk_size: int | None) -> list[tuple[int, int]]:
@@ -133,7 +133,7 @@ def _spans(tensors: Tensors, chunk_size: int | None) -> list[tuple[int, int]]:
 
 
 def _basis(tensors: Tensors, start: int, stop: int) -> Tensors:
-    """Those rows of the identity matrix over all the elements, each shaped like `tensors`."""
+    """Rows `start:stop` of the identity matrix over all elements, split to match `tensors`."""
     parts, offset = [], 0
     for tensor in tensors:
         rows = torch.arange(start - offset, stop - offset, device=tensor.device)
@@ -154,6 +154,6 @@ def _cut(chunks: Sequence[Tensor], tensors: Tensors, dim: int) -> list[Tensor]:
     return blocks
 
 
-def _rewinding(tensors: Tensors) -> contextlib.AbstractContextManager[None]:
+def _fork_rng(tensors: Tensors) -> contextlib.AbstractContextManager[None]:
     devices = list({t.device for t in tensors if t.device.type not in ("cpu", "meta")})
     return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")

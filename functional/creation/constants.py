@@ -1,4 +1,4 @@
-"""New tensors that hold one value throughout, given a shape or something to be like."""
+"""`empty`, `zeros`, `ones` and `full`, and their `_like` forms."""
 
 from __future__ import annotations
 

@@ -13,12 +13,12 @@ from ...shapes.dims import Dim
 Device = torch.device | str | int | None
 DType = torch.dtype | np.dtype[Any] | type | str | None
 
-# The leaves, other than tensors, that stand for one.
+# The types that are converted to a tensor where one is expected.
 NUMERIC = (int, float, complex, np.ndarray, np.number, np.bool_)
 
 
 def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tensor:
-    """`torch.as_tensor`, which also takes any NumPy array and keeps a listed tensor's gradient.
+    """`torch.as_tensor`, which also takes any NumPy array and keeps gradients through lists.
 
     Tensors, and symbols that stand for them, pass through unless they must be cast or moved.
     """
@@ -40,7 +40,7 @@ def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tens
 
 
 def as_dtype(dtype: DType) -> torch.dtype | None:
-    """Torch's name for a dtype that may be given as NumPy would take it."""
+    """Convert a dtype, given in any form that torch or NumPy takes, to a `torch.dtype`."""
     if dtype is None or isinstance(dtype, torch.dtype):
         return dtype
     if isinstance(dtype, int):
@@ -75,7 +75,7 @@ def floating(dtype: torch.dtype) -> torch.dtype:
 
 
 def common_dtype(*values: Any) -> torch.dtype:
-    """The dtype that tensors, arrays and numbers promote to. A number brings only its kind."""
+    """The promoted dtype. As in torch, a Python number affects its kind but not its width."""
     dtype = torch.bool
     for value in values:
         if not is_number(value):
@@ -99,5 +99,5 @@ def common_device(*values: Any) -> torch.device | None:
 
 
 def is_number(value: object) -> bool:
-    """Whether `value` is a Python number, or a size that will be one."""
+    """Whether `value` is a Python number, or a symbolic size."""
     return isinstance(value, (int, float, complex, torch.SymInt, Dim))

@@ -104,7 +104,7 @@ def empty_reduced(
     dtype: DType = None,
     device: Device = None,
 ) -> Tensor:
-    """Allocate room for a reduction's result. With `keepdim`, reduced axes have stride 0.
+    """Allocate a tensor for a reduction's result. With `keepdim`, reduced axes have stride 0.
 
     Args:
         shape: The shape to be reduced, or a tensor, which also gives the default dtype and device.

@@ -65,9 +65,9 @@ def arange(
             raise ValueError(f"arange: a bool range holds at most 2 values, but this has {count}")
         return torch.tensor([first != 0, first + stride != 0], device=device)[:count]
     if dtype != floating(dtype):
-        if isinstance(first + stride, float):  # NumPy truncates two values, and steps as they do.
+        if isinstance(first + stride, float):  # NumPy steps by the first two values, truncated.
             first, stride = int(first), int(first + stride) - int(first)
-        if count and not _holds(dtype, first, first + (count - 1) * stride):
+        if count and not _fits_in(dtype, first, first + (count - 1) * stride):
             raise ValueError(f"arange: {format_dtype(dtype)} cannot hold {first} up to {last}")
         return torch.arange(count, device=device).mul(stride).add(first).to(dtype)
 
@@ -76,7 +76,7 @@ def arange(
     return torch.arange(count, dtype=exact, device=device).mul(step).add(start).to(dtype)
 
 
-def _spaced(
+def _linspace_shape(
     start: Any,
     stop: Any,
     num: Any = 50,
@@ -122,7 +122,7 @@ def linspace(
 ) -> Any: ...
 
 
-@operation(_spaced)
+@operation(_linspace_shape)
 def linspace(
     start: Any,
     stop: Any,
@@ -226,11 +226,11 @@ def _count(start: Any, stop: Any, step: Any) -> int:
     return max(0, math.ceil(steps))
 
 
-def _holds(dtype: torch.dtype, *values: int) -> bool:
+def _fits_in(dtype: torch.dtype, *values: int) -> bool:
     limits = torch.iinfo(dtype)
     return dtype == torch.int64 or all(limits.min <= value <= limits.max for value in values)
 
 
 def _exact_dtype(device: Device) -> torch.dtype:
-    """Working in float64, where there is one, leaves a single rounding at the end."""
+    """float64 if the device has it, so that the result is rounded only once, at the end."""
     return torch.float32 if torch.empty(0, device=device).is_mps else torch.float64

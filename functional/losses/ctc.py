@@ -18,7 +18,7 @@ from .targets import require_tensors, scores
 from .totals import Reduction, reduce
 
 
-def _rule(prediction: Any, target: Any, *, reduction: str = "mean", **options: Any) -> Spec:
+def _ctc_shape(prediction: Any, target: Any, *, reduction: str = "mean", **options: Any) -> Spec:
     if not isinstance(prediction, Spec):
         require_tensors("ctc", prediction=prediction, target=target)
     ranked = (prediction.ndim, target.ndim) == (3, 2)
@@ -36,7 +36,7 @@ def _rule(prediction: Any, target: Any, *, reduction: str = "mean", **options: A
     return Spec(shape, torch.promote_types(prediction.dtype, torch.float32))
 
 
-@operation(_rule)
+@operation(_ctc_shape)
 def ctc(
     prediction: Tensor,
     target: Tensor,
@@ -78,8 +78,8 @@ def ctc(
     frames = _lengths("prediction_lengths", prediction_lengths, batch)
     labels = _lengths("target_lengths", target_lengths, batch)
 
-    # Torch's kernel reads out of bounds, in silence, for a label that is not a class. It waits for
-    # the device to learn the lengths, so looking at the labels costs no further wait.
+    # Torch's kernel silently reads out of bounds for a label that is not a class. It already
+    # synchronizes with the device to read the lengths, so checking the labels adds no wait.
     used = torch.arange(target.shape[1], device=target.device) < labels.to(target.device)[:, None]
     if (used & ((target < 0) | (target >= classes) | (target == blank))).any():
         raise ValueError(f"ctc: a label must be a class below {classes}, other than blank={blank}")
@@ -92,7 +92,7 @@ def ctc(
 
 
 def _log_softmax(logits: Tensor, frames: Tensor) -> Tensor:
-    """`log_softmax`, less torch's NaN gradients at padded frames and at masked classes."""
+    """`log_softmax`, without torch's NaN gradients at padded frames and at masked classes."""
     if is_known_finite(logits):
         return logits.log_softmax(2)
     steps = torch.arange(logits.shape[1], device=logits.device)

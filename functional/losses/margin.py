@@ -1,4 +1,4 @@
-"""Losses on the margin by which a score is right.
+"""Hinge and margin losses.
 
 A target above 0 is positive and any other is negative, so -1 and 1, 0 and 1, and booleans all work.
 """

@@ -1,6 +1,6 @@
 """Metrics. Each takes `(prediction, target)`, never broadcasts, and returns a scalar tensor.
 
-The yes-or-no metrics count every element, so over several labels they are micro-averages. A
+The binary metrics count every element, so over several labels they are micro-averages. A
 prediction is positive above `threshold`, which is 0 for logits: pass 0.5 for probabilities. A
 target is positive above 0.5. A ratio with nothing to count is 0.
 """
@@ -45,10 +45,10 @@ def accuracy(
         raise ValueError("accuracy: pass dim for a choice of one class or threshold, not both")
     if not prediction.is_floating_point() and threshold is None:
         require_same_shape("accuracy", prediction, target)
-        return _share(prediction == target, target, ignore_index)
+        return _hit_rate(prediction == target, target, ignore_index)
     if threshold is not None or (dim is None and prediction.shape[1:] in ((), (1,))):
-        said, truth = _decisions("accuracy", prediction, target, threshold or 0.0)
-        return _share((said == truth) & ~prediction.isnan(), target, ignore_index)
+        predicted, truth = _decisions("accuracy", prediction, target, threshold or 0.0)
+        return _hit_rate((predicted == truth) & ~prediction.isnan(), target, ignore_index)
     try:
         axis, target = _classes("accuracy", prediction, target, dim)
     except ShapeError as error:
@@ -56,7 +56,7 @@ def accuracy(
             error.within(None, "for a yes or no in each element, pass threshold=0.0")
         raise
     best, chosen = prediction.max(axis)
-    return _share((chosen == target) & ~best.isnan(), target, ignore_index)
+    return _hit_rate((chosen == target) & ~best.isnan(), target, ignore_index)
 
 
 def top_k_accuracy(
@@ -83,7 +83,7 @@ def top_k_accuracy(
         )
     best, chosen = prediction.topk(k, axis)
     hits = (chosen == target.unsqueeze(axis)).any(axis) & ~best.isnan().any(axis)
-    return _share(hits, target, ignore_index)
+    return _hit_rate(hits, target, ignore_index)
 
 
 def precision(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
@@ -93,8 +93,8 @@ def precision(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> 
         >>> F.precision(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 0]))
         tensor(0.5000)
     """
-    said, truth = _decisions("precision", prediction, target, threshold)
-    return ratio((said & truth).sum(), said.sum())
+    predicted, truth = _decisions("precision", prediction, target, threshold)
+    return ratio((predicted & truth).sum(), predicted.sum())
 
 
 def recall(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
@@ -104,8 +104,8 @@ def recall(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Ten
         >>> F.recall(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 1]))
         tensor(0.5000)
     """
-    said, truth = _decisions("recall", prediction, target, threshold)
-    return ratio((said & truth).sum(), truth.sum())
+    predicted, truth = _decisions("recall", prediction, target, threshold)
+    return ratio((predicted & truth).sum(), truth.sum())
 
 
 def sensitivity(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
@@ -121,32 +121,32 @@ def specificity(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -
         >>> F.specificity(torch.tensor([2.0, 1.0, -1.0]), torch.tensor([1, 0, 0]))
         tensor(0.5000)
     """
-    said, truth = _decisions("specificity", prediction, target, threshold)
-    return ratio((~said & ~truth).sum(), (~truth).sum())
+    predicted, truth = _decisions("specificity", prediction, target, threshold)
+    return ratio((~predicted & ~truth).sum(), (~truth).sum())
 
 
 def true_positives(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """How many positive targets have a prediction above `threshold`."""
-    said, truth = _decisions("true_positives", prediction, target, threshold)
-    return total(said & truth)
+    predicted, truth = _decisions("true_positives", prediction, target, threshold)
+    return total(predicted & truth)
 
 
 def false_positives(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """How many negative targets have a prediction above `threshold`."""
-    said, truth = _decisions("false_positives", prediction, target, threshold)
-    return total(said & ~truth)
+    predicted, truth = _decisions("false_positives", prediction, target, threshold)
+    return total(predicted & ~truth)
 
 
 def true_negatives(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """How many negative targets have a prediction that is not above `threshold`."""
-    said, truth = _decisions("true_negatives", prediction, target, threshold)
-    return total(~said & ~truth)
+    predicted, truth = _decisions("true_negatives", prediction, target, threshold)
+    return total(~predicted & ~truth)
 
 
 def false_negatives(prediction: Tensor, target: Tensor, *, threshold: float = 0.0) -> Tensor:
     """How many positive targets have a prediction that is not above `threshold`."""
-    said, truth = _decisions("false_negatives", prediction, target, threshold)
-    return total(~said & truth)
+    predicted, truth = _decisions("false_negatives", prediction, target, threshold)
+    return total(~predicted & truth)
 
 
 def _decisions(
@@ -154,7 +154,7 @@ def _decisions(
 ) -> tuple[Tensor, Tensor]:
     require_same_shape(who, prediction, target)
     if prediction.is_floating_point():
-        # Against half precision, the threshold itself would be rounded.
+        # Compared with a half-precision tensor, the threshold itself would be rounded.
         prediction = scores(who, prediction)
     return prediction > threshold, target > 0.5
 
@@ -165,7 +165,7 @@ def _classes(who: str, prediction: Tensor, target: Tensor, dim: int | None) -> t
     return axis, target.argmax(axis) if soft else target
 
 
-def _share(hits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+def _hit_rate(hits: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     # In uint8, -100 would wrap around to class 156.
     kept = (target if target.is_floating_point() else target.long()) != ignore_index
     return ratio((hits & kept).sum(), kept.sum())

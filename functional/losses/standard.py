@@ -1,8 +1,8 @@
 """Losses. Each takes `(prediction, target)`, never broadcasts, and works in float32 or wider.
 
 `reduction` is `"mean"`, `"sum"` or `"none"`. A mean over nothing is 0, where torch gives NaN.
-What is ignored, or has a weight or a probability of 0, adds nothing to a loss or to its gradient,
-even if the prediction there is infinite or NaN.
+An element that is ignored, or has a weight or a probability of 0, adds nothing to a loss or to its
+gradient, even if the prediction there is infinite or NaN.
 """
 
 from __future__ import annotations
@@ -103,12 +103,12 @@ def _cross_entropy(
     *,
     summed: bool,
 ) -> Tensor:
-    """torch's, with the classes on axis 1, less the NaN that it makes of `0 * inf`."""
+    """Torch's cross entropy, with the classes on axis 1, but with 0 in place of `0 * inf`."""
     soft = target.is_floating_point()
     if soft or smoothing == 1 or (smoothing and weight is not None):
         if not is_known_finite(logits):
-            shares = _shares(logits, target, weight, ignore_index, smoothing)
-            losses = -weighted(shares, _log_softmax(logits, shares, 1)).sum(1)
+            coefficients = _coefficients(logits, target, weight, ignore_index, smoothing)
+            losses = -weighted(coefficients, _log_softmax(logits, coefficients, 1)).sum(1)
             return losses.sum() if summed else losses
     else:
         if weight is not None:
@@ -129,24 +129,24 @@ def _cross_entropy(
     )
 
 
-def _shares(
+def _coefficients(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
 ) -> Tensor:
-    """What multiplies each log-probability in a cross entropy."""
-    shares, kept = target, None
+    """The factor of each log-probability: the target, smoothed, times the class weight."""
+    coefficients, kept = target, None
     if not target.is_floating_point():
         kept = target.ne(ignore_index).unsqueeze(1)
-        shares = torch.zeros_like(logits).scatter(1, target.unsqueeze(1) * kept, 1)
+        coefficients = torch.zeros_like(logits).scatter(1, target.unsqueeze(1) * kept, 1)
     if smoothing:
-        shares = shares * (1 - smoothing) + smoothing / logits.shape[1]
+        coefficients = coefficients * (1 - smoothing) + smoothing / logits.shape[1]
     if weight is not None:
-        shares = shares * weight.view(-1, *[1] * (logits.ndim - 2))
-    return shares if kept is None else shares * kept
+        coefficients = coefficients * weight.view(-1, *[1] * (logits.ndim - 2))
+    return coefficients if kept is None else coefficients * kept
 
 
-def _log_softmax(logits: Tensor, shares: Tensor, axis: int) -> Tensor:
-    """`log_softmax`, with no gradient for a row whose `shares` are all 0."""
-    return detached_at((shares == 0).all(axis, keepdim=True), logits).log_softmax(axis)
+def _log_softmax(logits: Tensor, coefficients: Tensor, axis: int) -> Tensor:
+    """`log_softmax`, with no gradient for a row whose `coefficients` are all 0."""
+    return detached_at((coefficients == 0).all(axis, keepdim=True), logits).log_softmax(axis)
 
 
 @operation()
@@ -184,7 +184,7 @@ def binary_cross_entropy(
 
     if weight is not None:
         logits, target = detached_at(weight == 0, logits), detached_at(weight == 0, target)
-    # At an infinite logit torch gives NaN. The loss there is a line, which may be flat.
+    # At an infinite logit torch gives NaN. The loss there is linear, and its slope may be 0.
     infinite = logits.isinf()
     target = detached_at(infinite, target)
     losses = nnf.binary_cross_entropy_with_logits(
@@ -272,7 +272,7 @@ def log_cosh(prediction: Tensor, target: Tensor, *, reduction: Reduction = "mean
     """
     prediction, target = paired("log_cosh", prediction, target)
     error = prediction - target
-    # cosh(x) = 1 + 2 sinh²(x/2) cancels nothing. Past 20, log(cosh(x)) is a line even in float64.
+    # cosh(x) = 1 + 2 sinh²(x/2) avoids cancellation. Past 20, the loss is linear in float64.
     near = error.clamp(-20, 20)
     curve = torch.log1p(2 * torch.sinh(near / 2).square())
     return reduce(torch.where(error == near, curve, error.abs() - math.log(2)), reduction)
@@ -299,7 +299,7 @@ def poisson(
     prediction, target = paired("poisson", prediction, target)
     if log_input and is_known_finite(prediction):
         return reduce(nnf.poisson_nll_loss(prediction, target, reduction="none"), reduction)
-    # The second term is nothing beside an infinite rate, and for no events at a rate of 0.
+    # Drop `target * log(rate)` where the rate is infinite, or the rate and the count are both 0.
     shifted = prediction if log_input else prediction + eps
     idle = (shifted == math.inf) | ((target == 0) & (shifted == (-math.inf if log_input else 0)))
     if log_input:

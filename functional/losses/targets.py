@@ -1,4 +1,4 @@
-"""Checks that a prediction and its target belong together, for the losses and the metrics."""
+"""Checks that a prediction and its target have matching shapes, for the losses and the metrics."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...shapes.errors import ShapeError, format_dtype, format_shape
 
 
 def require_tensors(who: str, **values: object) -> None:
-    """Refuse anything but tensors, with the way out for containers and missing targets."""
+    """Refuse anything but tensors, with a hint for containers and missing targets."""
     for name, value in values.items():
         if isinstance(value, Tensor):
             continue
@@ -47,7 +47,7 @@ def require_same_shape(
             f"{names[0]} {format_shape(prediction.shape)} and {names[1]} "
             f"{format_shape(target.shape)} must have the same shape",
             who=who,
-            hint=_fix(tuple(prediction.shape), tuple(target.shape), *names),
+            hint=_shape_hint(tuple(prediction.shape), tuple(target.shape), *names),
         )
 
 
@@ -111,7 +111,7 @@ def holds_probabilities(who: str, prediction: Tensor, target: Tensor, axis: int)
     elif (other := _extra_axis(full, shape)) is not None:
         hint = f"if the classes are on axis {other}, pass dim={other}"
     else:
-        hint = _fix(full if floating else without, shape, "prediction", "target")
+        hint = _shape_hint(full if floating else without, shape, "prediction", "target")
     raise ShapeError(
         f"prediction {format_shape(full)} needs integer class indices {format_shape(without)} or "
         f"floating probabilities {format_shape(full)}, "
@@ -147,7 +147,9 @@ def _extra_axis(longer: tuple[int, ...], shorter: tuple[int, ...]) -> int | None
     return None
 
 
-def _fix(left: tuple[int, ...], right: tuple[int, ...], first: str, second: str) -> str | None:
+def _shape_hint(
+    left: tuple[int, ...], right: tuple[int, ...], first: str, second: str
+) -> str | None:
     for longer, shorter, long, short in (left, right, first, second), (right, left, second, first):
         axis = _extra_axis(longer, shorter)
         if axis is not None and longer[axis] == 1:

@@ -2,7 +2,7 @@
 
 A mean of batch means is wrong when the batches count different numbers of things: kept tokens,
 class weights, predicted positives. Each loss and metric therefore ends in `ratio` or `total`, and a
-training loop asks what its result was made of. Outside `with Ledger()` nothing is recorded.
+training loop reads the sum and the count from a `Ledger`. Outside one, nothing is recorded.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _active = _Active()
 
 
 class Ledger:
-    """Records the tallies of the losses and metrics computed inside its `with` block."""
+    """Records the sum and count of each loss and metric computed inside its `with` block."""
 
     def __init__(self) -> None:
         self.entries: list[tuple[Tensor, Tally]] = []

@@ -148,7 +148,7 @@ def conv_lstm_cell(
     *,
     channels: Channels = "first",
 ) -> Pair:
-    """An LSTM step on `(batch, channels, *spatial)`, with "same" convolutions for its products.
+    """An LSTM step on `(batch, channels, *spatial)`, with "same" convolutions as its linear maps.
 
     Examples:
         >>> weights = torch.ones(8, 1, 3), torch.ones(8, 2, 3)
@@ -165,9 +165,9 @@ def conv_lstm_cell(
 
 def apply_gates(gates: Tensor, c: Tensor, axis: int) -> Pair:
     """An LSTM's next `(h, c)`, from the inputs of its four gates, which lie along `axis`."""
-    admit, keep, candidate, emit = gates.chunk(4, axis)
-    c = torch.addcmul(keep.sigmoid() * c, admit.sigmoid(), candidate.tanh())
-    return emit.sigmoid() * c.tanh(), c
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, axis)
+    c = torch.addcmul(forget_gate.sigmoid() * c, input_gate.sigmoid(), candidate.tanh())
+    return output_gate.sigmoid() * c.tanh(), c
 
 
 def zero_state(x: Tensor, weight_hh: Tensor) -> Tensor:

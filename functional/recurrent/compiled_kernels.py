@@ -1,4 +1,4 @@
-"""The native recurrent kernels as one operator that `torch.compile` does not look into.
+"""Torch's RNN kernels as one custom operator, which `torch.compile` does not trace into.
 
 Left to itself the compiler unrolls a recurrence, which fixes the length and takes minutes, and it
 cannot differentiate an LSTM whose input needs no gradient. This file is imported only to compile.
@@ -14,12 +14,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .native import run_kernel
+from .torch_kernels import run_kernel
 
 _Pass: TypeAlias = tuple[list[Tensor], list[Tensor]]  # outputs, and the inputs they come from
 
-# What each forward pass saved for its backward pass, for as long as the compiled graph holds the
-# ticket that came with its outputs. If the compiler copies the ticket, the pass is computed again.
+# The autograd graph of each forward pass, keyed by a one-element `ticket` tensor that is returned
+# with the outputs. It lives as long as the ticket. If that is copied, the forward pass is rerun.
 _passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
 
 _TAGS = [torch.Tag.cudagraph_unsafe]
@@ -37,7 +37,7 @@ def _compute(kind: str, inputs: list[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def _with_autograd() -> Iterator[None]:
-    """Inside an operator autograd is switched off, more deeply than `enable_grad` can undo."""
+    """Turn autograd back on inside a custom operator, where `enable_grad` is not enough."""
     keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with (
         exclude(keys.AutogradFunctionality, False),

@@ -26,7 +26,7 @@ from .cells import (
     zero_maps,
     zero_state,
 )
-from .kernels import scan, step_through
+from .scan import scan, step_through
 
 
 def _recurrent_shape(gates: int) -> Any:

@@ -33,7 +33,7 @@ def waves(
 def rotation(
     positions: Tensor, base: Frequencies, features: int, interleaved: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """What multiplies each feature, and its partner, in every head: `(..., 1, seq, features)`."""
+    """The cosines and signed sines for `rotary`, each `(..., 1, seq, features)`."""
     angles = _angles(positions.unsqueeze(-2), base, features, dtype)
     cos, sin = angles.cos().to(dtype), angles.sin().to(dtype)
     return _paired(cos, cos, interleaved), _paired(-sin, sin, interleaved)
@@ -49,23 +49,23 @@ def table_for(
 ) -> Any:
     """The `waves` or the `rotation` for `(..., seq, features)`.
 
-    Every layer of a model asks for the same table, so the last few are kept. They are no module's
-    buffers, which converting a model to half precision would round.
+    Every layer of a model asks for the same table, so the last few are cached. They are not
+    buffers, because converting the model to half precision would round those.
     """
     length, features = x.shape[-2:]
     scheme = tuple(base) if isinstance(base, list) else base, features, interleaved, x.dtype
-    if is_eager_on_cpu(x):  # so a tensor made now can be kept
+    if is_eager_on_cpu(x):  # so a tensor made now can be cached
         if positions is None:
-            return _remembered(make, range(start, start + length), *scheme)
+            return _cached_table(make, range(start, start + length), *scheme)
         if length == 1 and is_constant(positions):  # a step of decoding
-            return _remembered(make, tuple(zip(positions.flatten().tolist())), *scheme)
+            return _cached_table(make, tuple(zip(positions.flatten().tolist())), *scheme)
     if positions is None:
         positions = torch.arange(start, start + length, device=x.device)
     return make(positions, *scheme)
 
 
 @functools.lru_cache(maxsize=4)
-def _remembered(make: Callable[..., Any], positions: Sequence[Any], *scheme: Any) -> Any:
+def _cached_table(make: Callable[..., Any], positions: Sequence[Any], *scheme: Any) -> Any:
     with torch.inference_mode(False):
         return make(torch.tensor(positions, dtype=torch.float64, device="cpu"), *scheme)
 

@@ -19,7 +19,7 @@ from ..nonfinite import is_known_finite
 from ..operation import operation
 from ..options import probability
 from ..sequences import require_axes, require_sizes
-from .masks import check_bias, check_mask, open_blind_rows, without_nonfinite
+from .masks import check_bias, check_mask, unmask_empty_rows, without_nonfinite
 
 Cache: TypeAlias = Sequence[Tensor]
 
@@ -132,14 +132,14 @@ def attention(
         if is_known_finite(query, key, value):
             return _attend(query, key, value, *options)
     elif is_eager_on_cpu(query) and is_known_finite(y := _attend(query, key, value, *options)):
-        return y  # In decoding, that is far less to read than the cache.
-    query, key, value, spoiled = without_nonfinite(query, key, value, mask)
+        return y  # In decoding, checking the output reads far less than checking the cache.
+    query, key, value, nan_rows = without_nonfinite(query, key, value, mask)
     y = _attend(query, key, value, *options)
-    return y + torch.where(spoiled, torch.nan, 0).to(y.dtype)
+    return y + torch.where(nan_rows, torch.nan, 0).to(y.dtype)
 
 
 def _always_equal(queries: Any, keys: Any) -> bool:
-    """Compare two lengths without tying an exported graph to the example's answer."""
+    """Compare two lengths without adding a guard to an exported graph."""
     if not is_exporting():
         return bool(queries == keys)
     from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -156,14 +156,14 @@ def _attend(
     is_causal: bool,
     scale: float | None,
 ) -> Tensor:
-    blind = None
+    empty = None
     if mask is not None and (not query.is_cpu or is_exporting()):
-        mask, blind = open_blind_rows(mask)  # torch's CPU kernels give those zeros themselves
+        mask, empty = unmask_empty_rows(mask)  # on the CPU, torch zeroes those rows itself
     grouped = True if query.shape[1] != key.shape[1] else False  # noqa: SIM210 (not a SymBool)
     y = scaled_dot_product_attention(
         query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=grouped
     )
-    return y if blind is None else y.masked_fill(blind, 0)
+    return y if empty is None else y.masked_fill(empty, 0)
 
 
 def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:
@@ -174,13 +174,13 @@ def _split_heads_shape(x: Any, heads: int) -> tuple[Any, ...]:
 def split_heads(x: Tensor, heads: int) -> Tensor:
     """`(batch, seq, heads * head_dim)` gives `(batch, heads, seq, head_dim)`."""
     batch, length, features = x.shape
-    if length == 1:  # a step of decoding, whose time goes by the number of operations
+    if length == 1:  # a decoding step, where the overhead of each operation matters
         return x.reshape(batch, heads, 1, features // heads)
     return x.reshape(batch, length, heads, features // heads).transpose(1, 2)
 
 
 def cached_length(cache: Cache | None) -> Any:
-    """How many positions `cache` holds, having checked that it is one."""
+    """Check `cache`, and return how many positions it holds."""
     if cache is not None and (not isinstance(cache, (tuple, list)) or len(cache) not in (0, 2)):
         raise TypeError(
             f"a cache is a pair (keys, values), each {format_shape(_CACHED)}, or () to start one"

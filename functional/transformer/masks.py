@@ -1,4 +1,4 @@
-"""Checks attention's mask and bias, and keeps what they hide from reaching any result.
+"""Checks attention's mask and bias, and keeps NaN at masked positions out of the result.
 
 A kernel gives a hidden key the weight 0, but still multiplies by it, and `0 * nan` is NaN.
 """
@@ -32,7 +32,7 @@ def check_mask(mask: Any, scores: tuple[Any, ...]) -> None:
     try:
         require_sizes("the mask", mask, names, sizes, shared=_SCORES[:3])
     except ShapeError as error:
-        # Only now: an exported graph would keep each comparison as a condition on its sizes.
+        # Compared only on failure, since `torch.export` would keep each comparison as a guard.
         if tuple(mask.shape) == scores[2:]:
             error.hint = "a (query, key) mask needs its batch axis: pass mask[None]"
         elif mask.shape[-1] == scores[2] and scores[2] != scores[3]:
@@ -59,19 +59,19 @@ def check_bias(bias: Any, scores: tuple[Any, ...]) -> None:
         raise
 
 
-def open_blind_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Let the queries that see no key see all, so that no kernel divides by zero; and say which."""
+def unmask_empty_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Unmask fully masked rows, so that no kernel divides by zero. Also return which they are."""
     if mask.dtype == torch.bool:
-        blind = ~mask.any(-1, keepdim=True)
-        return mask | blind, blind
-    blind = (mask == -torch.inf).all(-1, keepdim=True)
-    return mask.masked_fill(blind, 0), blind
+        empty = ~mask.any(-1, keepdim=True)
+        return mask | empty, empty
+    empty = (mask == -torch.inf).all(-1, keepdim=True)
+    return mask.masked_fill(empty, 0), empty
 
 
 def without_nonfinite(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Zero each query, key and value that could put a NaN where it is hidden.
+    """Zero each query, key and value that could spread NaN through the mask.
 
     Args:
         mask: Boolean or additive, with four axes. `None` stands for the causal mask.
@@ -84,22 +84,22 @@ def without_nonfinite(
     bad_queries = _is_nonfinite(query)
     if mask is None:
         dropped = _is_nonfinite(key) | _is_nonfinite(value)
-        spoiled = bad_queries | (dropped.cumsum(2) > 0).repeat_interleave(groups, 1)
+        nan_rows = bad_queries | (dropped.cumsum(2) > 0).repeat_interleave(groups, 1)
     else:
         visible = mask if mask.dtype == torch.bool else mask != -torch.inf
         dropped = ~visible.any(2).any(1)[:, None, :, None]
-        spoiled = bad_queries & visible.any(3, keepdim=True)
+        nan_rows = bad_queries & visible.any(3, keepdim=True)
         if visible.shape[1] != 1 or visible.shape[2] != 1:  # A key may be hidden from only some.
             bad_keys = _is_nonfinite(key) | _is_nonfinite(value)
             dropped = dropped | bad_keys
-            spoiled = spoiled | _sees_any(visible, bad_keys.repeat_interleave(groups, 1))
+            nan_rows = nan_rows | _sees_any(visible, bad_keys.repeat_interleave(groups, 1))
     key, value = torch.where(dropped, 0, key), torch.where(dropped, 0, value)
-    return torch.where(bad_queries, 0, query), key, value, spoiled
+    return torch.where(bad_queries, 0, query), key, value, nan_rows
 
 
 def _sees_any(visible: Tensor, keys: Tensor) -> Tensor:
     """Whether each query sees one of `keys`, which is boolean `(batch, heads, key, 1)`."""
-    if not is_eager(keys):  # A compiler fuses this. Run as written, it is as large as the scores.
+    if not is_eager(keys):  # Compiled, this is fused. Eagerly it would be as large as the scores.
         return (visible & keys.mT).any(3, keepdim=True)
     return torch.einsum("bhqk,bhkd->bhqd", visible.float(), keys.float()) > 0
 
@@ -112,9 +112,9 @@ def _is_nonfinite(x: Tensor) -> Tensor:
 def clear_padding(x: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
     """Zero the positions of `(batch, seq, features)` that no query sees, unless they are finite.
 
-    They would make the gradient of every weight that reads them NaN. `x` gives the last keys. A
-    mask or a bias that does not fit it is left for the attention to refuse. A symbol is returned as
-    it is, so a layer that has been opened into steps, as by `optimize`, leaves this out.
+    They would put NaN in the gradient of every weight that reads them. `x` holds the last keys,
+    after any cached ones. A mask or bias of the wrong shape is left for `attention` to refuse. A
+    symbol is returned unchanged, so a layer that `optimize` has inlined skips this.
     """
     if isinstance(x, Symbolic) or is_known_finite(x):
         return x

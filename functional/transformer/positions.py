@@ -1,4 +1,4 @@
-"""Ways to tell attention where each token is: sinusoids, a learned table and rotation."""
+"""Positional encodings: sinusoidal, learned and rotary."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ def learned_positions(
         tensor([[[0., 0., 1.]]])
     """
     if positions is None:
-        _require_rows(weight, start, x)  # a model's entry has not, if its positions are optional
+        _require_rows(weight, start, x)  # a model with optional positions has not checked this
         return x + weight.narrow(0, start, x.shape[1])
     return x + embedding(positions, weight)
 
@@ -169,7 +169,7 @@ def rotary(
         positions: `(batch, seq)` or `(seq,)`. By default they count from `start`.
         base: Pair `i` has the frequency `base ** (-2 * i / features)`. For a rescaled scheme, pass
             the list of frequencies instead.
-        features: Rotates only this many of each head's features, the first.
+        features: Rotates only the first `features` of each head.
         interleaved: Pairs neighbours, as GPT-J does. Otherwise the halves pair up, as in Llama
             and most checkpoints. That is why the default is not that of `sinusoids`.
 

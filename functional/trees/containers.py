@@ -167,7 +167,7 @@ def deep_unflatten(structure: Structure, leaves: Mapping[Path, Any] | Iterable[A
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], path: Path) -> Any:
-    """Call `fn` for the leaf at `path`. The loops below do the same in line, to save the time."""
+    """Call `fn` for the leaf at `path`. The loops below inline this, for speed."""
     try:
         return fn(*args)
     except Exception as error:

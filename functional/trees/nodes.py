@@ -16,7 +16,7 @@ from ...shapes.torch_internals import pytree
 
 Path = tuple[Hashable, ...]
 
-# One look-up here settles nearly every leaf. torch's pytree would open a `torch.Size`.
+# A quick test for most leaves. Torch's pytree would treat a `torch.Size` as a container.
 COMMON_LEAVES = frozenset({torch.Tensor, torch.nn.Parameter, torch.Size, bool, int, float, str})
 
 # A cycle makes paths grow for ever, so only long ones need to be searched for one.
@@ -37,7 +37,7 @@ class Node(NamedTuple):
     attributes: tuple[tuple[str, Any], ...] = ()
 
     def is_like(self, other: Node | None) -> bool:
-        """Whether the two are equal but for their attributes."""
+        """Whether the two are equal, ignoring their attributes."""
         return (
             other is not None
             and self.cls is other.cls
@@ -54,7 +54,7 @@ class Node(NamedTuple):
     def _construct(self, children: list[Any]) -> Any:
         kind, cls, keys, context, _ = self
         if kind == "sequence":
-            return cls(children) if cls is list or cls is tuple else _holding(cls, children)
+            return cls(children) if cls is list or cls is tuple else _rebuilt(cls, children)
         if kind == "mapping":
             items = dict(zip(keys, children, strict=True))
             if cls is dict:
@@ -67,7 +67,7 @@ class Node(NamedTuple):
                 mapping = cls.__new__(cls)
                 defaultdict.__init__(mapping, context, items)
                 return mapping
-            return _holding(cls, items)
+            return _rebuilt(cls, items)
         if kind == "namedtuple":
             # A subclass's own `__new__` may take other arguments, but dynamo cannot trace `_make`.
             return cls(*children) if torch.compiler.is_compiling() else cls._make(children)
@@ -82,7 +82,7 @@ class Node(NamedTuple):
         return None
 
 
-def _holding(cls: Any, items: list[Any] | dict[Any, Any]) -> Any:
+def _rebuilt(cls: Any, items: list[Any] | dict[Any, Any]) -> Any:
     """Make a list or mapping of another class, whose constructor may mean something else."""
     try:
         container = cls(items)
@@ -118,7 +118,7 @@ def _has_items(value: Any, items: Mapping[Any, Any]) -> bool:
 
 
 def _attributes(tree: Any) -> tuple[tuple[str, Any], ...]:
-    """A container's attributes, but for those that are its items again, or cached properties."""
+    """A container's attributes, except cached properties and those that repeat its items."""
     cls = type(tree)
     if not torch.compiler.is_dynamo_compiling():
         state: Any = object.__getstate__(tree)  # Unlike `vars`, it has the slots too.
@@ -161,7 +161,7 @@ def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
         return Node("namedtuple", cls, tree._fields, None, _attributes(tree)), tuple(tree)
     if isinstance(tree, list):
         return Node("sequence", cls, tuple(range(len(tree))), None, _attributes(tree)), tree
-    # A module, or a stand-in for a tensor, is one thing even if it is written as a dataclass.
+    # A module or a tensor-like object is a leaf, even if it is a dataclass.
     if hasattr(cls, "__dataclass_fields__") and not (
         isinstance(tree, torch.nn.Module) or hasattr(cls, "__torch_function__")
     ):
@@ -193,7 +193,7 @@ def _attribute_names(instance: Any) -> tuple[str, ...]:
     """A dataclass's fields, and whatever else `__post_init__` stored, but no cached property."""
     cls = type(instance)
     names = [field.name for field in dataclasses.fields(instance) if hasattr(instance, field.name)]
-    # An older compiler cannot list `__dict__`: stop it only where more is likely to be there.
+    # Before 2.13 torch.compile cannot list `__dict__`, so read it only after a `__post_init__`.
     if OLD_COMPILER and torch.compiler.is_dynamo_compiling() and not hasattr(cls, "__post_init__"):
         return tuple(names)
     for name in getattr(instance, "__dict__", ()):

@@ -13,7 +13,7 @@ from .nodes import COMMON_LEAVES, LONG_PATH, Path, refuse_cycle, split
 
 
 def leaves_by_path(tree: Any) -> dict[Path, Any]:
-    """The first half of what `deep_flatten` returns."""
+    """The leaves by path, as `deep_flatten` returns them."""
     leaves: dict[Path, Any] = {}
     if tree is not None:
         _collect(tree, leaves, (), tree)
@@ -26,7 +26,7 @@ def map_with_paths(fn: Callable[[Path, Any], Any], tree: Any) -> Any:
 
 
 def with_leaves(tree: Any, leaves: Mapping[Path, Any]) -> Any:
-    """Make a container like `tree`, in which `leaves` take the places that their paths name."""
+    """Make a container like `tree`, with the leaves at these paths replaced."""
     return map_with_paths(lambda path, leaf: leaves.get(path, leaf), tree)
 
 

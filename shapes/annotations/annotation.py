@@ -1,4 +1,4 @@
-"""What a `Shape` holds, and the switch that turns its checks off."""
+"""The base class of `Shape`, and the switch that turns annotation checks off."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..patterns import PatternLike, names_of, parse
 
 
 class Annotation:
-    """A `Shape`, as the checks see it."""
+    """A parsed pattern and dtypes. The checks import this, since `Shape` imports them."""
 
     __slots__ = ("_dtypes", "_pattern", "_references")
 
@@ -45,7 +45,7 @@ class Annotation:
 
 class _Switch(threading.local):
     def __init__(self, on: bool) -> None:
-        self.on = on  # torch 2.11 would compile a default on the class in place of the thread's own
+        self.on = on  # torch 2.11 would compile in a class default, not the thread's value
 
 
 switch = _Switch(os.environ.get("RANVIER_CHECKS", "").lower() not in ("0", "false", "no", "off"))
@@ -56,7 +56,7 @@ def checks(enabled: bool) -> Iterator[None]:
     """Switch annotation checks on or off in this thread, for the length of a block.
 
     `RANVIER_CHECKS=0` in the environment starts every thread with them off. Assertions and a
-    model's entry check always run.
+    model's input check always run.
 
     Examples:
         >>> @rv.checked

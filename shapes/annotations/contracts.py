@@ -1,4 +1,4 @@
-"""A function's annotations, read once, and the cache of the calls that have passed them."""
+"""Checks calls against a function's annotations, and caches the calls that passed."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, Unpack, get_args, get_origin
 from ..axis_names import listeners
 from ..errors import unknown_name
 from ..signatures import signature_of
-from .bindings import Reading, conclude
+from .bindings import Binding, require_all_bound
 from .expectations import UNCACHED, Call, Expectation
-from .postponed import defining_frames, hints_of, is_postponed, names_own_class, scope_of
+from .forward_references import defining_frames, hints_of, is_postponed, names_own_class, scope_of
 from .type_hints import Translator
 
 _CACHE_SIZE = 1024
-_NOWHERE = 1 << 30
+_NO_POSITION = 1 << 30
 _ABSENT: Any = Parameter.empty  # torch 2.11 cannot compile a comparison with an `object()`
 
 Arguments = tuple[Any, ...]
@@ -27,16 +27,16 @@ class Slot(NamedTuple):
     """A parameter, and where a call puts its value. `stars` is 1 for `*args`, 2 for `**kwargs`."""
 
     name: str
-    position: int = _NOWHERE
+    position: int = _NO_POSITION
     keyword: str | None = None
     default: Any = _ABSENT
     stars: int = 0
 
 
-class Admission(NamedTuple):
-    """Arguments that passed: what they bound, and the keys of results that passed with them."""
+class PassedCall(NamedTuple):
+    """The sizes bound by arguments that passed, and the cache keys of results that passed too."""
 
-    readings: list[Reading]
+    bindings: list[Binding]
     references: dict[str, Any]
     results: set[Any]
 
@@ -44,8 +44,8 @@ class Admission(NamedTuple):
 class Contract:
     """Checks the calls of a function, or the instances of a dataclass, given as `self, **fields`.
 
-    `admit` and `release` remember what passed. `check_arguments` and `check_result` do the work,
-    and are what `torch.compile` traces.
+    `torch.compile` traces `check_arguments` and `check_result`. Eager code calls their `_cached`
+    forms.
     """
 
     def __init__(self, target: Any, owner: type | None = None) -> None:
@@ -53,15 +53,15 @@ class Contract:
         self.who = target.__qualname__.rpartition("<locals>.")[2]
         self.frames = defining_frames(target)
         self.resolved = False
-        self.passed: dict[Any, Admission] = {}
-        # Reading now reports a bad pattern where it is written. Names in postponed annotations are
+        self.passed: dict[Any, PassedCall] = {}
+        # Parse now, to report a bad pattern where it is written. Names in postponed annotations are
         # looked up again at the first call: they may come later, or a notebook may redefine them.
         with contextlib.suppress(NameError):
             if not names_own_class(target) and self._read(self.frames) and not is_postponed(target):
                 self.resolved, self.frames = True, []
 
     def resolve(self) -> None:
-        """Read the annotations for good, and let go of the frames around their definition."""
+        """Read the annotations a final time, and release the frames that define their names."""
         frames = self.frames
         if not self.resolved:
             self._read(frames)
@@ -81,15 +81,15 @@ class Contract:
             if name in hints
         ]
         self.keyed = [
-            (_NOWHERE if slot.stars else slot.position, slot, expectation.key)
+            (_NO_POSITION if slot.stars else slot.position, slot, expectation.key)
             for slot, expectation in self.expected
         ]
         self.result: Expectation = translator.expect(hints.get("return", Any))
         self.references = [self._path(name, slots) for name in translator.references]
         return not translator.unresolved
 
-    def admit(self, args: Arguments, kwargs: Keywords) -> Admission:
-        """Check the arguments, unless some just like them have passed."""
+    def check_arguments_cached(self, args: Arguments, kwargs: Keywords) -> PassedCall:
+        """Check the arguments, unless some with the same types and shapes have passed."""
         if not self.resolved:
             self.resolve()
         if listeners:
@@ -106,43 +106,43 @@ class Contract:
                 sizes = self._follow_references(args, kwargs).values()
                 keys += [size if type(size) is int or size is None else UNCACHED for size in sizes]
             key = tuple(keys)
-            admission = self.passed.get(key)
+            passed = self.passed.get(key)
         except TypeError:  # a key that cannot be hashed: see UNCACHED
-            admission = key = None
-        if admission is None:
-            admission = self.check_arguments(args, kwargs)
+            passed = key = None
+        if passed is None:
+            passed = self.check_arguments(args, kwargs)
             if len(self.passed) >= _CACHE_SIZE:
                 self.passed.clear()
             if key is not None:
-                self.passed[key] = admission
-        return admission
+                self.passed[key] = passed
+        return passed
 
-    def release(self, admission: Admission, args: Arguments, result: Any) -> None:
-        """Check the result, unless one just like it has passed with these arguments."""
+    def check_result_cached(self, passed: PassedCall, args: Arguments, result: Any) -> None:
+        """Check the result, unless one of the same types and shapes passed with these arguments."""
         try:
             key = self.result.key(result)
-            if key in admission.results:
+            if key in passed.results:
                 return
         except TypeError:
             key = UNCACHED
-        self.check_result(admission, args, result)
-        if key is not UNCACHED and len(admission.results) < 64:
-            admission.results.add(key)
+        self.check_result(passed, args, result)
+        if key is not UNCACHED and len(passed.results) < 64:
+            passed.results.add(key)
 
-    def check_arguments(self, args: Arguments, kwargs: Keywords) -> Admission:
+    def check_arguments(self, args: Arguments, kwargs: Keywords) -> PassedCall:
         references = self._follow_references(args, kwargs)
         call = Call(self.who, references, _owner(args))
-        readings = [Reading((), {})]
+        bindings = [Binding((), {})]
         for slot, expectation in self.expected:
             value = self._value(slot, args, kwargs)
             if value is not _ABSENT:
-                readings = expectation.check(value, slot.name, readings, call)
-        return Admission(readings, references, set())
+                bindings = expectation.check(value, slot.name, bindings, call)
+        return PassedCall(bindings, references, set())
 
-    def check_result(self, admission: Admission, args: Arguments, result: Any) -> None:
+    def check_result(self, passed: PassedCall, args: Arguments, result: Any) -> None:
         if result is not NotImplemented:
-            call = Call(self.who, admission.references, _owner(args))
-            conclude(self.result.check(result, "the result", admission.readings, call)[0])
+            call = Call(self.who, passed.references, _owner(args))
+            require_all_bound(self.result.check(result, "the result", passed.bindings, call)[0])
 
     def _value(self, slot: Slot, args: Arguments, kwargs: Keywords) -> Any:
         if slot.stars == 1:
@@ -185,7 +185,7 @@ def _slots(target: Any, hints: dict[str, Any]) -> list[Slot]:
     for index, (name, parameter) in enumerate(signature_of(target).parameters.items()):
         kind = parameter.kind
         stars = (kind is Parameter.VAR_POSITIONAL) + 2 * (kind is Parameter.VAR_KEYWORD)
-        position = _NOWHERE if kind is Parameter.KEYWORD_ONLY else index
+        position = _NO_POSITION if kind is Parameter.KEYWORD_ONLY else index
         keyword = None if stars or kind is Parameter.POSITIONAL_ONLY else name
         slots.append(Slot(name, position, keyword, parameter.default, stars))
     return slots

@@ -91,7 +91,7 @@ def _with_functions(member: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _function(function: Callable[..., Any], contract: Contract) -> Any:
-    serial = str(next(_serials))  # the compiler would make an integer symbolic
+    serial = str(next(_serials))  # torch.compile would make an integer symbolic
     _contracts[serial] = weakref.ref(contract)
     weakref.finalize(contract, _contracts.pop, serial).atexit = False
 
@@ -101,13 +101,13 @@ def _function(function: Callable[..., Any], contract: Contract) -> Any:
         contract = _contracts[serial]()
         if is_dynamo_compiling():
             _resolve(serial)
-            admission = contract.check_arguments(args, kwargs)
+            passed = contract.check_arguments(args, kwargs)
             result = function(*args, **kwargs)
-            contract.check_result(admission, args, result)
+            contract.check_result(passed, args, result)
             return result
-        admission = contract.admit(args, kwargs)
+        passed = contract.check_arguments_cached(args, kwargs)
         result = function(*args, **kwargs)
-        contract.release(admission, args, result)
+        contract.check_result_cached(passed, args, result)
         return result
 
     wrapper = functools.wraps(function)(with_own_code(call, function.__name__))
@@ -125,9 +125,9 @@ def _coroutine(function: Callable[..., Any], contract: Contract) -> Any:
     async def call(*args: Any, **kwargs: Any) -> Any:
         if not switch.on:
             return await function(*args, **kwargs)
-        admission = contract.admit(args, kwargs)
+        passed = contract.check_arguments_cached(args, kwargs)
         result = await function(*args, **kwargs)
-        contract.release(admission, args, result)
+        contract.check_result_cached(passed, args, result)
         return result
 
     return call

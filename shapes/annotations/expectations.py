@@ -18,17 +18,17 @@ from ..patterns import parse, renamed
 from ..requirements import required_of
 from ..spec import Spec
 from .annotation import Annotation
-from .bindings import Claim, Reading, contradiction, distinct, extended
+from .bindings import Binding, Constraint, contradiction, distinct, extended
 
-# Being unhashable, this keeps any key that holds it out of the cache.
+# A list is unhashable, so any cache key that contains this is never stored.
 UNCACHED: Any = []
 
 _PLAIN_ARRAYS = frozenset({torch.Tensor, torch.nn.Parameter, np.ndarray})
-_OPENED = (list, tuple, set, frozenset, deque)
+_ITERATED = (list, tuple, set, frozenset, deque)
 
 
 class Call(NamedTuple):
-    """The call being checked. A `quiet` check answers with no readings instead of raising.
+    """The call being checked. A `quiet` check fails by returning no bindings, not by raising.
 
     Inside a dataclass, `references` are read from its fields, and `holder` is its label.
     """
@@ -44,16 +44,16 @@ class Expectation:
     """The base class, which stands for `Any`."""
 
     def key(self, value: Any) -> Any:
-        """All that `check` would read from `value`: equal keys pass or fail together."""
+        """A cache key for `value`: two values with equal keys both pass `check` or both fail."""
         return None
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        """Those of `readings` that `value` allows, with the names it binds."""
-        return readings
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
+        """The `bindings` that `value` fits, extended with the names that it binds."""
+        return bindings
 
 
 class Typed(Expectation):
-    """An annotation with no shape in it. Instances of `classes` pass; typeguard judges the rest."""
+    """An annotation with no shape in it. Instances of `classes` pass; typeguard checks the rest."""
 
     def __init__(self, annotation: Any, classes: tuple[type, ...], scope: dict[str, Any]) -> None:
         self.annotation, self.classes, self.scope = annotation, classes, scope
@@ -62,28 +62,28 @@ class Typed(Expectation):
     def key(self, value: Any) -> Any:
         if self.classes:
             return type(value)
-        return None if self._objection(value, "", None) is None else UNCACHED
+        return None if self._type_error(value, "", None) is None else UNCACHED
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
         if self.classes and isinstance(value, self.classes):
-            return readings
+            return bindings
         if torch.compiler.is_compiling():  # which cannot trace typeguard
-            return _wrong_type(value, label, self.name, call) if self.classes else readings
-        error = self._objection(value, f"{label} ({type(value).__name__})", call.owner)
+            return _wrong_type(value, label, self.name, call) if self.classes else bindings
+        error = self._type_error(value, f"{label} ({type(value).__name__})", call.owner)
         if error is None:
-            return readings
+            return bindings
         if call.quiet:
             return []
         raise type(error)(f"{call.who}: {error}")
 
-    def _objection(self, value: Any, label: str, owner: type | None) -> Exception | None:
-        from .typeguard_checks import objection
+    def _type_error(self, value: Any, label: str, owner: type | None) -> Exception | None:
+        from .typeguard_checks import type_error
 
-        return objection(value, self.annotation, label, self.scope, owner)
+        return type_error(value, self.annotation, label, self.scope, owner)
 
 
 class Instance(Expectation):
-    """An instance of a class with fields, which typeguard would only hand back to be checked."""
+    """An `isinstance` check for a class with fields, where typeguard would call back to us."""
 
     def __init__(self, cls: type) -> None:
         self.cls, self.name = cls, cls.__name__
@@ -91,9 +91,9 @@ class Instance(Expectation):
     def key(self, value: Any) -> Any:
         return type(value)
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
         if isinstance(value, self.cls):
-            return readings
+            return bindings
         return _wrong_type(value, label, self.name, call)
 
 
@@ -110,26 +110,30 @@ class Shaped(Expectation):
             return cls, value.shape, value.dtype
         return UNCACHED if hasattr(value, "shape") else cls
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        readings = self.base.check(value, label, readings, call)
-        if not readings:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
+        bindings = self.base.check(value, label, bindings, call)
+        if not bindings:
             return []
         if not hasattr(value, "shape"):
             return _wrong_type(value, label, "a tensor or an array", call)
 
-        claims = [Claim("this call", (_size(n, call),), pattern) for n, pattern in self.references]
-        claims.append(Claim(label, tuple(value.shape), self.pattern))
+        constraints = [
+            Constraint("this call", (_size(n, call),), pattern) for n, pattern in self.references
+        ]
+        constraints.append(Constraint(label, tuple(value.shape), self.pattern))
         if call.holder and self.references:  # Each instance has its own value for `{field}`.
             own = {
                 name: f"{{{call.holder}.{name[1:].removeprefix('self.')}"
                 for name, _ in self.references
             }
-            claims = [Claim(c.label, c.shape, renamed(c.pattern, own)) for c in claims]
+            constraints = [
+                Constraint(c.label, c.shape, renamed(c.pattern, own)) for c in constraints
+            ]
         if isinstance(value, Spec):
             with required_of([value], call.who):
-                outcomes = [extended(reading, claims) for reading in readings]
+                outcomes = [extended(binding, constraints) for binding in bindings]
         else:
-            outcomes = [extended(reading, claims) for reading in readings]
+            outcomes = [extended(binding, constraints) for binding in bindings]
         allowed = [outcome for outcome in outcomes if outcome is not None]
 
         if allowed and (not self.dtypes or any(has_dtype(value.dtype, d) for d in self.dtypes)):
@@ -138,14 +142,14 @@ class Shaped(Expectation):
             return allowed
         if call.quiet:
             return []
-        error = contradiction(readings[0], claims) if not allowed else None
+        error = contradiction(bindings[0], constraints) if not allowed else None
         if error is None:
             error = wrong_dtype(label, value.dtype, *self.dtypes)
         raise error.within(call.who)
 
 
 class OneOf(Expectation):
-    """A union. Every arm that fits stays open, until other values rule it out."""
+    """A union. Every member that fits is kept, until other values rule it out."""
 
     def __init__(self, arms: list[Expectation]) -> None:
         self.arms = arms
@@ -153,19 +157,19 @@ class OneOf(Expectation):
     def key(self, value: Any) -> Any:
         return None if value is None else tuple([arm.key(value) for arm in self.arms])
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
         quietly = Call(call.who, call.references, call.owner, True, call.holder)
-        allowed = [r for arm in self.arms for r in arm.check(value, label, readings, quietly)]
+        allowed = [r for arm in self.arms for r in arm.check(value, label, bindings, quietly)]
         if allowed or call.quiet:
             return distinct(allowed)
 
         errors = []
         for arm in self.arms:
             try:
-                arm.check(value, label, readings, call)
+                arm.check(value, label, bindings, call)
             except Exception as error:
                 errors.append(error)
-        # An arm that got as far as the shape is the one that was meant.
+        # A member that failed only on the shape is probably the one that was meant.
         near = [error for error in errors if isinstance(error, ShapeError)]
         if len(near) == 1:
             raise near[0]
@@ -186,20 +190,20 @@ class Each(Expectation):
         if self.keys is not None and isinstance(value, Mapping):
             keys = frozenset(map(self.keys.key, value))
             return type(value), keys, frozenset(map(self.item.key, value.values()))
-        if isinstance(value, _OPENED):
+        if isinstance(value, _ITERATED):
             return type(value), frozenset(map(self.item.key, value))
         return type(value)
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        readings = self.kind.check(value, label, readings, call)
-        if readings and self.keys is not None:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
+        bindings = self.kind.check(value, label, bindings, call)
+        if bindings and self.keys is not None:
             for key, item in value.items():
-                readings = self.keys.check(key, f"a key of {label}", readings, call)
-                readings = self.item.check(item, f"{label}[{key!r}]", readings, call)
-        elif readings and isinstance(value, _OPENED):
+                bindings = self.keys.check(key, f"a key of {label}", bindings, call)
+                bindings = self.item.check(item, f"{label}[{key!r}]", bindings, call)
+        elif bindings and isinstance(value, _ITERATED):
             for index, item in enumerate(value):
-                readings = self.item.check(item, f"{label}[{index}]", readings, call)
-        return readings
+                bindings = self.item.check(item, f"{label}[{index}]", bindings, call)
+        return bindings
 
 
 class Fixed(Expectation):
@@ -215,15 +219,15 @@ class Fixed(Expectation):
             return type(value)
         return type(value), *[item.key(part) for item, part in zip(self.items, value, strict=True)]
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        readings = self.kind.check(value, label, readings, call)
-        if not readings:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
+        bindings = self.kind.check(value, label, bindings, call)
+        if not bindings:
             return []
         if len(value) != len(self.items):
             return _refuse(f"{label} has {len(value)} items, expected {len(self.items)}", call)
         for item, part, suffix in zip(self.items, value, self.suffixes, strict=True):
-            readings = item.check(part, label + suffix, readings, call)
-        return readings
+            bindings = item.check(part, label + suffix, bindings, call)
+        return bindings
 
 
 class Record(Expectation):
@@ -237,7 +241,7 @@ class Record(Expectation):
             return UNCACHED
         return tuple([(name, self.fields[name].key(item)) for name, item in value.items()])
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
         if not isinstance(value, dict):
             return _wrong_type(value, label, "dict", call)
         for name in self.required:
@@ -246,8 +250,8 @@ class Record(Expectation):
         for name, item in value.items():
             if name not in self.fields:
                 return _refuse(f"{label} has the unexpected key {name!r}", call)
-            readings = self.fields[name].check(item, f"{label}[{name!r}]", readings, call)
-        return readings
+            bindings = self.fields[name].check(item, f"{label}[{name!r}]", bindings, call)
+        return bindings
 
 
 class Fields(Expectation):
@@ -265,13 +269,13 @@ class Fields(Expectation):
         sizes = self._references(value).values()
         return type(value), *keys, *[size if type(size) is int else UNCACHED for size in sizes]
 
-    def check(self, value: Any, label: str, readings: list[Reading], call: Call) -> list[Reading]:
-        readings = self.kind.check(value, label, readings, call)
+    def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
+        bindings = self.kind.check(value, label, bindings, call)
         inside = Call(call.who, self._references(value), self.kind.cls, call.quiet, label)
         for name, field in self.fields.items():
-            if readings and hasattr(value, name):
-                readings = field.check(getattr(value, name), f"{label}.{name}", readings, inside)
-        return readings
+            if bindings and hasattr(value, name):
+                bindings = field.check(getattr(value, name), f"{label}.{name}", bindings, inside)
+        return bindings
 
     def _references(self, instance: Any) -> dict[str, Any]:
         found = {}
@@ -289,11 +293,11 @@ def _size(reference: str, call: Call) -> Any:
     return size
 
 
-def _wrong_type(value: Any, label: str, expected: str, call: Call) -> list[Reading]:
+def _wrong_type(value: Any, label: str, expected: str, call: Call) -> list[Binding]:
     return _refuse(f"{label} is of type {type(value).__name__}, expected {expected}", call)
 
 
-def _refuse(fact: str, call: Call) -> list[Reading]:
+def _refuse(fact: str, call: Call) -> list[Binding]:
     if call.quiet:
         return []
     if torch.compiler.is_compiling():

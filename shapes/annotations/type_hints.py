@@ -1,4 +1,4 @@
-"""Turns type annotations into expectations."""
+"""Turns type annotations into trees of checks: the classes in `expectations.py`."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from ..dims import Dim
 from ..spec import Spec
 from .annotation import Annotation
 from .expectations import Each, Expectation, Fields, Fixed, Instance, OneOf, Record, Shaped, Typed
-from .postponed import evaluated, field_hint, scope_for
+from .forward_references import evaluated, field_hint, scope_for
 
-# Python's numeric tower, and what takes a value's place while a model is composed or traced.
+# Python's numeric tower, and the symbolic types that stand in for values while tracing.
 _ALSO_ACCEPTED: dict[type, tuple[type, ...]] = {
     torch.Tensor: (Spec,),
     bool: (torch.SymBool,),
@@ -50,7 +50,7 @@ class Translator:
     Attributes:
         references: The `{references}` that the shapes make.
         shapes: How many shapes have been met.
-        unresolved: Whether something was passed over because it uses a name that is not defined.
+        unresolved: Whether something was skipped because it uses a name that is not defined.
     """
 
     def __init__(self, scope: dict[str, Any], inside: Any = None) -> None:
@@ -97,7 +97,7 @@ class Translator:
         return expectation
 
     def _definition(self, hint: Any, shapes: tuple[Annotation, ...]) -> Expectation:
-        """Read what a name stands for. Where it recurs, its sizes are not shared."""
+        """Expand an alias, `TypeVar` or class. A recursive use inside it does not share sizes."""
         named = get_origin(hint) or hint
         if isinstance(named, TypeVar):
             return self._variable(named, shapes)
@@ -130,7 +130,7 @@ class Translator:
         return arms[0] if len(arms) == 1 else OneOf(arms)
 
     def _dataclass(self, cls: type, hint: Any) -> Expectation:
-        """Any library's dataclass may be an argument, so a field that cannot be read is let be."""
+        """Any library's dataclass may be an argument, so a field that cannot be read is skipped."""
         outer, self.references = self.references, {}
         fields = {}
         for field in dataclasses.fields(cls):

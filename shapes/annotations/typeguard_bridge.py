@@ -1,4 +1,4 @@
-"""Has `typeguard.typechecked` check shapes. It is imported when the first `Shape` is made."""
+"""Makes `typeguard.typechecked` check shapes. It is imported when the first `Shape` is made."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typeguard import TypeCheckError, TypeCheckMemo
 
 from ..errors import ShapeError
 from .annotation import Annotation, switch
-from .bindings import Reading
+from .bindings import Binding
 from .expectations import Call, Expectation, Typed
 from .type_hints import Translator, is_named
 
@@ -22,18 +22,18 @@ _WHO = "typechecked"
 
 
 class ShapeCheckError(ShapeError, TypeCheckError):
-    """A `ShapeError` that typeguard also takes for its own, and so passes to its callbacks."""
+    """A `ShapeError` that typeguard also treats as its own, and so passes to its callbacks."""
 
     def append_path_element(self, element: str) -> None:
         self.who = f"{self.who} of {element}" if self.who else element
 
 
 class _Locals(dict[str, Any]):
-    """Replaces the `locals` of typeguard's memo: one is made per call, and takes no attributes."""
+    """Holds a call's state as the `locals` of typeguard's memo, which takes no new attributes."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
         super().__init__(variables)
-        self.readings = [Reading((), {})]
+        self.bindings = [Binding((), {})]
         self.seen: set[str] = set()
 
     def name_of(self, value: Any) -> str:
@@ -55,7 +55,7 @@ def _lookup(
     origin: Any, args: tuple[Any, ...], extras: tuple[Any, ...]
 ) -> Callable[..., None] | None:
     # Whole unions and containers are taken, because typeguard would check only a first item,
-    # and would keep the names bound by an arm that then failed.
+    # and would keep the names bound by a union member that then failed.
     if not switch.on or not _holds_shape((origin, *args, *extras)):
         return None
     try:
@@ -80,7 +80,7 @@ def _holds_shape(parts: tuple[Any, ...]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _defines_shape(named: Any) -> bool:
-    """Whether an alias or a class has a shape inside. Those that have none stay typeguard's."""
+    """Whether an alias or a class has a shape inside. If not, typeguard checks it."""
     translator = Translator({})
     with contextlib.suppress(NameError, AttributeError, TypeError, SyntaxError):
         translator.expect(named)
@@ -103,7 +103,7 @@ def _check(
     scope.update(memo.globals, **state)
     call = Call(_WHO, {name: _follow(name, state) for name in references}, memo.self_type)
     try:
-        state.readings = expectation.check(value, state.name_of(value), state.readings, call)
+        state.bindings = expectation.check(value, state.name_of(value), state.bindings, call)
     except ShapeError as error:
         raise ShapeCheckError(error.fact, hint=error.hint).within(None, *error.history) from None
     except TypeCheckError as error:

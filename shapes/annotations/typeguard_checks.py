@@ -1,4 +1,4 @@
-"""Asks typeguard about an annotation that holds no shape. It is imported when one is met."""
+"""Checks an annotation that has no shape with typeguard. It is imported on first use."""
 
 from typing import Any
 
@@ -11,10 +11,10 @@ _THOROUGH = typeguard.TypeCheckConfiguration(
 )
 
 
-def objection(
+def type_error(
     value: Any, annotation: Any, label: str, scope: dict[str, Any], owner: type | None
 ) -> TypeCheckError | None:
-    """What typeguard has against `value`, if anything."""
+    """typeguard's error for `value`, or None if it passes."""
     memo = TypeCheckMemo(scope, {}, self_type=owner, config=_THOROUGH)
     try:
         typeguard.check_type_internal(value, annotation, memo)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ranvier as rv
-from ranvier import layers as L
+from ranvier import functional as F, layers as L
 
 
 @pytest.mark.parametrize(
@@ -82,3 +82,19 @@ def test_control_characters_in_a_name_are_escaped():
     with pytest.raises(rv.ShapeError) as caught:
         rv.build(L.Dense(2, name="red\x1b[31m\nline"), "b 3")(rv.Input("b 4"))
     assert str(caught.value).startswith(r"red\x1b[31m\nline, Dense(2): expected 3")
+
+
+@pytest.mark.parametrize(
+    ("call", "shape", "order"),
+    [
+        (lambda x: F.dense(x, torch.ones(4, 3)), (2, 3, 5), (0, 2, 1)),
+        (lambda x: F.dense(x, torch.ones(4, 3)), (2, 5, 3, 6), (0, 1, 3, 2)),
+        (lambda x: F.conv(x, torch.ones(4, 3, 1, 1)), (2, 5, 6, 3), (0, 3, 1, 2)),
+        (lambda x: F.conv(x, torch.ones(4, 3, 1, 1), channels="last"), (2, 3, 5, 6), (0, 2, 3, 1)),
+    ],
+)
+def test_the_hint_for_a_misplaced_axis_gives_a_permute_that_works(call, shape, order):
+    with pytest.raises(rv.ShapeError) as caught:
+        call(torch.ones(shape))
+    assert caught.value.hint.endswith(f".permute{order}")
+    assert 4 in call(torch.ones(shape).permute(order)).shape

@@ -1,4 +1,4 @@
-"""The likely fix for a wrong size, read from the operation that made it."""
+"""The likely fix for a wrong size, worked out from the operation that produced it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..history import RECURRENT, is_joined, lineage, rounded
 from ..records import Record
 
 _SPLITS = frozenset({"chunk", "split", "split_with_sizes", "tensor_split"})
-_BY_MAKER = {
+_BY_OPERATOR = {
     "getitem": "only one side was sliced: slice, or shift, both alike",
     "one_hot": "pass num_classes to one_hot, which otherwise stops at the largest label",
     "pad": "pad takes its amounts from the last axis backwards: check their order",
@@ -17,7 +17,7 @@ _BY_MAKER = {
 
 
 def for_mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> str:
-    """How to make two axes agree."""
+    """The hint for two axes whose sizes had to be equal."""
     small, large = sorted((ours, theirs), key=lambda axis: axis.size)
     ancestors = [each for axis in (ours, theirs) for each in lineage(axis) if each.source]
     lossy = rounded(ours) or rounded(theirs)
@@ -39,9 +39,9 @@ def for_mismatch(first: Record, second: Record, ours: Axis, theirs: Axis) -> str
         return "a convolution's padding or stride changed this size on one side only"
     if small.size == 1:
         return "this does not broadcast: expand or repeat the axis of size one"
-    makers = [axis.born.op for axis in leaves((ours, theirs)) if axis.size > 1]
-    if maker := next((op for op in makers if op in _BY_MAKER), None):
-        return _BY_MAKER[maker]
+    operators = [axis.born.op for axis in leaves((ours, theirs)) if axis.size > 1]
+    if operator := next((op for op in operators if op in _BY_OPERATOR), None):
+        return _BY_OPERATOR[operator]
     if ours.is_feature and theirs.is_feature:
         return "give both layers the same number of features, or project one side"
     table, other = (first, second) if large is ours else (second, first)
@@ -58,7 +58,7 @@ def _reduced_away(x: Record, size: int) -> str | None:
 
 
 def for_lost_width(x: Record, axis: Axis, wanted: int) -> tuple[str, Event] | None:
-    """How to keep the features that a layer wants, if an earlier operation changed them."""
+    """The hint, and the operation to blame, if a reduction, split or pool changed the features."""
     if hint := _reduced_away(x, wanted):
         return hint, x.shaped
     for each in x.axes:
@@ -72,7 +72,7 @@ def for_lost_width(x: Record, axis: Axis, wanted: int) -> tuple[str, Event] | No
 
 
 def for_other_width(x: Record, axis: Axis, wanted: int, option: str) -> str:
-    """What to set a layer's width to, and why the input has that many."""
+    """The hint to set a layer's `option` to the input's size, with the likely cause."""
     hint = f"set {option}={axis.size}"
     if axis.born.op in RECURRENT and axis.size == 2 * wanted:
         return f"{hint}: a bidirectional layer doubles its features"
@@ -86,7 +86,7 @@ def for_other_width(x: Record, axis: Axis, wanted: int, option: str) -> str:
 
 
 def for_broadcast(first: Record, second: Record) -> str | None:
-    """How to line up a tensor whose sizes all occur, in order, in the other."""
+    """The hint to unsqueeze a tensor whose sizes all occur, in order, in the other."""
     small, large = sorted((first, second), key=lambda record: len(record.axes))
     wanted, index = [size for size in small.shape if size > 1], []
     for size in large.shape:

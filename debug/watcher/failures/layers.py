@@ -1,4 +1,4 @@
-"""Explains the failures of layers."""
+"""Explains why one of torch's layers, or its function in `torch.nn.functional`, raised."""
 
 from __future__ import annotations
 
@@ -164,7 +164,7 @@ def _packing(step: Step) -> Diagnosis | None:
 
 
 def diagnose_module(step: Step, module: nn.Module) -> Diagnosis:
-    """Explain a check that a torch layer made in Python, given its `forward`'s arguments."""
+    """Explain an error from a torch layer's own Python code. `step` has `forward`'s arguments."""
     if step.args and isinstance(step.args[0], tuple):
         hint = "recurrent and attention layers return a tuple: pass on its first item"
         return Diagnosis("its input is a tuple", hint)

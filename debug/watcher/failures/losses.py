@@ -1,4 +1,4 @@
-"""Explains the failures of losses."""
+"""Explains why one of torch's losses raised."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _classification(step: Step) -> Diagnosis | None:
 
 
 def _samples(prediction: Record, target: Record) -> Diagnosis:
-    """Explain a prediction whose batch is not its target's."""
+    """Explain a prediction and a target whose batch sizes may differ."""
     events = [prediction.shaped, target.shaped]
     if not (prediction.axes and target.axes):
         return Diagnosis("", "give the prediction and the target one shape", (), events)

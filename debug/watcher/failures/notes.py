@@ -23,7 +23,7 @@ _MOST_OPERANDS = 6
 
 
 class Failures:
-    """Explains failures, and takes back those that the program only used to choose a path."""
+    """Explains failures, and leaves out of the report those that the program caught."""
 
     def __init__(self, table: Table, report: Report) -> None:
         self.table = table
@@ -31,7 +31,7 @@ class Failures:
         self._latest: _Failure | None = None
 
     def raised(self, step: Step, error: Exception) -> None:
-        """A torch function raised `error`."""
+        """Called when a torch function raises `error`."""
         if isinstance(error, ShapeError | Warning):
             return
         if step.operator is None and not _ABOUT_SHAPES.search(str(error)):
@@ -43,13 +43,16 @@ class Failures:
         self.report.add("error", step.place, failure.message, failure.causes, failure.was_handled)
 
     def succeeded(self) -> None:
-        """An operation made a tensor. Inside an `except` block, that is the program's fallback."""
+        """Called when an operation succeeds. Inside `except`, the error counts as handled."""
         if self._latest:
             self._latest.handled |= self._latest.is_about(sys.exception())
             self._latest = self._latest if self._latest.handled else None
 
     def escaped(self, error: Exception) -> None:
-        """`error` has left the watch. Layers make some checks in Python, which no mode sees."""
+        """Called when `error` leaves the watched block.
+
+        It may be new: a `TorchFunctionMode` does not see the checks that layers make in Python.
+        """
         known = self._latest and self._latest.is_about(error)
         if failure := self._latest if known else self._from_traceback(error):
             failure.handled = False
@@ -84,11 +87,13 @@ class Failures:
         path = module_path(frames)
         lines = [f"{step.op} failed{f' in {path}' if path else ''}, given {_operands(step)}"]
         lines += [diagnosis.fact] if diagnosis.fact else []
-        told = [line for axis in diagnosis.axes for line in history(axis)]
+        histories = [line for axis in diagnosis.axes for line in history(axis)]
         reshaped = [
             (change(event), event)
             for event in diagnosis.events
-            if event.place and event.before is not None and all(event is not e for _, e in told)
+            if event.place
+            and event.before is not None
+            and all(event is not e for _, e in histories)
         ]
         remarks = [
             (remark, each.event)
@@ -96,17 +101,17 @@ class Failures:
             for each in record.suspicions
             if (remark := each.remark())
         ]
-        lines += dict.fromkeys(text for text, _ in (*told, *reshaped, *remarks))
+        lines += dict.fromkeys(text for text, _ in (*histories, *reshaped, *remarks))
         lines += [f"hint: {diagnosis.hint}"] if diagnosis.hint else []
         note = "\n  ".join(lines)
         if not (self.report.silences("error", step.place) or _is_explained(error)):
             error.add_note(_HEADING + note)
 
         roundings = [each.born for each in map(rounded, diagnosis.axes) if each]
-        births = [axis.born for axis in diagnosis.axes]
-        events = [*(e for _, e in remarks), *roundings, *births, *diagnosis.events]
-        events += [event for _, event in told]
-        events.sort(key=lambda event: event.before is None)  # where data was made matters least
+        origins = [axis.born for axis in diagnosis.axes]
+        events = [*(e for _, e in remarks), *roundings, *origins, *diagnosis.events]
+        events += [event for _, event in histories]
+        events.sort(key=lambda event: event.before is None)  # tensor creation comes last
         headline = f"{type(error).__name__}: {error}".splitlines()[0]
         causes = [event.place for event in events]
         self._latest = _Failure(error, step.place, f"{headline}\n  {note}", causes)

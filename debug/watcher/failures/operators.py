@@ -21,7 +21,7 @@ from . import hints
 
 
 class Diagnosis(NamedTuple):
-    """What is wrong, the axes and reshapings whose history explains it, and the likely fix."""
+    """What is wrong, the likely fix, and the axes and operations whose history to show."""
 
     fact: str = ""
     hint: str = ""
@@ -34,7 +34,7 @@ _DIAGNOSERS: dict[str, Diagnoser] = {}
 
 
 def diagnoses(names: str) -> Callable[[Diagnoser], Diagnoser]:
-    """Have a function explain the failures of these operators, or families of them."""
+    """Register a function that explains the errors of these operators, or families."""
 
     def register(diagnoser: Diagnoser) -> Diagnoser:
         _DIAGNOSERS.update(dict.fromkeys(named(names), diagnoser))
@@ -60,7 +60,7 @@ def diagnose(step: Step, error: Exception) -> Diagnosis:
 
 
 def wrong_width(x: Record, dim: int, wanted: int, noun: str, option: str) -> Diagnosis | None:
-    """Explain an input whose features or channels are not as many as a layer takes."""
+    """Explain an input with the wrong number of features or channels for a layer."""
     axis = x.axes[dim]
     if axis.size == wanted:
         return None
@@ -127,6 +127,7 @@ def mismatch(
 
 
 def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] | None:
+    """The last pair of axes that do not broadcast, ignoring the final `skip` pairs."""
     pairs = list(zip(first.axes[::-1], second.axes[::-1], strict=False))[skip:]
     return next(((a, b) for a, b in pairs if a.size != b.size and 1 not in (a.size, b.size)), None)
 
@@ -276,9 +277,9 @@ def _gathering(step: Step) -> Diagnosis | None:
 
 
 def out_of_range(step: Step, indices: Record, axis: Axis, noun: str) -> Diagnosis | None:
-    """Explain indices that pass the end of `axis`."""
+    """Explain indices that are out of range for `axis`."""
     tensor = step.tensor(indices)
-    # After a failed assertion on a device, reading from it would fail too.
+    # After a device-side assert, reading a tensor on that device would fail too.
     if not (tensor.is_cpu and tensor.numel() and is_readable(tensor)):
         return None
     low, high = int(tensor.min()), int(tensor.max())

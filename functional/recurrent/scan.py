@@ -1,4 +1,4 @@
-"""Runs a recurrence along a sequence: on torch's native kernels, or a step at a time."""
+"""Runs a recurrent cell along a sequence: with torch's RNN kernels, or a step at a time."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from torch import Tensor
 from ...shapes.compiler import is_exporting
 from ...shapes.torch_internals import are_transforms_active
 from .cells import apply_gates
-from .native import Scanned as Scanned, run_kernel
+from .torch_kernels import Scanned as Scanned, run_kernel
 
-# What is added to each gate on padding. The LSTM's hold its cell still, and the ReLU's keeps it
-# from growing without bound. The other kinds are bounded, and their outputs are their whole state.
+# Added to each gate at padded steps, to freeze an LSTM's cell state and to stop a ReLU RNN from
+# growing without bound. The other kinds are bounded, and their outputs are their whole state.
 _GATES_ON_PADDING = {"lstm": (-1e4, 1e4, 0.0, 0.0), "rnn_relu": (-1e4,)}
 
 
@@ -83,7 +83,7 @@ def _scan_masked(
 ) -> Scanned:
     """Move each sample's kept steps to the front, run the kernel, and move the outputs back.
 
-    Unlike packing, it takes padding anywhere, and never waits for the device to report the lengths.
+    Unlike packing, it takes padding anywhere, and never synchronizes to read the lengths.
     """
     batch, length = mask.shape
     samples, kept = torch.arange(batch, device=x.device), mask[..., None]
@@ -92,7 +92,7 @@ def _scan_masked(
     rows = (places * batch + samples[:, None]).flatten()
 
     x = torch.where(kept, x, 0)
-    if kind in _GATES_ON_PADDING:  # one more feature, which is 1 on padding, moves the gates
+    if kind in _GATES_ON_PADDING:  # an extra feature, 1 on padding, adds those to the gates
         units = state[0].shape[1]
         column = torch.cat([x.new_full((units, 1), shift) for shift in _GATES_ON_PADDING[kind]])
         x = torch.cat([x, (~kept).to(x.dtype)], 2)

@@ -1,4 +1,4 @@
-"""Runs modules so that they can be differentiated in any mode and are left unchanged."""
+"""Calls modules under `torch.func`, in forward or reverse mode, without changing their buffers."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def call_isolated(
         if fused:
             return fn(*args, **kwargs)
         with sdpa_kernel(SDPBackend.MATH):
-            if torch.compiler.is_compiling():  # The compiler never keeps a recurrent kernel.
+            if torch.compiler.is_compiling():  # torch.compile decomposes recurrent kernels.
                 return fn(*args, **kwargs)
             with _UnfusedRecurrence():
                 return fn(*args, **kwargs)
@@ -91,7 +91,8 @@ class _UnfusedRecurrence(TorchFunctionMode):
     ) -> Any:
         if func not in _RECURRENT:
             return func(*args, **kwargs or {})
-        at = 2 if isinstance(args[1], Tensor) and not args[1].is_floating_point() else 1  # Packed?
+        # A packed sequence has its batch sizes before the state.
+        at = 2 if isinstance(args[1], Tensor) and not args[1].is_floating_point() else 1
         # The unfused cells add to the state in place, so under `vmap` it must be batched too.
         zero = args[0].new_zeros(()) + args[at + 1][0].new_zeros(())
         args = (*args[:at], deep_new(args[at], lambda state: state + zero), *args[at + 1 :])
@@ -102,7 +103,7 @@ class _UnfusedRecurrence(TorchFunctionMode):
             return func(*args, **kwargs or {})
 
 
-class _Swaps(threading.local):
+class _HookState(threading.local):
     """The key of this thread's hooks, and whether they are in place."""
 
     def __init__(self) -> None:
@@ -110,21 +111,21 @@ class _Swaps(threading.local):
         self.active = False
 
 
-_swaps = _Swaps()
+_hooks = _HookState()
 
 
 @contextlib.contextmanager
 def _scratch_buffers() -> Iterator[None]:
-    """Global hooks find the modules, because a function may reach them in any way."""
-    if _swaps.active:  # An outer transform's hooks serve this one too.
+    """Give each module called in this block copies of its buffers. Global hooks find them all."""
+    if _hooks.active:  # An outer transform has installed the hooks already.
         yield
         return
-    key = _swaps.key
+    key = _hooks.key
     # Each call in progress, with the real buffers that it set aside for each module.
     calls: list[tuple[nn.Module, dict[nn.Module, dict[str, Any]]]] = []
 
     def enter(module: nn.Module, args: object) -> None:
-        if _swaps.key != key:  # Another thread.
+        if _hooks.key != key:  # Another thread.
             return
         # The whole tree, since a parent may use its children's buffers without calling them.
         covered = any(module in saved for _, saved in calls)
@@ -134,23 +135,23 @@ def _scratch_buffers() -> Iterator[None]:
             part._buffers.update({name: b.clone() for name, b in real.items() if b is not None})
 
     def leave(module: nn.Module, *_: object) -> None:
-        if _swaps.key == key and calls and calls[-1][0] is module:
+        if _hooks.key == key and calls and calls[-1][0] is module:
             for part, real in calls.pop()[1].items():
                 part._buffers.update(real)
 
-    # The functions that register hooks do just this, but the compiler cannot trace them.
+    # This is what torch's `register_*_hook` functions do, but torch.compile cannot trace those.
     entries: list[tuple[dict[int, Any], Any]] = [
         (GLOBAL_PRE_HOOKS, enter),
         (GLOBAL_HOOKS, leave),
         (GLOBAL_HOOKS_ALWAYS_CALLED, True),
     ]
     try:
-        _swaps.active = True
+        _hooks.active = True
         for table, entry in entries:
             table[key] = entry
         yield
     finally:
-        _swaps.active = False
+        _hooks.active = False
         for table, _ in entries:
             table.pop(key, None)
         while calls:  # An interrupt skips even the hooks that are always called.

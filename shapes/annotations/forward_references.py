@@ -55,7 +55,7 @@ def scope_for(definition: Any, scope: dict[str, Any]) -> dict[str, Any]:
 
 
 def evaluated(annotation: Any, scope: dict[str, Any]) -> Any:
-    """`annotation` with any text in it evaluated."""
+    """`annotation` with any strings in it evaluated."""
     holder = SimpleNamespace(__annotations__={"hint": annotation})
     return typing.get_type_hints(holder, {}, scope, include_extras=True)["hint"]
 
@@ -73,10 +73,11 @@ def hints_of(target: Any, scope: dict[str, Any], who: str) -> dict[str, Any]:
         NameError: If one uses a name that does not exist, or does not exist yet.
     """
     hints: dict[str, Any] = {}
+    fields = getattr(target, "__dataclass_fields__", {})
     for name, annotation in _written(target).items():
         try:
             if isinstance(target, type):
-                hints[name] = field_hint(target, target.__dataclass_fields__[name], scope)
+                hints[name] = field_hint(target, fields[name], scope)
             else:
                 hints[name] = evaluated(annotation, scope)
         except (NameError, AttributeError) as error:
@@ -88,14 +89,14 @@ def hints_of(target: Any, scope: dict[str, Any], who: str) -> dict[str, Any]:
 
 
 def is_postponed(target: Any) -> bool:
-    """Whether any of `target`'s annotations holds text that is yet to be evaluated."""
+    """Whether any of `target`'s annotations contains a string or a `ForwardRef`."""
     return _holds_text(_written(target).values())
 
 
 def names_own_class(target: Any) -> bool:
     """Whether a method's annotations, which Python 3.14 has yet to evaluate, name its class.
 
-    Evaluated before the class is made, they would keep an older one of that name, as in a notebook.
+    Evaluated before the class is made, they could find an older class of that name in a notebook.
     """
     target = inspect.unwrap(target)
     code = getattr(getattr(target, "__annotate__", None), "__code__", None)

@@ -27,7 +27,7 @@ _OURS = {
 
 
 def no_such_layer(name: str, layers: Sequence[str]) -> AttributeError:
-    """The error for `L.<name>`, with our way to write it."""
+    """The error for `L.<name>`, which suggests Ranvier's name for that layer."""
     stem = re.sub(r"[123][dD]", "", name)  # the rank comes from the input
     ours = {layer.lower(): f"L.{layer}" for layer in layers}
     ours |= {key.replace("_", ""): f'L.Activation("{key}")' for key in ACTIVATIONS}
