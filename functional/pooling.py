@@ -159,7 +159,7 @@ def blur_pool(
     kernel, count = per_axis("kernel_size", kernel_size, x.ndim - 2), x.shape[1]
     taps = [1.0]
     for size in kernel:
-        taps = [tap * math.comb(size - 1, k) / 2 ** (size - 1) for tap in taps for k in range(size)]
+        taps = [tap * share for tap in taps for share in _binomial(size)]
     weight = torch.tensor(taps, dtype=x.dtype, device=x.device).view(kernel)
     x = pad_spatial(x, tuple([((size - 1) // 2, size // 2) for size in kernel]), mode="reflect")
     y = conv(x, weight.expand(count, 1, *kernel), stride=stride, groups=count)
@@ -184,6 +184,14 @@ def powers(x: Tensor, p: float) -> Tensor:
 def root(sums: Tensor, p: float) -> Tensor:
     """The `p`-th root of non-negative sums. `relu` stops the infinite gradient at zero."""
     return sums.relu().pow(1 / p)
+
+
+def _binomial(size: int) -> list[float]:
+    """A row of Pascal's triangle, summing to 1. `math.comb` does not compile on a dynamic size."""
+    row = [1.0]
+    for _ in range(size - 1):
+        row = [(a + b) / 2 for a, b in zip([0.0, *row], [*row, 0.0], strict=True)]
+    return row
 
 
 def _window(

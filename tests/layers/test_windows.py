@@ -172,3 +172,9 @@ def test_a_mistake_gets_its_fix(make, message):
 def test_a_depthwise_convolution_chooses_its_own_groups(make):
     with pytest.raises(TypeError, match="groups"):
         make(3, groups=2)
+
+
+def test_blur_pool_compiles_with_a_dynamic_kernel_size():
+    x = torch.randn(2, 3, 9, 9)
+    compiled = torch.compile(F.blur_pool, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(x, 4), F.blur_pool(x, 4))
