@@ -96,33 +96,22 @@ __all__ = [
 ]
 
 # Composing and running a model needs none of these folders, so each loads when it is first used.
-_LATER = {
-    "debug": ("assert_causal", "assert_independent", "diagram", "summary", "watch"),
-    "models": (
-        "cut",
-        "freeze",
-        "load",
-        "load_weights",
-        "lora",
-        "merge_lora",
-        "optimize",
-        "quantize",
-        "rewrite",
-        "save",
-        "unfreeze",
-    ),
-    "training": ("evaluate", "fit", "predict"),
-    "optimizers": (),
+_LAZY_FOLDERS = ("debug", "models", "optimizers", "training")
+_FOLDER_OF = {  # any other name in `__all__` that is not imported above comes from `models`
+    **dict.fromkeys(["assert_causal", "assert_independent"], "debug"),
+    **dict.fromkeys(["diagram", "summary", "watch"], "debug"),
+    **dict.fromkeys(["evaluate", "fit", "predict"], "training"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for folder, names in _LATER.items():
-            if name == folder or name in names:
-                module = _import_module(f".{folder}", __name__)
-                globals()[name] = value = module if name == folder else getattr(module, name)
-                return value
+        if name in _LAZY_FOLDERS:
+            return _import_module(f".{name}", __name__)
+        if name in __all__:
+            folder = __getattr__(_FOLDER_OF.get(name, "models"))
+            globals()[name] = value = getattr(folder, name)
+            return value
         hint = f"; write L.{name}, from ranvier.layers" if name in layers.__all__ else ""
         raise AttributeError(f"module 'ranvier' has no attribute {name!r}{hint}")
 

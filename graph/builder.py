@@ -18,7 +18,7 @@ from .inputs import Input
 from .layer import Layer, describe
 
 
-class _StandIn(Layer):
+class _Adapter(Layer):
     """Stands for a hand-written module while its layers are reached. Its result is not needed."""
 
     target: nn.Module
@@ -29,9 +29,10 @@ class _StandIn(Layer):
         vars(self)["target"] = module
 
     def output_shape(self, *args: Any, **kwargs: Any) -> tuple[()]:
+        from .fake.run import TracedCall
         from .fake.trace import exercise
 
-        exercise(self.target, args, kwargs, self.target)
+        exercise(TracedCall(self.target, args, kwargs, self.target))
         return ()
 
     def extra_repr(self) -> str:
@@ -70,7 +71,9 @@ def build(
             'build needs a pattern or a tensor for each input: rv.build(module, "batch 3")'
         )
     args, options = symbolic_arguments(inputs, kwargs)
-    Symbolic.record(as_layer(module), args, options)
+    # Errors name a layer by its class, so the adapter takes the name of the module's.
+    adapter: type[_Adapter] = type(type(module).__name__, (_Adapter,), {})
+    Symbolic.record(module if isinstance(module, Layer) else adapter(module), args, options)
 
     missed = [
         describe(layer, path)
@@ -84,14 +87,6 @@ def build(
         )
     allocate(module, seed=seed, device=device, dtype=dtype)
     return module
-
-
-def as_layer(module: nn.Module) -> Layer:
-    """Something to call on symbols that reaches the layers in `module`, and goes by its class."""
-    if isinstance(module, Layer):
-        return module
-    stand_in: type[_StandIn] = type(type(module).__name__, (_StandIn,), {})
-    return stand_in(module)
 
 
 def symbolic_arguments(

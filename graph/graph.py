@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +17,11 @@ from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from .constants import MODEL_DTYPE
+from .errors.history import label_of
 from .errors.refusals import refuse_partial_no_grad
 from .inputs import Input
-from .layer import Layer, describe
-from .names import name_layers
-from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, with_releases
+from .layer import Layer, name_layers
+from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, fill, with_releases
 from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, symbols_in
 
 _CASTS = ("float", "double", "half", "bfloat16")
@@ -37,15 +38,33 @@ class Graph:
     specs: tuple[Spec | None, ...]  # for each slot
     outputs: Any  # a container of slots
     constants: dict[int, str]  # slot, and the name of the model's buffer that fills it
-    fixed_dtype: frozenset[
-        str
-    ]  # the constants that keep their dtype when the model changes its own
+    fixed_dtype: frozenset[str]  # the constants whose dtype `model.to(dtype)` leaves alone
     requirements: tuple[Requirement, ...]
     asserted: dict[int, tuple[Requirement, ...]]  # those that came from assertions, by slot
 
     @property
     def output_slots(self) -> list[int]:
         return [slot.index for slot in leaves_of(self.outputs)]
+
+    def run_on_symbols(
+        self,
+        inputs: Sequence[Any],
+        constants: Mapping[str, Any],
+        sizes: Any,
+        dtype: Any,
+        call: Callable[[Step, tuple[Any, ...], dict[str, Any]], Sequence[Any]],
+    ) -> list[Any]:
+        """The value of every slot. `call` is given each step, and returns its result's leaves."""
+        values = [sizes, INPUT_DEVICE, dtype, *inputs]
+        values += [None] * (len(self.specs) - len(values))
+        for index, name in self.constants.items():
+            values[index] = constants[name]
+        for step in self.steps:
+            leaves = call(step, *fill((step.args, step.kwargs), values))
+            for slot, leaf in zip(step.writes, leaves, strict=True):
+                if slot is not None:
+                    values[slot] = leaf
+        return values
 
 
 class Flattener:
@@ -54,7 +73,7 @@ class Flattener:
     def __init__(self, inputs: list[Input], outputs: Any) -> None:
         nodes = ancestry([*(x.node for x in inputs), *_output_nodes(outputs)])
         refuse_partial_no_grad(nodes)
-        self.layers = name_layers(nodes)
+        self.layers = name_layers(node.target for node in nodes)
         self.constants: dict[str, torch.Tensor] = {}
         self._names = names_in(size for x in inputs for size in x.shape)
         self._specs: list[Spec | None] = [None] * FIRST_VALUE
@@ -77,7 +96,7 @@ class Flattener:
                     f"made at {node.site}, which is not among them"
                 )
             for needed in node.requirements:
-                requirements.append(needed.of(f"{self._label(node)} at {node.site}"))
+                requirements.append(needed.of(f"{label_of(node, self.layers)} at {node.site}"))
             for index, claims in node.asserted.items():
                 asserted[self._slots[node, index]] = self._checkable(claims)
                 requirements += claims
@@ -100,11 +119,6 @@ class Flattener:
             if needed.names <= self._names:
                 distinct.setdefault((needed.left, needed.relation, needed.right), needed)
         return tuple(distinct.values())
-
-    def _label(self, node: Node) -> str:
-        if isinstance(node.target, Layer):
-            return describe(node.target, self.layers[node.target])
-        return operation_name(node.target)
 
     def _step(self, node: Node) -> Step:
         is_layer = isinstance(node.target, Layer)

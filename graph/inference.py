@@ -16,7 +16,8 @@ from ..ops.sizes import specs_of
 from ..shapes.dims import Dim
 from ..shapes.spec import Spec
 from .errors.misuse import explain_call
-from .layer import Layer, restoring, shallow_copy
+from .layer import Layer, Module
+from .module_state import restoring
 from .symbol import Node, Symbol, composing
 from .wrap import Wrap
 
@@ -49,22 +50,18 @@ def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return _trace_layer(layer, args, kwargs)
     result = _as_specs(layer.output_shape(*args, **kwargs), args, kwargs)
     if any(isinstance(inner, Layer) and not inner._declared for inner in layer.modules()):
-        _declare_sublayers(layer, args, kwargs)
+        from .fake.sizes import NoFormulaError
+
+        # Only `forward` gives the sublayers their inputs, so trace it as far as it will go.
+        with suppress(NoFormulaError, *_NOT_A_TENSOR):
+            _trace_layer(layer, args, kwargs)
     return result
-
-
-def _declare_sublayers(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Only `forward` shows the sublayers their inputs, so trace it as far as it will go."""
-    from .fake.sizes import NoFormulaError
-
-    with suppress(NoFormulaError, *_NOT_A_TENSOR):
-        _trace_layer(layer, args, kwargs)
 
 
 def _trace_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def on_fakes() -> Any:
-        copy = shallow_copy(layer)
-        with restoring(own_modules(layer)):
+        copy = _shallow_copy(layer)
+        with restoring(_own_modules(layer)):
             return _fake(copy.forward, args, kwargs, copy)
 
     if isinstance(layer, Wrap):  # foreign code expects true tensors
@@ -75,16 +72,12 @@ def _trace_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def _declare(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     layer.declare(*args, **kwargs)
     layer._declared = True
-    dtype = _floating_dtype(args, kwargs)
+    dtypes = [leaf.dtype for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Spec)]
+    dtype = next((dtype for dtype in dtypes if dtype.is_floating_point), torch.get_default_dtype())
     for name in layer._unallocated:
         if dtype != torch.get_default_dtype() and layer._weights[name].dtype is None:
             placeholder = getattr(layer, name)
             placeholder.data = torch.empty(placeholder.shape, dtype=dtype, device="meta")
-
-
-def _floating_dtype(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype:
-    dtypes = [leaf.dtype for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Spec)]
-    return next((dtype for dtype in dtypes if dtype.is_floating_point), torch.get_default_dtype())
 
 
 def _as_specs(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -127,30 +120,43 @@ def needs_tensors(error: Exception) -> bool:
     return isinstance(error, _NOT_A_TENSOR) or (type(error) is ValueError and is_torchs)
 
 
-def _fake(
-    body: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    layer: Layer | None = None,
-) -> Any:
+def _fake(*call: Any) -> Any:
+    from .fake.run import TracedCall
     from .fake.trace import trace
 
-    return trace(body, args, kwargs, layer)
+    return trace(TracedCall(*call))
 
 
 def forward_on_symbols(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a copy of `layer` that has symbols for weights: nothing is computed or changed."""
-    copy, site = shallow_copy(layer), composing.stack[-1].site
-    tables: list[Any] = [t for m in own_modules(copy) for t in (m._parameters, m._buffers)]
+    copy, site = _shallow_copy(layer), composing.stack[-1].site
+    tables: list[Any] = [t for m in _own_modules(copy) for t in (m._parameters, m._buffers)]
     for table in tables:
         for name, tensor in table.items():
             if isinstance(tensor, torch.Tensor):
                 table[name] = Symbol(_as_spec(tensor), Node(None, (), {}, site))
-    with restoring(own_modules(layer)):  # a closure may still reach the original
+    with restoring(_own_modules(layer)):  # a closure may still reach the original
         return copy.forward(*args, **kwargs)
 
 
-def own_modules(root: nn.Module) -> list[nn.Module]:
+def _shallow_copy(module: Module) -> Module:
+    """A copy that shares its tensors and Ranvier's layers, but not the dicts that hold them.
+
+    What a traced `forward` assigns to it cannot affect another thread that is running `module`.
+    """
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    copy = object.__new__(type(module))
+    vars(copy).update(vars(module))
+    vars(copy).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
+    vars(copy)["_modules"] = {
+        name: child if child is None or isinstance(child, Layer) else _shallow_copy(child)
+        for name, child in module._modules.items()
+    }
+    return copy
+
+
+def _own_modules(root: nn.Module) -> list[nn.Module]:
     """`root` and the torch modules in it. A sublayer is traced by itself, when it is called."""
     modules = [root]
     for module in modules:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
 
@@ -195,35 +196,20 @@ def describe(layer: nn.Module, name: str | None = None) -> str:
     return printable(f"{name}, {call}" if name else call)
 
 
-def shallow_copy(module: Module) -> Module:
-    """A copy to trace, which shares the tensors and Ranvier's layers inside, but no table of them.
-
-    What a traced `forward` assigns then reaches no other thread that is running `module`.
-    """
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module))
-    vars(copy).update(_parameters=dict(module._parameters), _buffers=dict(module._buffers))
-    vars(copy)["_modules"] = {
-        name: child if child is None or isinstance(child, Layer) else shallow_copy(child)
-        for name, child in module._modules.items()
-    }
-    return copy
-
-
-@contextmanager
-def restoring(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what is assigned to `modules` in this block: a traced forward may keep its stand-ins."""
-    tables: list[Any] = [t for m in modules for t in (vars(m), m._parameters, m._buffers)]
-    saved = [dict(table) for table in tables]
-    try:
-        yield
-    finally:
-        for table, contents in zip(tables, saved, strict=True):
-            for name in table.keys() - contents.keys():
-                del table[name]
-            table.update(contents)
+def name_layers(called: Iterable[Any]) -> dict[Layer, str]:
+    """Each layer's own name, or else the next free one of `dense_0`, `dense_1` and so on."""
+    layers = dict.fromkeys(target for target in called if isinstance(target, Layer))
+    taken = {layer.name for layer in layers}
+    counts: Counter[str] = Counter()
+    names = {}
+    for layer in layers:
+        name = layer.name
+        stem = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", type(layer).__name__)
+        while name is None or (name in taken and layer.name is None):
+            name = f"{stem.lower().lstrip('_')}_{counts[stem.lower()]}"
+            counts[stem.lower()] += 1
+        names[layer] = name
+    return names
 
 
 def _brief(value: Any) -> str:

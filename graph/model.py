@@ -251,5 +251,10 @@ class Model(Layer):
         return ""
 
 
+def is_plain_model(module: Any) -> bool:
+    """True for a `Model` whose class does not override `forward`, so it only runs its steps."""
+    return isinstance(module, Model) and module._declared_class.forward is Model.forward
+
+
 def _blank(cls: type[Model]) -> Model:
     return cls.__new__(cls)

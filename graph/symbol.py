@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -138,7 +137,7 @@ class Symbol(Spec, Symbolic):
         if not callable(method) or name in ("item", "tolist", "numpy", "backward"):
             refuse_unrecorded_caller()
             raise AttributeError(f"{self} holds no values, so it has no .{name}")
-        return partial(_call_method, method, self)
+        return lambda *args, **kwargs: Symbolic.record(method, (self, *args), kwargs)
 
     def __len__(self) -> int:
         return operator.index(self.size(0))
@@ -181,10 +180,6 @@ class Symbol(Spec, Symbolic):
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
     __hash__ = object.__hash__
-
-
-def _call_method(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return Symbolic.record(method, args, kwargs)
 
 
 def symbols_in(tree: Any) -> list[Symbol]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-import operator
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -12,6 +10,8 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
+
+from ..graph.module_state import ShallowSnapshot
 
 # Hooks, parameters and submodules, which torch's own tools add to as a model runs.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
@@ -33,7 +33,7 @@ class Snapshot:
         self._buffers = {k: v for k, v in module._buffers.items() if k not in left_out}
         attributes = [] if saved_only else _attributes(module)
         containers: list[Any] = [] if saved_only else [vars(module), *_containers(attributes)]
-        self._containers = [(container, copy.copy(container)) for container in containers]
+        self._containers = ShallowSnapshot(containers)
         items = [item for container in containers[1:] for item in _values(container)]
         held = [*self._buffers.values(), *attributes, *items]
         self._tensors = [(x, x.detach().clone()) for x in held if _is_plain_tensor(x)]
@@ -41,11 +41,7 @@ class Snapshot:
     def restore(self) -> None:
         for name, buffer in self._buffers.items():
             self._module._buffers[name] = buffer
-        for container, old in self._containers:
-            same = map(operator.is_, _values(container), _values(old))
-            if len(container) != len(old) or not all(same):
-                container.clear()
-                (container.update if isinstance(old, (dict, set)) else container.extend)(old)
+        self._containers.restore()
         for tensor, old in self._tensors:
             if tensor.shape != old.shape:
                 tensor.data = old

@@ -11,10 +11,10 @@ from typing import Any
 from ...functional.trees.containers import deep_flatten
 from ...graph.inputs import Input
 from ...graph.model import Model
+from ...graph.module_state import preserved
 from ...graph.steps import FIRST_VALUE, Step
 from ...shapes.errors import unknown_name
 from ...shapes.requirements import collecting
-from ..module_state import preserved
 from ..summaries.calls import Call
 from ..summaries.rows import kind_of
 from ..summaries.tables import format_spec, shortened

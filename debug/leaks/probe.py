@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ...functional.trees.containers import deep_flatten, deep_new
 from ...functional.trees.nodes import Path
+from ...graph.module_state import preserved
 from ...shapes.broadcasting import axis_index
-from ..module_state import preserved, set_training
 from ..observer import submodule_calls
 
 
@@ -83,8 +83,7 @@ class Probe:
             stack.pop().outputs = deep_new(_tensors(result), _copy)
 
         calls = submodule_calls(self.module, enter, leave) if deep else nullcontext()
-        with preserved(self.module, given), torch.no_grad(), calls:
-            set_training(self.module, self.training)
+        with preserved(self.module, given, training=self.training), torch.no_grad(), calls:
             stack[0].outputs = deep_new(_tensors(self.module(*args, **kwargs)), _copy)
         return stack[0]
 

@@ -32,7 +32,8 @@ def _formula(size: Size, batch: str | None, unit: str) -> str:
             return "?"
         size = evaluate(size, {n: 1 if n == batch else Dim.named(n) for n in size.names})
     if not isinstance(size, Dim):
-        return _scaled(size, unit)
+        value, power = _in_thousands(size)
+        return f"{value} {_PREFIXES[power]}{unit}".strip()
     # Strides and padding spread a product over many terms, of which the first say enough.
     is_exact = not any(isinstance(atom, Floor) for atom in size.atoms())
     terms = size.terms if is_exact else _leading_terms(size).items()
@@ -71,11 +72,6 @@ def _unfloored(atom: str | Floor) -> list[tuple[tuple[str, ...], float]]:
     if isinstance(atom, str) or not isinstance(atom.divisor, int):
         return [((atom if isinstance(atom, str) else f"({atom})",), 1)]
     return [(names, n / atom.divisor) for names, n in _leading_terms(atom.numerator).items()]
-
-
-def _scaled(count: float, unit: str) -> str:
-    value, power = _in_thousands(count)
-    return f"{value} {_PREFIXES[power]}{unit}".strip()
 
 
 def _in_thousands(count: float) -> tuple[str, int]:

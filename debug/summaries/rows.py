@@ -40,9 +40,7 @@ class Row:
 def rows_of(root: Call) -> list[Row]:
     """A row for each call below `root`, or for `root` itself if it calls no other module."""
     lister = _Lister(root)
-    if not root.children:
-        return list(lister.rows(root, 0))
-    return list(lister.rows_below(root, 0))
+    return list(lister.rows_below(root, 0) if root.children else lister.rows(root, 0))
 
 
 def total_cost(call: Call) -> Size | None:

@@ -16,11 +16,11 @@ from ...graph.builder import symbolic_arguments
 from ...graph.inputs import Input
 from ...graph.layer import Layer
 from ...graph.model import Model
+from ...graph.module_state import preserved
 from ...graph.symbol import symbols_in
 from ...shapes.dims import Dim, Size
 from ...shapes.errors import printable
 from ...shapes.requirements import collecting
-from ..module_state import preserved, set_training
 from .amounts import format_bytes, format_count, size_in_bytes
 from .calls import Call, recording, specs_in
 from .rows import Row, rows_of, total_cost
@@ -129,8 +129,8 @@ def summary(
         module, computes = traced, False
 
     root, error = Call(module), None
-    with preserved(module, tensors, copy_buffers=computes), collecting(), torch.no_grad():
-        set_training(module, False)
+    in_eval_mode = preserved(module, tensors, training=False, copy_buffers=computes)
+    with in_eval_mode, collecting(), torch.no_grad():
         try:
             if computes:
                 _compute(root, inputs, dict(kwargs or {}))

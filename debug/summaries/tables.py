@@ -122,14 +122,10 @@ def as_text(table: list[Cells], footer: list[str], encoding: str = "utf-8") -> s
 
 def as_html(table: list[Cells], footer: list[str]) -> str:
     def line(cells: Cells, tag: str) -> str:
-        styles = [
-            f"white-space:pre;text-align:{'right' if i in _NUMERIC else 'left'}"
-            for i in range(len(cells))
-        ]
-        parts = [
-            f'<{tag} style="{s}">{html.escape(c)}</{tag}>'
-            for c, s in zip(cells, styles, strict=True)
-        ]
+        parts = []
+        for i, cell in enumerate(cells):
+            style = f"white-space:pre;text-align:{'right' if i in _NUMERIC else 'left'}"
+            parts.append(f'<{tag} style="{style}">{html.escape(cell)}</{tag}>')
         return f"<tr>{''.join(parts)}</tr>"
 
     body = "\n".join(line(cells, "td") for cells in table)

@@ -12,10 +12,10 @@ from torch import nn
 from ...functional.trees.containers import deep_flatten
 from ...graph.inference import forward_on_symbols, needs_tensors
 from ...graph.layer import Layer, tracing
-from ...graph.model import Model
+from ...graph.model import Model, is_plain_model
 from ...graph.recording import record
-from ...graph.steps import DEVICE, DTYPE, FIRST_VALUE, SIZES, fill
-from ...graph.symbol import INPUT_DEVICE, Node, Symbol, composing
+from ...graph.steps import FIRST_VALUE, Step, fill
+from ...graph.symbol import Node, Symbol, composing, symbols_in
 from ...graph.wrap import Wrap
 from ...ops.table import multiply_adds
 from ...shapes.callsite import user_site
@@ -34,7 +34,7 @@ def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
     """Fill in `call` from symbolic arguments. If it raises, the calls up to then are there."""
     if not isinstance(call.target, Layer):
         _on_fakes(call, args, kwargs)
-    elif _is_graph(call.target):
+    elif is_plain_model(call.target):
         call.outputs = specs_in(_through_steps(call, args, kwargs))
     else:
         try:
@@ -48,11 +48,6 @@ def safe_to_trace(module: nn.Module) -> Any:
     if all(part._declared for part in module.modules() if isinstance(part, Layer)):
         return module
     return copy.deepcopy(module, {id(x): x for x in (*module.parameters(), *module.buffers())})
-
-
-def _is_graph(module: Any) -> bool:
-    """Whether this is a model that does nothing but run its steps."""
-    return isinstance(module, Model) and module._declared_class.forward is Model.forward
 
 
 def _look_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
@@ -103,33 +98,32 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
 
     A layer may have been replaced since the model was composed, so each one is asked again.
     """
-    model = call.target
-    graph, entry = model._graph, model._entry
+    model: Model = call.target
+    graph = model._graph
     sizes, spec_of = model._bind(given)
     origin = Node(None, (), {}, user_site())
-    values: list[Any] = [spec and Symbol(spec_of(spec), origin) for spec in graph.specs]
-    values[SIZES], values[DEVICE], values[DTYPE] = sizes, INPUT_DEVICE, model._current_dtype()
-    for index, (port, x) in enumerate(zip(entry.ports, given, strict=True)):
-        if x is None and port.default is None:
-            values[FIRST_VALUE + index] = None
-    changed: set[int] = set()
-    for step in graph.steps:
-        arguments = fill(step.args, values), fill(step.kwargs, values)
-        if step.function is not None and changed.isdisjoint(step.reads):
-            outputs = [None if slot is None else values[slot] for slot in step.writes]
-            call.children.append(_call_of(Node(step.function, *arguments, step.site, outputs)))
-            continue
-        result = _run_step(call, step.function or model._modules[step.name], *arguments)
+    composed: list[Any] = [spec and Symbol(spec_of(spec), origin) for spec in graph.specs]
+
+    def run(step: Step, args: Arguments, kwargs: Keywords) -> list[Any]:
+        expected = [None if slot is None else composed[slot] for slot in step.writes]
+        if step.function and all(x.node is origin for x in symbols_in((args, kwargs))):
+            call.children.append(_call_of(Node(step.function, args, kwargs, step.site, expected)))
+            return expected  # its inputs are as they were composed, so its outputs are too
+        result = _run_step(call, step.function or model._modules[step.name], args, kwargs)
         leaves = list(deep_flatten(result)[0].values())
-        if len(leaves) != len(step.writes):
+        if len(leaves) != len(expected):
             call.children[-1].outputs = None
-            counts = f"{len(leaves)} values, but {len(step.writes)} when composed"
+            counts = f"{len(leaves)} values, but {len(expected)} when composed"
             raise ShapeError(f"{step.name} returns {counts}")
-        for slot, leaf in zip(step.writes, leaves, strict=True):
-            if slot is not None and not _is_like(leaf, values[slot]):
-                values[slot] = leaf
-                changed.add(slot)
-    return values
+        pairs = zip(expected, leaves, strict=True)
+        return [old if old is None or _is_like(new, old) else new for old, new in pairs]
+
+    inputs = [
+        None if x is None and port.default is None else composed[FIRST_VALUE + index]
+        for index, (port, x) in enumerate(zip(model._entry.ports, given, strict=True))
+    ]
+    constants = {name: composed[slot] for slot, name in graph.constants.items()}
+    return graph.run_on_symbols(inputs, constants, sizes, model._current_dtype(), run)
 
 
 def _is_like(x: Spec, other: Spec) -> bool:
@@ -138,7 +132,7 @@ def _is_like(x: Spec, other: Spec) -> bool:
 
 def _run_step(parent: Call, target: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Call a layer, a torch module or a function on symbols, as the next child of `parent`."""
-    if _is_graph(target):
+    if is_plain_model(target):
         parent.children.append(child := Call(target))
         result = _through_steps(child, args, kwargs)
         child.outputs = specs_in(result)
@@ -180,6 +174,7 @@ def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _on_fakes(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    from ...graph.fake.run import TracedCall
     from ...graph.fake.sizes import NoFormulaError
     from ...graph.fake.trace import exercise
 
@@ -192,7 +187,7 @@ def _on_fakes(call: Call, args: Arguments, kwargs: Keywords) -> None:
 
     try:
         with _gathering(Wrap(module, name=type(module).__name__)):
-            exercise(body, args, kwargs, module)
+            exercise(TracedCall(body, args, kwargs, module))
     except NoFormulaError as error:
         error.hint = error.hint if error.located else "pass example tensors in place of patterns"
         raise

@@ -9,8 +9,7 @@ from torch import nn
 
 from ...ops.table import operation_name
 from ...shapes.errors import ShapeError, format_shape
-from ..layer import Layer, describe
-from ..names import name_layers
+from ..layer import Layer, describe, name_layers
 from ..symbol import Node, Symbol, ancestry
 
 # Constructor arguments that set the width of a layer's output, and a layer that changes it.
@@ -28,7 +27,7 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
     ]
     *outer, culprit = calls
     history = [f"at {culprit.site}"] if outer and culprit.made_at != outer[-1].made_at else []
-    history += [f"inside {_label(node, names)} at {node.site}" for node in reversed(outer)]
+    history += [f"inside {label_of(node, names)} at {node.site}" for node in reversed(outer)]
 
     origins = [
         (value.shape[axis], *_origin(value, axis))
@@ -39,7 +38,7 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
     for size, node, option in origins:
         given = node.inputs[:1] if option is None else []
         source = "".join(f", given {format_shape(symbol.shape)}" for symbol in given)
-        history.append(f"{size} comes from {_label(node, names)} at {node.site}{source}")
+        history.append(f"{size} comes from {label_of(node, names)} at {node.site}{source}")
     if any(str(size).startswith("_") for size, _, _ in origins):
         error.hint = 'an unnamed axis agrees with no other; name it in rv.Input, as in "batch 4"'
     if len(origins) == 2 and error.hint is None:
@@ -58,7 +57,7 @@ def locate(error: ShapeError, stack: Sequence[Node]) -> None:
         error.hint = f"{names.get(recurrent, 'a layer before')} gives only its last step; " + (
             "for all of them, leave its return_sequences=True"
         )
-    error.within(_label(culprit, names), *history).located = True
+    error.within(label_of(culprit, names), *history).located = True
 
 
 def _earlier_call(culprit: Node, stack: Sequence[Node]) -> Node | None:
@@ -84,13 +83,13 @@ def _last_step_only(node: Node) -> Any:
 def _names(stack: Sequence[Node]) -> dict[nn.Module, str]:
     """The names that the layers so far would have in a model, with paths to those inside them."""
     names: dict[nn.Module, str] = {}
-    for layer, name in name_layers(ancestry(stack[:1])).items():
+    for layer, name in name_layers(node.target for node in ancestry(stack[:1])).items():
         for path, module in layer.named_modules(prefix=name):
             names.setdefault(module, path)
     return names
 
 
-def _label(node: Node, names: dict[nn.Module, str]) -> str:
+def label_of(node: Node, names: dict[Any, str]) -> str:
     if node.target is None:
         name = node.kwargs.get("name")
         return f"the input {name}" if name else "the input"

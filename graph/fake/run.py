@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,7 +31,8 @@ from ...shapes.errors import ShapeError, format_shape
 from ...shapes.requirements import collecting, note
 from ...shapes.spec import Spec
 from ...shapes.symbolic import Symbolic
-from ..layer import Layer, describe, restoring, tracing
+from ..layer import Layer, describe, tracing
+from ..module_state import restoring
 from ..symbol import Node, Symbol, composing
 from .sizes import FakeSizes, NoFormulaError
 from .stand_ins import STAND_INS
@@ -42,36 +44,43 @@ _NEEDS_VALUES = (
 )
 
 
+class TracedCall(NamedTuple):
+    """`body(*args, **kwargs)`, with symbols for tensors. `module` holds the weights it uses."""
+
+    body: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    module: nn.Module | None = None
+
+
 class FakeRun(TorchFunctionMode):
     """Calls `body` at the example sizes, and keeps its `result` or its `error`.
 
     As a mode, it puts a fake in place of each real tensor as that is used, so nothing real changes.
     """
 
-    def __init__(
-        self,
-        body: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        module: nn.Module | None,
-        examples: dict[str, int],
-        symbolic: bool = True,
-    ) -> None:
+    def __init__(self, call: TracedCall, examples: dict[str, int], symbolic: bool = True) -> None:
         super().__init__()
         self.sizes = FakeSizes(examples, symbolic)
         self.error: Exception | None = None
-        self._module, self._given = module, (args, kwargs)
+        self._module, self._given = call.module, (call.args, call.kwargs)
         self._origins: dict[int, tuple[torch.Tensor, Symbol]] = {}
         self._scalars: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         calls = composing.stack[-1].inner if composing.stack else []
         count = len(calls)
-        with collecting() as needed, _unchanged(module), _delegating(self._call_layer):
+        modules = [] if call.module is None else list(call.module.modules())
+        for module in modules:
+            if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                name = type(module).__name__
+                raise TypeError(f"{name} has lazy parameters; run it on data first")
+        traced = [m for m in modules if m is call.module or not isinstance(m, Layer)]
+        with collecting() as needed, restoring(traced), _delegating(self._call_layer):
             mode = FakeTensorMode(shape_env=self.sizes.env, allow_non_fake_inputs=True)
             try:
-                with _plain_eager(), enable_python_dispatcher(), mode, self:
-                    args, kwargs = deep_new((args, kwargs), self._to_fake)
-                    self.result = body(*args, **kwargs)
+                with _quiet_eager(), enable_python_dispatcher(), mode, self:
+                    args, kwargs = deep_new(self._given, self._to_fake)
+                    self.result = call.body(*args, **kwargs)
             except Exception as error:
                 self.error = error
         if self.error is None and symbolic:
@@ -99,7 +108,7 @@ class FakeRun(TorchFunctionMode):
             return error
         given = [format_shape(v.shape) for v in leaves_of(self._given) if isinstance(v, Spec)]
         restated = ShapeError(f"cannot take {' and '.join(given)}: {self.sizes.reworded(error)}")
-        if place := _place(error, self._module):
+        if place := _failed_submodule(error, self._module):
             restated.within(None, place).__cause__ = error
         if tried := ", ".join(f"{name}={size}" for name, size in self.sizes.examples.items()):
             restated.within(None, f"traced with {tried}")
@@ -162,22 +171,24 @@ def _is_torch_nn(frame: FrameType) -> bool:
     return bool(frame.f_globals.get("__name__", "").startswith("torch.nn.modules."))
 
 
-def _place(error: Exception, module: nn.Module | None) -> str | None:
-    """Name the innermost submodule whose forward was running."""
+def _failed_submodule(error: Exception, module: nn.Module | None) -> str | None:
+    """Name the innermost submodule whose forward was running when `error` was raised."""
     paths = {} if module is None else {id(m): path for path, m in module.named_modules() if path}
-    place, trace = None, error.__traceback__
-    while trace is not None:
-        running: Any = trace.tb_frame.f_locals.get("self")
-        if id(running) in paths:
-            place = f"in {paths[id(running)]}, {describe(running)}"
-        trace = trace.tb_next
-    return place
+    running = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    places = (f"in {paths[id(m)]}, {describe(m)}" for m in reversed(running) if id(m) in paths)
+    return next(places, None)
 
 
 @contextmanager
-def _plain_eager() -> Iterator[None]:
-    with torch.no_grad(), torch._C._DisableAutocast(), torch.compiler.set_stance("force_eager"):
-        yield
+def _quiet_eager() -> Iterator[None]:
+    """Turn off gradients, autocast, compilation, and torch's logging of fake-tensor errors."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with torch.no_grad(), torch._C._DisableAutocast(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 @contextmanager
@@ -187,19 +198,3 @@ def _delegating(delegate: Any) -> Iterator[None]:
         yield
     finally:
         tracing.delegate = outer
-
-
-@contextmanager
-def _unchanged(root: nn.Module | None) -> Iterator[None]:
-    """Undo what a forward stores on its module, and keep torch from logging what it raises."""
-    modules = [] if root is None else list(root.modules())
-    for module in modules:
-        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
-            raise TypeError(f"{type(module).__name__} has lazy parameters; run it on data first")
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with restoring(m for m in modules if m is root or not isinstance(m, Layer)):
-            yield
-    finally:
-        logger.disabled = was_disabled

@@ -6,18 +6,16 @@ import, so they are imported only when such code is met.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
-
-from torch import nn
 
 from ...functional.trees.containers import deep_new
 from ...functional.trees.leaves import leaves_of
 from ...shapes.dims import Dim, evaluate, names_in
 from ...shapes.requirements import Requirement, at_least, collecting
 from ...shapes.spec import Spec
-from .run import FakeRun
+from .run import FakeRun, TracedCall
 from .sizes import NoFormulaError
 
 # Example sizes are one of these times a different odd number for each name. Code that halves a size
@@ -25,16 +23,11 @@ from .sizes import NoFormulaError
 _SCALES = (32, 1, 4, 256)
 
 
-def trace(
-    body: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    module: nn.Module | None = None,
-) -> Any:
-    """Find `body`'s result as `Spec`s, and note what it requires. `module` is left as it was."""
-    run = exercise(body, args, kwargs, module)
+def trace(call: TracedCall) -> Any:
+    """Return the call's result as `Spec`s, and record what it requires of the sizes."""
+    run = exercise(call)
     examples, result = run.sizes.examples, run.specs()
-    rerun = partial(_rerun, body, args, kwargs, module)
+    rerun = partial(_rerun, call)
     guards, kept = list(run.sizes.guards()), list[Requirement]()
     for guard in guards:
         # A failure is this guard's doing only where the others hold.
@@ -56,19 +49,14 @@ def trace(
     return result
 
 
-def exercise(
-    body: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    module: nn.Module | None = None,
-) -> FakeRun:
+def exercise(call: TracedCall) -> FakeRun:
     """Try example sizes until `body` accepts some, or else raise its first complaint."""
-    leaves = leaves_of((args, kwargs))
+    leaves = leaves_of((call.args, call.kwargs))
     sizes = [size for v in leaves for size in (v.shape if isinstance(v, Spec) else [v])]
     names = list(dict.fromkeys(name for size in sizes for name in sorted(names_in([size]))))
     complaints = []
     for examples in _examples(names):
-        run = FakeRun(body, args, kwargs, module, examples)
+        run = FakeRun(call, examples)
         complaint = run.complaint()
         if complaint is None:
             return run
@@ -87,9 +75,9 @@ def _examples(names: list[str]) -> Iterator[dict[str, int]]:
         yield {name: _SCALES[0] * (2 * order.index(name) + 3) for name in names}
 
 
-def _rerun(*call: Any) -> FakeRun:
+def _rerun(call: TracedCall, sizes: dict[str, int]) -> FakeRun:
     with collecting():
-        return FakeRun(*call, symbolic=False)  # type: ignore[misc]
+        return FakeRun(call, sizes, symbolic=False)
 
 
 def _matters(guard: Requirement, result: Any, point: dict[str, int], probe: FakeRun) -> bool:

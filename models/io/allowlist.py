@@ -69,6 +69,7 @@ _TORCH = """
     nanmedian positive rsub split_with_sizes xlog1py
     fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
 """
+_RETURN_TYPES = "max min sort topk median cummax cummin kthvalue aminmax mode nanmedian"
 _NAMESPACES = {
     "torch": torch,
     "torch.Tensor": torch.Tensor,
@@ -114,18 +115,6 @@ def layers() -> dict[str, type[Layer]]:
 
 @cache
 def containers() -> dict[str, type]:
-    results = (
-        "max",
-        "min",
-        "sort",
-        "topk",
-        "median",
-        "cummax",
-        "cummin",
-        "kthvalue",
-        "aminmax",
-        "mode",
-        "nanmedian",
-    )
+    results = _RETURN_TYPES.split()
     named = {f"torch.return_types.{name}": getattr(torch.return_types, name) for name in results}
     return {"collections.OrderedDict": OrderedDict, **named}

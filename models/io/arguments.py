@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from functools import cache
+from inspect import Parameter
 from typing import Any
 
 from ... import layers as L
@@ -12,8 +12,6 @@ from ...graph import Layer
 from ...graph.layer import arguments_of
 from ...shapes.signatures import signature_of
 from . import allowlist
-
-Parameter = inspect.Parameter
 
 
 def named_arguments(layer: Layer) -> dict[str, Any]:

@@ -170,9 +170,8 @@ def _as_written(arguments: dict[str, Any], cls: type[Layer]) -> dict[str, Any]:
     for name, value in arguments.items():
         if name in known and _is_same(value, as_saved(name, known[name], cls)):
             continue
-        is_plain = type(value) in initializers.lookup.BUILT_IN.values() and repr(value).endswith(
-            "()"
-        )
+        is_built_in = type(value) in initializers.lookup.BUILT_IN.values()
+        is_plain = is_built_in and repr(value).endswith("()")
         brief[name] = value.name if is_plain and cls in allowlist.layers().values() else value
     return brief
 

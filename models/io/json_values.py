@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ... import initializers
 from ...functional.trees.nodes import Node
 from ...graph.constants import MODEL_DTYPE
-from ...graph.steps import DEVICE, DTYPE, Slot
+from ...graph.steps import Slot
 from ...graph.symbol import INPUT_DEVICE
 from ...initializers.base import Initializer, Request
 from ...initializers.lookup import BUILT_IN
@@ -26,15 +26,7 @@ from ...shapes.errors import format_dtype
 from ...shapes.patterns import compute, names_of, parse
 from . import allowlist, limits
 
-_MEMORY_FORMATS = {
-    format_dtype(form): form
-    for form in (
-        torch.contiguous_format,
-        torch.preserve_format,
-        torch.channels_last,
-        torch.channels_last_3d,
-    )
-}
+_MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
 
 
 class UnsavableError(Exception):
@@ -87,10 +79,8 @@ class Encoder:
             return "complex", self([value.real, value.imag])
         if value is ...:
             return "ellipsis", None
-        if kind is Dim:
-            return "size", re.sub(
-                r"(^|\()-", r"\g<1>0-", str(value)
-            )  # patterns have no unary minus
+        if kind is Dim:  # patterns have no unary minus
+            return "size", re.sub(r"(^|\()-", r"\g<1>0-", str(value))
         if kind in (torch.dtype, torch.device, torch.memory_format):
             return kind.__name__, format_dtype(value)
         if isinstance(value, Initializer):
@@ -148,7 +138,7 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
             case "device", str():
                 return torch.device(body)
             case "memory_format", str() if body in _MEMORY_FORMATS:
-                return _MEMORY_FORMATS[body]
+                return getattr(torch, body)
             case "initializer", None:
                 return unsaved()
             case "initializer", [str(name), dict(arguments)]:
@@ -160,12 +150,6 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
         raise ValueError(f"{str(item)[:100]} is no value that this release knows")
 
     return one(data)
-
-
-def slot_reference(slot: Slot, numbers: Mapping[int, int]) -> dict[str, Any]:
-    if slot.index in (DEVICE, DTYPE):
-        return {"model": "device" if slot.index == DEVICE else "dtype"}
-    return {"value": numbers[slot.index]}
 
 
 def users_class(name: str, classes: Mapping[str, type]) -> type:

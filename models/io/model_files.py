@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ...graph import Model
 from ...graph.allocation import replace_contents
+from ...graph.module_state import restoring_generators
 from ...shapes.eager import is_sharded
 from ...shapes.errors import format_dtype, format_shape
 from ...shapes.torch_internals import swappable
@@ -190,16 +191,11 @@ def _on_meta(
 @contextmanager
 def _seeded() -> Iterator[None]:
     """Have the user's constructors draw the same numbers in `load` as in the check of `save`."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    with torch.random.fork_rng(devices=[]):
-        try:
-            torch.default_generator.manual_seed(_SEED)
-            random.seed(_SEED)
-            np.random.seed(_SEED)
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+    with restoring_generators():
+        torch.default_generator.manual_seed(_SEED)
+        random.seed(_SEED)
+        np.random.seed(_SEED)
+        yield
 
 
 def _first_misfit(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:

@@ -40,10 +40,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
         except KeyError as error:
             raise ValueError(f"cannot write {path}: this safetensors has no {error}") from None
         except SafetensorError as error:
-            message, code = (
-                f"cannot write {path}: {error}",
-                re.search(r"os error (\d+)", str(error)),
-            )
+            message = f"cannot write {path}: {error}"
+            code = re.search(r"os error (\d+)", str(error))
             raise (OSError(int(code[1]), message) if code else OSError(message)) from None
 
 

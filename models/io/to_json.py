@@ -14,13 +14,14 @@ from ...functional.trees.leaves import leaves_of
 from ...graph import Layer, Model
 from ...graph.entry import Port
 from ...graph.layer import describe
-from ...graph.steps import FIRST_VALUE, Slot, Step
+from ...graph.model import is_plain_model
+from ...graph.steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step
 from ...shapes.callsite import Site
 from ...shapes.errors import format_dtype
 from ..rewriting.rewrite import replaced_children
 from . import allowlist
 from .arguments import named_arguments
-from .json_values import Encoder, UnsavableError, slot_reference
+from .json_values import Encoder, UnsavableError
 
 _WAY_OUT = (
     "Write it with Ranvier's layers and torch's common functions, or as an rv.Layer subclass to "
@@ -43,7 +44,9 @@ class Description:
 
     def _refer(self, value: Any) -> dict[str, Any]:
         if isinstance(value, Slot):
-            return slot_reference(value, self._numbers)
+            if value.index in (DEVICE, DTYPE):
+                return {"model": "device" if value.index == DEVICE else "dtype"}
+            return {"value": self._numbers[value.index]}
         if value not in self._indices:
             with _blaming(describe(value, self._paths.get(value)).splitlines()[0]):
                 record = self._record(value)
@@ -56,7 +59,7 @@ class Description:
             raise UnsavableError("it is a plain torch module, and a file holds no code")
         common = {"name": layer.name, "site": _site(layer._site)}
         if isinstance(layer, Model):
-            if layer._declared_class.forward is not Model.forward:
+            if not is_plain_model(layer):
                 raise UnsavableError("it is a Model with a forward of its own")
             return {"class": "Model", **common, **self._graph(layer)}
 
@@ -66,15 +69,13 @@ class Description:
             raise UnsavableError(f"a {cls.__name__} holds code, and a file holds none")
         arguments = named_arguments(layer)
         given = {id(leaf) for leaf in leaves_of(arguments)}
+        kind = {"class": cls.__name__} if is_built_in else {"custom": self._encode.class_name(cls)}
         return {
-            "class" if is_built_in else "custom": self._class_name(cls, is_built_in),
+            **kind,
             **common,
             "arguments": {k: self._encode(as_saved(k, v, cls)) for k, v in arguments.items()},
             "replaced": {path: self._refer(child) for path, child in _replaced(layer, given)},
         }
-
-    def _class_name(self, cls: type, is_built_in: bool) -> str:
-        return cls.__name__ if is_built_in else self._encode.class_name(cls)
 
     def _graph(self, model: Model) -> dict[str, Any]:
         graph, entry, path = model._graph, model._entry, self._paths.get(model)

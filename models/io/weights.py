@@ -84,7 +84,8 @@ def load_weights(
         lines = [*problems, *(f"hint: {hint}" for hint in _hints(unmatched, given))]
         raise ValueError("\n  ".join([f"cannot load {source}; nothing was changed", *lines]))
 
-    found = {name: given[name] for names in groups for name in _first_given(names, given)}
+    stored_names = ([name for name in names if name in given] for names in groups)
+    found = {names[0]: given[names[0]] for names in stored_names if names}
     _assign(model, found, torch.get_default_device())
     return unmatched
 
@@ -140,10 +141,6 @@ def _unmatched(groups: list[list[str]], given: Mapping[str, Any]) -> Unmatched:
         [names[0] for names in groups if not any(name in given for name in names)],
         [name for name in given if name not in wanted],
     )
-
-
-def _first_given(names: list[str], given: Mapping[str, Any]) -> list[str]:
-    return [name for name in names if name in given][:1]
 
 
 def _misfits(

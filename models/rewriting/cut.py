@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...graph.steps import FIRST_VALUE
 from ...shapes.dims import Dim, names_in
 from ...shapes.errors import unknown_name
 from .inline import Opening
-from .replay import Call, copy_of, require_model
+from .replay import Call, require_model
 
 
 def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
@@ -41,7 +42,7 @@ def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
             raise TypeError(f"cut takes the paths of layers, as text; got {type(path).__name__}")
         if path not in known:
             raise unknown_name("layer", path, known)
-    copy = copy_of(model, "cut")
+    copy = deepcopy(model)
     _Cutting(copy, places, after=after is not None).apply()
     _excuse_unused_inputs(copy)
     return copy
@@ -58,10 +59,8 @@ def _excuse_unused_inputs(model: Model) -> None:
     bound = {size for port in used if not port.is_optional for size in port.spec.shape}
     unbound = {name for name in needed if Dim.named(name) not in bound}
     for index, port in enumerate(ports):
-        is_unused = FIRST_VALUE + index not in read and unbound.isdisjoint(
-            names_in(port.spec.shape)
-        )
-        if is_unused and any(not other.is_optional for other in used):
+        is_needed = FIRST_VALUE + index in read or unbound & names_in(port.spec.shape)
+        if not is_needed and any(not other.is_optional for other in used):
             ports[index] = replace(port, is_optional=True)
     model._entry.ports = tuple(ports)
     model._specialize()

@@ -11,6 +11,7 @@ from ... import functional as F, layers as L
 from ...functional.activations import ACTIVATIONS
 from ...graph import Input, Layer, Model
 from ...graph.layer import describe
+from ...graph.model import is_plain_model
 from ...graph.symbol import symbols_in
 from ...shapes.compiler import with_own_code
 from ...shapes.requirements import collecting
@@ -44,7 +45,7 @@ class Opening(Replay):
         layer, given = call.target, symbols_in((call.args, call.kwargs))
         if isinstance(layer, Model):
             is_whole = len(given) == len(layer._entry.ports) and not _may_be_absent(given)
-            return is_whole and layer._declared_class.forward is Model.forward
+            return is_whole and is_plain_model(layer)
         looked_at = [value for key, value in call.kwargs.items() if key not in _PASSED_ON]
         if type(layer) not in _COMPOSITES or _may_be_absent((call.args, looked_at)):
             return False

@@ -48,9 +48,8 @@ def lora(
             return None
         new = variant(layer, ADAPTED[type(layer)], rank=rank, alpha=scale)
         new.set_rank(rank, scale)
-        new.declare_update(
-            layer._parameters.get("weight_int8", layer._parameters.get("weight")).shape
-        )
+        weight = layer._parameters.get("weight_int8", layer._parameters.get("weight"))
+        new.declare_update(weight.shape)
         return new
 
     return unfreeze(freeze(rewrite(model, adapt)), "*.lora_[ab]")

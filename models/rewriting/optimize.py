@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from ...functional.normalization import channel_index
 from ...functional.transformer.attention import split_heads
 from ...graph import Layer, Model, Symbol
 from ...graph.layer import is_patched
+from ...graph.model import is_plain_model
 from ...graph.steps import FIRST_VALUE, Step
 from ...graph.symbol import Node
 from ...runtime.fused import IN_PLACE, DenseStack, Fused, is_fusable
@@ -23,7 +25,7 @@ from .adapted_layers import LoRAConv, LoRADense
 from .folding import folded, joined, stacked, without_activation
 from .inline import Opening
 from .lora_and_int8 import merged
-from .replay import Call, Replay, copy_of
+from .replay import Call, Replay, require_model
 
 Made = TypeVar("Made", bound=Layer)
 
@@ -55,7 +57,8 @@ def optimize(model: Model) -> Model:
         >>> [name for name, _ in rv.optimize(model).named_children()]
         ['conv_0']
     """
-    return freeze(_optimize(copy_of(model, "optimize").eval())).eval()
+    require_model(model, "optimize")
+    return freeze(_optimize(deepcopy(model).eval())).eval()
 
 
 def _optimize(model: Model) -> Model:
@@ -119,7 +122,7 @@ class _Flattening(Opening, _Stage):
             return super().call(call)
         if self.can_open(call):
             return self.open(call)
-        if isinstance(target, Model) and target._declared_class.forward is Model.forward:
+        if is_plain_model(target):
             self.once(_optimize, target)
         if first is None:
             return super().call(call)

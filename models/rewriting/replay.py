@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from ...graph.constants import MODEL_DTYPE
 from ...graph.entry import Port
 from ...graph.recording import record
 from ...graph.steps import Step, fill
-from ...graph.symbol import INPUT_DEVICE, ancestry, symbols_in
+from ...graph.symbol import ancestry, symbols_in
 from ...shapes.callsite import Site
 from ...shapes.dims import Dim, evaluate, names_in
 from ...shapes.requirements import Requirement
@@ -115,16 +114,14 @@ class Replay:
     def through(self, model: Model, given: Sequence[Any], sizes: Any, prefix: str = "") -> Any:
         """`model`'s outputs for the symbols `given`, which bind its axis names to `sizes`."""
         graph = model._graph
-        values: list[Any] = [sizes, INPUT_DEVICE, MODEL_DTYPE, *given]
-        values += [None] * (len(graph.specs) - len(values))
-        for slot, name in graph.constants.items():
-            values[slot] = model._buffers[name]
         layers = {name: as_layer(model._modules[name]) for name in layer_names(model)}
-        for step in graph.steps:
+
+        def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
             target = layers[step.name] if step.function is None else step.function
-            args, kwargs = fill((step.args, step.kwargs), values)
             result = self.step(step, Call(prefix + step.name, target, args, kwargs, step.site))
-            _store(step, result, values)
+            return _checked_leaves(step, result)
+
+        values = graph.run_on_symbols(given, model._buffers, sizes, MODEL_DTYPE, call)
         for slot, claims in graph.asserted.items():
             values[slot].require(_restated(claims, sizes))
         return fill(graph.outputs, values)
@@ -132,12 +129,6 @@ class Replay:
     def step(self, step: Step, call: Call) -> Any:
         """For a subclass that needs a call's slots."""
         return self.call(call)
-
-
-def copy_of(model: Any, who: str) -> Model:
-    """A copy that shares no weight with `model`."""
-    require_model(model, who)
-    return copy.deepcopy(model)  # type: ignore[no-any-return]
 
 
 def require_model(model: Any, who: str) -> None:
@@ -195,7 +186,7 @@ def _input(port: Port, model: Model, dtype: torch.dtype) -> Input:
     return x
 
 
-def _store(step: Step, result: Any, values: list[Any]) -> None:
+def _checked_leaves(step: Step, result: Any) -> list[Any]:
     leaves = list(deep_flatten(result)[0].values())
     if [isinstance(leaf, Symbol) for leaf in leaves] != [s is not None for s in step.writes]:
         count = sum(slot is not None for slot in step.writes)
@@ -203,9 +194,7 @@ def _store(step: Step, result: Any, values: list[Any]) -> None:
             f"{step.name} gave {count} tensor{'s' * (count != 1)}, so what takes its place must "
             f"too; got {result!r}"
         )
-    for slot, leaf in zip(step.writes, leaves, strict=True):
-        if slot is not None:
-            values[slot] = leaf
+    return leaves
 
 
 def _restated(claims: Iterable[Requirement], sizes: Any) -> list[Requirement]:

@@ -1,4 +1,3 @@
-import argparse
 import contextlib
 import copy
 import html
@@ -13,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import ranvier as rv
-from ranvier import layers as L, summary_command
+from ranvier import cli, layers as L
 from ranvier.shapes.dims import evaluate
 from tests.debug.leaks.test_leaks import Apply
 
@@ -232,14 +231,7 @@ def command(tmp_path, monkeypatch):
     (tmp_path / "summarized.py").write_text(source)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    parser = argparse.ArgumentParser()
-    summary_command.add_to(parser.add_subparsers())
-
-    def run(*arguments):
-        options = parser.parse_args(["summary", *arguments])
-        return options.run(options)
-
-    yield run
+    yield lambda *arguments: cli.main(["summary", *arguments])
     sys.modules.pop("summarized", None)
 
 
