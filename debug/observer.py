@@ -1,4 +1,4 @@
-"""Shows a listener the torch functions, or the modules, that this thread calls."""
+"""Reports to a callback each torch function, or each submodule, that this thread calls."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class TorchCall(NamedTuple):
     frame: FrameType
 
 
-# It may return a function, which is then given the call's result and its error.
+# Called before each torch call. If it returns a function, that gets the call's result and error.
 Listener: TypeAlias = Callable[[TorchCall], Callable[[Any, Exception | None], Any] | None]
 
 
@@ -56,7 +56,7 @@ class Observer(TorchFunctionMode):
 def submodule_calls(
     root: nn.Module, enter: Callable[[nn.Module, Any], Any], leave: Callable[[Any], Any]
 ) -> Iterator[None]:
-    """Tell `enter` each submodule that is called and its arguments, and `leave` its result.
+    """Call `enter(module, (args, kwargs))` before each submodule runs, and `leave(result)` after.
 
     After an error the result is None.
     """

@@ -1,4 +1,4 @@
-"""Gives declared weights their memory and their first values."""
+"""Allocates and initializes the weights that layers have declared."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from torch import nn
 from ..shapes.eager import is_sharded
 from ..shapes.errors import format_dtype
 from ..shapes.torch_internals import swappable
-from .layer import Layer, Module as Module
+from .layer import Layer, Module
 from .weight import Weight
 
 
 def allocate(
     module: nn.Module, *, seed: int | None, device: Any, dtype: torch.dtype | None
 ) -> torch.device:
-    """Draw the weights that have none yet, and return their device.
+    """Initialize the weights that are not allocated yet, and return their device.
 
     By default they take the device and dtype of the weights that are built already.
     """
@@ -42,7 +42,7 @@ def allocate(
 
     for path, layer, name in new:
         weight, placeholder = layer._weights[name], getattr(layer, name)
-        seen = placeholder.dtype  # that of the layer's input
+        seen = placeholder.dtype  # the dtype of the layer's input
         chosen = weight.dtype or dtype or (inherited if seen == torch.get_default_dtype() else seen)
         replace_contents(placeholder, draw(weight, path, seed, torch.device(device), chosen))
         layer._unallocated.discard(name)
@@ -50,10 +50,10 @@ def allocate(
 
 
 def initialize(module: Module, *, seed: int | None = None, device: Any = None) -> Module:
-    """Draw every weight of `module` afresh, or if some are on the meta device, only those.
+    """Reinitialize every weight of `module`, or if some are on the meta device, only those.
 
     Ties are kept. A plain torch module inside is reset by its `reset_parameters`. A parameter
-    sharded by FSDP is drawn whole, one at a time, and keeps only this process's part.
+    sharded by FSDP is initialized in full, one at a time, and this process keeps its shard.
 
     Args:
         seed: With it, values depend only on the seed and each weight's path.
@@ -68,7 +68,7 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
     declared = {id(getattr(m, name)): (path, m, name) for path, m, name in declared_weights(module)}
     tensors = [*module.parameters(), *module.buffers()]
     wanted = {id(tensor) for tensor in [t for t in tensors if t.is_meta] or tensors}
-    foreign = _foreign_modules(module, wanted - set(declared))
+    resets = _reset_methods(module, wanted - set(declared))
     declared = {key: weight for key, weight in declared.items() if key in wanted}
 
     def place(tensor: torch.Tensor) -> torch.device:
@@ -85,8 +85,8 @@ def initialize(module: Module, *, seed: int | None = None, device: Any = None) -
             if id(tensor) not in declared and tensor.device != place(tensor):
                 move = torch.empty_like if tensor.is_meta else torch.Tensor.to
                 replace_contents(tensor, move(tensor.detach(), device=place(tensor)))
-    for path, reset in foreign:
-        with _seeded(seed, path), torch.no_grad(), _whole(reset.__self__):
+    for path, reset in resets:
+        with _seeded(seed, path), torch.no_grad(), _unsharded(reset.__self__):
             reset()
     return module
 
@@ -103,8 +103,8 @@ def declared_weights(module: nn.Module) -> Iterator[tuple[str, Layer, str]]:
                     yield f"{prefix}.{name}".lstrip("."), layer, name
 
 
-def _foreign_modules(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]:
-    """How to reset the `wanted` tensors, children first. Refuses before anything is changed."""
+def _reset_methods(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]:
+    """The `reset_parameters` methods for `wanted`, children first. Raises if one is missing."""
     resets = []
     for path, module in root.named_modules():
         where = path or type(module).__name__
@@ -114,7 +114,7 @@ def _foreign_modules(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]
             module, "_reset_parameters", None
         )
         own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-        stuck = [
+        to_reset = [
             name
             for name, tensor in own
             if id(tensor) in wanted and (tensor.is_meta or isinstance(tensor, nn.Parameter))
@@ -122,9 +122,9 @@ def _foreign_modules(root: nn.Module, wanted: set[int]) -> list[tuple[str, Any]]
         if reset is not None:
             if not wanted.isdisjoint(map(id, chain(module.parameters(), module.buffers()))):
                 resets.append((path, reset))
-        elif stuck:
+        elif to_reset:
             raise ValueError(
-                f"cannot draw {where}.{stuck[0]}: it is not an rv.Weight, and "
+                f"cannot draw {where}.{to_reset[0]}: it is not an rv.Weight, and "
                 f"{type(module).__name__} has no reset_parameters method"
             )
     return resets[::-1]
@@ -166,8 +166,8 @@ def _seeded(seed: int | None, path: str) -> Iterator[None]:
 
 
 @contextmanager
-def _whole(module: nn.Module) -> Iterator[None]:
-    """Stand whole tensors in for FSDP's shards, each of which would draw the same numbers."""
+def _unsharded(module: nn.Module) -> Iterator[None]:
+    """Swap FSDP's shards for full tensors. Otherwise every shard would get the same values."""
     tables: list[dict[str, Any]] = [part._parameters for part in module.modules()]
     shards = [(t, name, t[name]) for t in tables for name in t if is_sharded(t[name])]
     for table, name, shard in shards:

@@ -13,13 +13,13 @@ from ..functional.trees.containers import deep_new
 from ..functional.trees.nodes import split
 from ..shapes.dims import Dim
 from ..shapes.symbolic import Symbolic
-from .allocation import Module, allocate
+from .allocation import allocate
 from .inputs import Input
-from .layer import Layer, describe
+from .layer import Layer, Module, describe
 
 
 class _Adapter(Layer):
-    """Stands for a hand-written module while its layers are reached. Its result is not needed."""
+    """Lets a hand-written module be called on symbols, to size the layers in it."""
 
     target: nn.Module
 
@@ -30,9 +30,9 @@ class _Adapter(Layer):
 
     def output_shape(self, *args: Any, **kwargs: Any) -> tuple[()]:
         from .fake.run import TracedCall
-        from .fake.trace import exercise
+        from .fake.trace import run_on_examples
 
-        exercise(TracedCall(self.target, args, kwargs, self.target))
+        run_on_examples(TracedCall(self.target, args, kwargs, self.target))
         return ()
 
     def extra_repr(self) -> str:

@@ -1,4 +1,4 @@
-"""What a call that joins a model may hold, and how its other arguments are kept."""
+"""Copies the tensors, arrays and dtypes that are passed along with symbols into a model."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .symbol import composing
 
 
 class _ModelDtype:
-    """As an argument, the dtype that the model has when it runs."""
+    """A placeholder argument for the dtype that the model has when it runs."""
 
     def __repr__(self) -> str:
         return "MODEL_DTYPE"
@@ -27,8 +27,8 @@ MODEL_DTYPE = _ModelDtype()
 _copies = WeakIdKeyDictionary()
 
 
-def captured(arguments: Any) -> Any:
-    """A copy of a call's arguments, which the user's later changes to them cannot reach."""
+def copy_arguments(arguments: Any) -> Any:
+    """Copy a call's arguments, so that changing them later does not change the model."""
     asked, composing.dtype_asked_at = composing.dtype_asked_at, None
 
     def keep(leaf: Any) -> Any:
@@ -44,8 +44,8 @@ def captured(arguments: Any) -> Any:
     return deep_new(arguments, keep)
 
 
-def concrete(arguments: Any) -> Any:
-    """The arguments as a shape rule should see them."""
+def with_default_dtype(arguments: Any) -> Any:
+    """The arguments for a shape rule, with the default dtype in place of `MODEL_DTYPE`."""
     return deep_new(arguments, lambda v: torch.get_default_dtype() if v is MODEL_DTYPE else v)
 
 
@@ -63,7 +63,7 @@ def _constant(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_in_this_call(asked: tuple[Any, ...] | None) -> bool:
-    """Whether the text of the user's call in progress encloses the place `asked`."""
+    """True if the source position `asked` lies inside the call that the user is making."""
     if asked is None:
         return False
     frame = user_frame()

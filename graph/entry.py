@@ -1,4 +1,4 @@
-"""A model's entry: takes a call's arguments apart and checks them, once."""
+"""Matches the arguments of a model's call to its inputs, and checks their shapes and dtypes."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from .symbol import Symbol
 
 @dataclass(frozen=True)
 class Port:
-    """What a model keeps of an `Input`. A tensor default becomes the name of its buffer."""
+    """The description of one `Input`. A tensor `default` is stored as the name of its buffer."""
 
     name: str | None
     label: str
@@ -38,11 +38,11 @@ class Port:
     site: Site
     is_optional: bool
     default: Any
-    follows_model: bool
+    follows_model: bool  # its dtype is the model's, and changes with `model.to(dtype)`
 
 
 class Entry:
-    """The `ports`, and how arguments reach them: `inputs` holds each port's index."""
+    """A model's inputs. `inputs` is the user's container, with indices into `ports` as leaves."""
 
     def __init__(
         self, inputs: Any, requirements: Sequence[Requirement], dtype: torch.dtype
@@ -66,7 +66,7 @@ class Entry:
             raise ValueError(f"the inputs' shapes must give every named size: {error}") from None
 
     def signature(self) -> Signature | None:
-        """The `forward` that tools such as `torch.export` should see, if Python can spell it."""
+        """The signature of `forward` for tools such as `torch.export`, or None if there is none."""
         either, empty = Parameter.POSITIONAL_OR_KEYWORD, Parameter.empty
         wanted: list[tuple[Any, Any, Any]] = [("self", either, empty)]
         if self.is_flat:
@@ -140,7 +140,7 @@ class Entry:
             _check_dtype(port, x, dtype)
         requirements = self.requirements
         if len(given) < len(values):
-            # What is asked of the axes of an input that reaches its layers as None does not apply.
+            # Skip the requirements on the axes of an omitted input whose default is None.
             for index, port in enumerate(self.ports):
                 if values[index] is None and port.default is not None:
                     _empty_unless_bound(port, sizes)
@@ -155,7 +155,7 @@ class Entry:
         return sizes
 
     def _empty_axes(self, values: Sequence[Any]) -> Sizes:
-        """The axes of omitted inputs that no given one has. A formula must not stretch them."""
+        """Size 0 for each axis that only omitted inputs have, so that no formula sets it."""
         given, omitted = set(), []
         for index, port in enumerate(self.ports):
             names = [axis.name for axis in port.pattern.axes if axis.size is None]
@@ -190,7 +190,7 @@ def inputs_in(inputs: Any) -> list[Input]:
 
 
 def default_value(port: Port, sizes: Sizes, model: Any, device: Any, dtype: torch.dtype) -> Any:
-    """What stands in for an optional input that was left out."""
+    """The value of an optional input that was left out."""
     if port.default is None:
         return None
     shape = [evaluate(size, sizes) for size in port.spec.shape]
@@ -206,7 +206,7 @@ def _empty_unless_bound(port: Port, sizes: Sizes) -> None:
 
 
 def _restate(requirement: Requirement, sizes: Sizes) -> bool:
-    """Inside another model, a requirement is asked again in that one's names."""
+    """Pass a nested model's requirement on to the outer model, in that model's axis names."""
     with collecting() as restated:
         holds = requirement.holds(sizes)
     for needed in restated:
@@ -244,7 +244,7 @@ def _check_dtype(port: Port, x: Any, dtype: torch.dtype) -> None:
     if not port.follows_model:
         if not has_dtype(x.dtype, str(port.pattern.dtype)):
             raise wrong_dtype(port.label, x.dtype, port.pattern.dtype)
-    elif x.dtype != dtype and not _is_another_float(x) and not _is_as_declared(port, x):
+    elif x.dtype != dtype and not _is_compatible_float(x) and not _is_as_declared(port, x):
         error = wrong_dtype(port.label, x.dtype, dtype)
         if x.dtype.is_floating_point:
             error.hint = f"{error.hint}, or convert the model with .to({x.dtype})"
@@ -256,8 +256,8 @@ def _is_as_declared(port: Port, x: Any) -> bool:
     return port.pattern.dtype != "float" and x.dtype == port.spec.dtype
 
 
-def _is_another_float(x: Any) -> bool:
-    """A symbol's float stands for any model's; under autocast, so does the autocast dtype."""
+def _is_compatible_float(x: Any) -> bool:
+    """True for a symbol of any floating dtype, and for the dtypes that autocast accepts."""
     if isinstance(x, Spec):
         return x.dtype.is_floating_point
     kind = x.device.type

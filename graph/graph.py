@@ -18,7 +18,7 @@ from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from .constants import MODEL_DTYPE
 from .errors.history import label_of
-from .errors.refusals import refuse_partial_no_grad
+from .errors.unsupported_calls import refuse_partial_no_grad
 from .inputs import Input
 from .layer import Layer, name_layers
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, fill, with_releases
@@ -40,7 +40,7 @@ class Graph:
     constants: dict[int, str]  # slot, and the name of the model's buffer that fills it
     fixed_dtype: frozenset[str]  # the constants whose dtype `model.to(dtype)` leaves alone
     requirements: tuple[Requirement, ...]
-    asserted: dict[int, tuple[Requirement, ...]]  # those that came from assertions, by slot
+    asserted: dict[int, tuple[Requirement, ...]]  # the requirements from assertions, by slot
 
     @property
     def output_slots(self) -> list[int]:
@@ -113,7 +113,7 @@ class Flattener:
         )
 
     def _checkable(self, requirements: list[Requirement]) -> tuple[Requirement, ...]:
-        """The first of each that is about this model's axes."""
+        """The requirements on this model's own axes, without duplicates."""
         distinct: dict[tuple[Any, ...], Requirement] = {}
         for needed in requirements:
             if needed.names <= self._names:
@@ -169,7 +169,7 @@ class Flattener:
 
 
 def _fixed_dtype(steps: list[Step], constants: dict[int, str]) -> frozenset[str]:
-    """The constants that meet only values whose float was chosen outright, as by `x.float()`."""
+    """The constants that are used only with values of an explicit dtype, such as `x.float()`."""
     chosen: set[int | None] = set()
     follows: set[int] = set()
     for step in steps:

@@ -1,4 +1,4 @@
-"""Finds a call's output: by its rule, else by running it on symbols, else on fake tensors."""
+"""Infers a call's output shapes: by a shape rule, else on symbols, else on fake tensors."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _trace_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         with restoring(_own_modules(layer)):
             return _fake(copy.forward, args, kwargs, copy)
 
-    if isinstance(layer, Wrap):  # foreign code expects true tensors
+    if isinstance(layer, Wrap):  # a plain torch module expects real tensors
         return on_fakes()
     return _trace(lambda: forward_on_symbols(layer, args, kwargs), on_fakes)
 
@@ -81,7 +81,7 @@ def _declare(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
 
 
 def _as_specs(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A bare shape has the dtype of the first tensor argument, as most outputs do."""
+    """Turn a shape rule's result into `Spec`s. A bare shape takes the first tensor's dtype."""
     if isinstance(result, tuple | list) and all(isinstance(size, int | Dim) for size in result):
         tensors = (v for v in leaves_of((args, kwargs)) if isinstance(v, Spec | torch.Tensor))
         return Spec(result, next((v.dtype for v in tensors), torch.get_default_dtype()))
@@ -98,7 +98,7 @@ def _as_spec(leaf: Any) -> Any:
 
 
 def _trace(on_symbols: Callable[[], Any], on_fakes: Callable[[], Any]) -> Any:
-    """Symbols come first, since they are quick and give the clearest errors."""
+    """Try symbols first, since they are quicker than fake tensors and give clearer errors."""
     node = composing.stack[-1]
     random_state = torch.get_rng_state()
     try:
@@ -114,7 +114,7 @@ def _trace(on_symbols: Callable[[], Any], on_fakes: Callable[[], Any]) -> Any:
 
 
 def needs_tensors(error: Exception) -> bool:
-    """Whether code wants true tensors, or has a fault that fake ones will show again."""
+    """True if `error` may come from passing symbols, so that fake tensors are worth a try."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_torchs = frame.f_globals.get("__name__", "").startswith("torch.")
     return isinstance(error, _NOT_A_TENSOR) or (type(error) is ValueError and is_torchs)

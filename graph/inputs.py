@@ -28,7 +28,7 @@ class Input(Symbol):
         dtype: A dtype or a kind. By default the input is floating, and follows the model's dtype.
         name: What errors call the input, and the keyword that passes it.
         default: Makes the input optional. A number or a tensor is broadcast to the input's shape,
-            in which a name that no given input binds is 0. `None` reaches layers as it is.
+            where a named axis that no given input has is 0. `None` is passed to layers as None.
 
     Examples:
         >>> rv.Input("batch seq: int64", name="tokens")
@@ -46,7 +46,7 @@ class Input(Symbol):
         if name is not None and (not str.isidentifier(name) or iskeyword(name) or name == "self"):
             raise ValueError(f"an input's name must be usable as a keyword argument; got {name!r}")
         parsed = parse(pattern)
-        axes = tuple(_definite(axis) for axis in parsed.axes)
+        axes = tuple(_single_named_axis(axis) for axis in parsed.axes)
         self.pattern = Pattern(axes, dtype=_dtype(parsed.dtype, dtype))
         self.name, self.default = name, default
         spec = Spec(_sizes(self.pattern), representative(str(self.pattern.dtype)))
@@ -54,8 +54,8 @@ class Input(Symbol):
         _check_default(default, spec)
 
 
-def _definite(axis: Axis) -> Axis:
-    """Refuse an axis of no one size, and give an anonymous one a name of its own."""
+def _single_named_axis(axis: Axis) -> Axis:
+    """Reject an axis that may be several axes or either of two sizes, and name an unnamed one."""
     if axis.is_run or axis.or_one:
         raise ValueError(
             f"an input has a fixed rank and one size an axis, so {axis.text} is refused"

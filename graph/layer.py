@@ -33,7 +33,7 @@ _attachments = attrgetter(*HOOKS, "_compiled_call_impl")
 
 
 class _Tracing(threading.local):
-    # While foreign code runs on fake tensors, this takes over the layers that it calls.
+    # While a torch module runs on fake tensors, the layers that it calls are sent here.
     delegate: Callable[[Layer, tuple[Any, ...], dict[str, Any]], Any] | None = None
 
 
@@ -41,7 +41,7 @@ tracing = _Tracing()
 
 
 class _QuickParameter:
-    """Finds a parameter five times sooner than `Module.__getattr__`, which waits for a failure."""
+    """Reads a parameter five times faster than the fallback to `Module.__getattr__`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -56,7 +56,7 @@ class _QuickParameter:
 class Layer(nn.Module):
     """A module that sizes its weights from its input, and checks shapes when called on symbols.
 
-    A subclass gives `forward`, and any of these, which receive the same arguments:
+    A subclass defines `forward`, and any of these, which receive the same arguments:
 
     - `declare` runs once, on symbols. It assigns `rv.Weight`s, and sublayers sized by the input.
     - `output_shape` raises `ShapeError` if the input does not fit, and returns the output's shape
@@ -111,7 +111,7 @@ class Layer(nn.Module):
         self._unallocated: set[str] = set()
 
     def memory_layout(self) -> Layout:
-        """How this layer's input may be stored: `"any"` way, or best `"channels_last"`.
+        """The input layout it needs: `"contiguous"`, `"any"`, or preferably `"channels_last"`.
 
         Override it only if `forward` gives the same values for every layout. A model may then skip
         the copy that makes the input contiguous.
@@ -165,19 +165,19 @@ class Layer(nn.Module):
 
 
 def is_patched(module: Any) -> bool:
-    """Whether `module` has been given a `forward` of its own."""
+    """True if `forward` has been assigned on the instance."""
     return isinstance(module, nn.Module) and "forward" in vars(module)
 
 
 def layout_of(module: nn.Module) -> Layout:
-    """How the input of any module may be stored."""
+    """The memory layout that any module's input may have."""
     if not isinstance(module, Layer) or is_patched(module):
         return "contiguous"
     return module.memory_layout()
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` does more than call its `forward`."""
+    """True if `module` has a hook, or was compiled with `module.compile()`."""
     return any(_attachments(module))
 
 
@@ -223,7 +223,7 @@ def _brief(value: Any) -> str:
 
 
 def name_in(error: Exception, layer: Layer) -> None:
-    """The innermost layer is who complains; those around it say where that one is."""
+    """Add `layer` to an error. The innermost layer heads a `ShapeError`, and outer ones follow."""
     if not isinstance(error, ShapeError):
         error.add_note(f"in {describe(layer)}, made at {layer._site}")
     elif error.located:

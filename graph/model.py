@@ -1,4 +1,4 @@
-"""The module that a graph of symbols becomes."""
+"""`Model`: the `nn.Module` that runs a graph of symbols."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ _classes: WeakValueDictionary[Any, type[Any]] = WeakValueDictionary()
 
 
 class Model(Layer):
-    """An ordinary module that computes `outputs` from `inputs`. It is a layer in its turn.
+    """An ordinary module that computes `outputs` from `inputs`. It can be used as a layer.
 
-    A call checks its inputs and the model's requirements once, at the entry.
+    A call checks its inputs and the model's requirements once, before any layer runs.
 
     Args:
         inputs: An `Input` or a container of them. A list or tuple gives positional arguments.
@@ -48,14 +48,14 @@ class Model(Layer):
     """
 
     _declared_class: type[Model]
-    # The runtime package, which this one may not import, supplies these and keeps its plans here.
+    # `runtime/` sets these two and uses `_plans`, since `graph/` may not import it.
     _run_chain: ClassVar[Callable[[Model, Any], Any]]
     _steps_for: ClassVar[Callable[[Model], Sequence[Step]]]
     _plans: dict[bool, Any]
     _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        return super().__new__(cls)  # the symbols are not kept
+        return super().__new__(cls)  # keep no arguments, since they are symbols
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Model(Layer):
             self.register_buffer(key, tensor)
         self._dtype = torch.get_default_dtype()
         self._reference = choose_reference(flat.layers, symbols)
-        self._adopt(flat.layers)
+        self._add_layers(flat.layers)
         self._entry = Entry(inputs, flat.graph.requirements, self._current_dtype())
         self._specialize()
 
@@ -94,7 +94,7 @@ class Model(Layer):
                 dtype=self._dtype if floating else None,
             )
 
-    def _adopt(self, layers: dict[Layer, str]) -> None:
+    def _add_layers(self, layers: dict[Layer, str]) -> None:
         for layer, name in layers.items():
             if (other := self._modules.get(name)) is not None:
                 raise ValueError(
@@ -125,12 +125,12 @@ class Model(Layer):
         return fill(self._graph.outputs, values)
 
     def output_shape(self, *args: Any, **kwargs: Any) -> Any:
-        """The outputs for the given symbols, to whose sizes the axis names bind anew."""
+        """The outputs' shapes, with the model's axis names bound to the given symbols' sizes."""
         _, spec_of = self._bind(self._entry.gather(args, kwargs))
         return deep_new(self._graph.outputs, lambda slot: spec_of(self._graph.specs[slot.index]))
 
     def _bind(self, given: Sequence[Any]) -> tuple[Sizes, Callable[[Any], Spec]]:
-        """Check symbols at the entry. Returns the sizes, and what a spec becomes for them."""
+        """Check symbolic inputs. Returns the named sizes, and a function that applies them."""
         sizes = self._entry.check(given, self._current_dtype())
         ports = zip(self._entry.ports, given, strict=True)
         floats = {p.spec.dtype: x.dtype for p, x in ports if p.follows_model and x is not None}
@@ -142,7 +142,7 @@ class Model(Layer):
         return sizes, spec_of
 
     def _enter(self, given: Sequence[Any]) -> list[Any]:
-        """Check the inputs, and lay out the slots that a run starts from."""
+        """Check the inputs, and return the list of slots with inputs and constants filled in."""
         weight = reference_weight(self, self._reference)
         dtype = self._dtype if weight is None else weight.dtype
         sizes = self._checked_sizes(given, dtype)
@@ -174,7 +174,7 @@ class Model(Layer):
         sizes = self._passed.get(key)
         if sizes is None:
             sizes = self._entry.check(given, dtype)
-            # What passed only thanks to autocast, or is no plain tensor, is checked every time.
+            # Tensor subclasses, and dtypes that only autocast allows, are checked every time.
             ports = zip(self._entry.ports, given, strict=True)
             is_exact = all(x is None or x.dtype == dtype for p, x in ports if p.follows_model)
             if is_exact and False not in key:
@@ -184,7 +184,7 @@ class Model(Layer):
         return sizes
 
     def _has_accepted(self, x: Any) -> bool:
-        """Whether the entry has passed a lone input like `x`, and has nothing else to do for it."""
+        """True if a single input like `x` has passed the checks, so `_enter` can be skipped."""
         weight = reference_weight(self, self._reference)
         if type(x) is not Tensor or listeners or weight is None or weight.is_meta:
             return False
@@ -195,7 +195,7 @@ class Model(Layer):
         return self._dtype if weight is None else weight.dtype
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The entry does this, in `forward`, after any hook has had its turn at the inputs."""
+        """Nothing: `forward` checks the inputs, after any pre-hook has changed them."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._dtype = fn(torch.empty(0, dtype=self._dtype, device="cpu")).dtype
@@ -207,7 +207,7 @@ class Model(Layer):
         return self
 
     def _specialize(self) -> None:
-        """Take the class that models of this architecture share.
+        """Switch to the subclass that all models of this architecture share.
 
         `torch.compile` caches by code object, and gives up at the ninth entry. `torch.export`
         reads the arguments from the class's `forward`, and ensembles need models of one class.
@@ -246,9 +246,6 @@ class Model(Layer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
         self._specialize()
-
-    def extra_repr(self) -> str:
-        return ""
 
 
 def is_plain_model(module: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The weight whose dtype is taken for its model's."""
+"""Finds the weight whose dtype counts as the model's dtype."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .layer import Layer
 
 
 def choose_reference(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str, ...] | None:
-    """The path of the first matrix that follows no cast. Norms are often kept in float32."""
+    """The path of the first matrix that is not after a cast. Norms often stay in float32."""
     usual = {torch.get_default_dtype(), *(x.dtype for x in inputs)}
     weights = [
         (p.ndim < 2, (name, *path.split(".")))
@@ -24,7 +24,7 @@ def choose_reference(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str
 
 
 def reference_weight(model: nn.Module, path: tuple[str, ...] | None) -> Tensor | None:
-    """The weight now at `path`, or the first there is if that layer has been changed."""
+    """The weight at `path`, or the model's first floating one if that has been removed."""
     if path is None:
         return None
     owner: Any = model

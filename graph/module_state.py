@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from ..functional.trees.leaves import tensors_in
 from ..shapes.torch_internals import is_compiler_loaded
 
 
-class ShallowSnapshot:
+class ShallowSnapshot(AbstractContextManager[Any]):
     """The items of some dicts, lists, sets or deques. Leaving a `with` block restores them."""
 
     def __init__(self, containers: Iterable[Any]) -> None:
@@ -30,9 +30,6 @@ class ShallowSnapshot:
             elif len(container) != len(saved) or not all(map(operator.is_, container, saved)):
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(saved)
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, *_: object) -> None:
         self.restore()
@@ -89,7 +86,7 @@ def preserved(
     with restoring_generators(x.device for x in tensors), ExitStack() as restore:
         for module in root.modules():
             restore.enter_context(ShallowSnapshot([vars(module), module._buffers]))
-            restore.callback(setattr, module, "training", module.training)  # if it is scripted
+            restore.callback(setattr, module, "training", module.training)  # for a scripted module
             module.training = module.training if training is None else training
             for name, buffer in list(module._buffers.items()):
                 module._buffers[name] = copies.get(id(buffer), buffer)

@@ -1,4 +1,4 @@
-"""Turns a call on symbols into a node, checking its shapes there and then."""
+"""Records a call on symbols as a node, and checks its shapes at once."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from ..shapes.requirements import collecting, note
 from ..shapes.signatures import signature_of
 from ..shapes.spec import Spec
 from ..shapes.symbolic import Symbolic
-from .constants import MODEL_DTYPE, captured, concrete
+from .constants import MODEL_DTYPE, copy_arguments, with_default_dtype
 from .errors.history import locate
-from .errors.refusals import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
+from .errors.unsupported_calls import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
 from .inference import infer
 from .layer import Layer
 from .symbol import INPUT_DEVICE, Node, Symbol, composing, refuse_unrecorded_caller
@@ -35,8 +35,8 @@ def record(
     else:
         refuse_unrecorded_caller()
         refuse_fixed_mode(node)
-        node.args, node.kwargs = captured((args, kwargs))
-        args, kwargs = concrete((node.args, node.kwargs))
+        node.args, node.kwargs = copy_arguments((args, kwargs))
+        args, kwargs = with_default_dtype((node.args, node.kwargs))
     if not isinstance(target, Layer):
         refuse_mutation(node)
 
@@ -62,20 +62,20 @@ def record(
     node.specs = [Spec(v.shape, v.dtype) if isinstance(v, Spec) else None for v in leaves.values()]
     node.scalars = {i: v for i, v in enumerate(leaves.values()) if isinstance(v, int | float | str)}
     if not composing.stack and not isinstance(target, Layer):
-        _follow_the_model(node)
+        _generalize(node)
     outputs = zip(leaves.values(), node.specs, strict=True)
     return deep_unflatten(
         structure, [Symbol(spec, node, i) if spec else v for i, (v, spec) in enumerate(outputs)]
     )
 
 
-def _follow_the_model(node: Node) -> None:
-    """Make a call that is right for today's device, dtype and strides right for any."""
+def _generalize(node: Node) -> None:
+    """Make a recorded call independent of the current device, dtype and strides."""
     given = leaves_of((node.args, node.kwargs))
     if node.target is torch.Tensor.view and all(
         isinstance(v, Spec | torch.Tensor | Dim | int) for v in given
     ):
-        # Symbols know nothing of strides, and with nothing changed in place a copy cannot show.
+        # Symbols have no strides. Nothing is changed in place, so a copy is as good as a view.
         node.target = torch.Tensor.reshape
         node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
     tensors = [value for value in given if isinstance(value, Spec | torch.Tensor)]

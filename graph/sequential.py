@@ -46,6 +46,6 @@ def Sequential(
         require_callable(layer, f"item {position} of Sequential")
         if isinstance(layer, nn.Module) and not isinstance(layer, Layer):
             layer = wrapped.setdefault(layer, Wrap(layer))
-        # Every call is made on one line of the user's, so each layer's own line says more.
+        # All these calls share one source line, so errors cite the line that made each layer.
         x = record(layer, (x,), {}, layer._site) if isinstance(layer, Layer) else layer(x)
     return Model(start, x, seed=seed, device=device, dtype=dtype, name=name)

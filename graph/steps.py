@@ -34,7 +34,7 @@ SIZES, DEVICE, DTYPE, FIRST_VALUE = range(4)
 
 @dataclass(frozen=True)
 class Step:
-    """One call. With no `function` it is of the model's layer `name`, whichever that is by then."""
+    """One call of `function`, or if that is None, of the model's current submodule `name`."""
 
     name: str
     function: Callable[..., Any] | None
@@ -44,17 +44,17 @@ class Step:
     writes: tuple[int | None, ...]  # for each leaf of the result; None if it is not a tensor
     site: Site
     is_container: bool = False
-    scalars: tuple[tuple[int, Any], ...] = ()  # leaves that composing took for constants, by index
+    scalars: tuple[tuple[int, Any], ...] = ()  # non-tensor results, by index; must not change
     is_simple: bool = True  # its arguments are exactly the slots in `reads`
     releases: tuple[int, ...] = ()
-    # `function` again, since torch 2.11 compiles a tensor method in an attribute as the step's own.
+    # `function` in a tuple: torch 2.11's compiler would bind a tensor method to the step itself.
     boxed: tuple[Callable[..., Any] | None] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         vars(self)["boxed"] = (self.function,)
 
     def note(self, error: Exception) -> None:
-        """Say in `error` that it came from this step."""
+        """Add a note to `error` that names this step."""
         error.add_note(f"in {printable(self.name)}, composed at {self.site}")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
             if not step.is_simple:
                 result = function(*fill(step.args, values), **fill(step.kwargs, values))
             elif len(step.reads) == 1:
-                result = function(_hand_over(step, values))
+                result = function(_take_argument(step, values))
             else:
                 result = function(*[values[slot] for slot in step.reads])
         except Exception as error:
@@ -133,8 +133,8 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     return deep_new(template, lambda v: fill(v, values) if type(v) in (Slot, Dim, slice) else v)
 
 
-def _hand_over(step: Step, values: list[Any]) -> Any:
-    """A step's one argument. If this is its last use, the callee can free it before returning."""
+def _take_argument(step: Step, values: list[Any]) -> Any:
+    """Take a step's only argument. On its last use, clear the slot so the callee can free it."""
     slot = step.reads[0]
     value = values[slot]
     if slot in step.releases or slot in step.writes:

@@ -22,7 +22,7 @@ from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from ..shapes.symbolic import Symbolic
 
-# What `symbol.device` gives. As an argument, this very object stands for the input's device.
+# The value of `symbol.device`. Passed as an argument, it means the input's device at run time.
 INPUT_DEVICE = torch.device("cpu")
 
 _serials = itertools.count()
@@ -38,11 +38,11 @@ class Node:
     site: Site
     specs: list[Spec | None] = field(default_factory=list)  # one for each leaf of the result
     is_container: bool = False
-    scalars: dict[int, Any] = field(default_factory=dict)  # the leaves that are Python's, by index
+    scalars: dict[int, Any] = field(default_factory=dict)  # numbers and strings returned, by index
     requirements: list[Requirement] = field(default_factory=list)
     asserted: dict[int, list[Requirement]] = field(default_factory=dict)  # by index in `specs`
     inner: list[Node] = field(default_factory=list, repr=False)  # calls made by the target
-    made_at: Site | None = None  # `site`, unless the call is made again on the user's behalf
+    made_at: Site | None = None  # differs from `site` when Ranvier makes the call for the user
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
     serial: int = field(default_factory=lambda: next(_serials))
 
@@ -199,11 +199,11 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
 
 
 def refuse_unrecorded_caller() -> None:
-    """Raise if the running code is more than its operations, which are all that would be kept."""
+    """Raise if a symbol is used in code whose behaviour would be lost, as in a torch module."""
     if composing.stack:
         return
     frame, problem = sys._getframe(1), None
-    # `apply` switches gradients off. From torch 2.14 it leaves no frame of its own to be known by.
+    # `Function.apply` turns gradients off. From torch 2.14 it has no frame, so look for `forward`.
     functions = {} if torch.is_grad_enabled() else _forwards(torch.autograd.Function)
     while frame.f_back is not None:
         code = frame.f_code

@@ -1,4 +1,4 @@
-"""Admits any torch module to a model."""
+"""Lets any torch module be used in a model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What is done to a whole model: saving, loading, rewriting and optimizing."""
+"""Saving, loading, rewriting and optimizing whole models."""
 
 from .freezing import freeze, unfreeze
 from .io.model_files import load, save

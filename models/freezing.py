@@ -7,7 +7,7 @@ from functools import partial
 
 from torch import nn
 
-from ..graph.allocation import Module
+from ..graph.layer import Module
 from .globs import matching
 from .io.weights import require_built
 
@@ -54,7 +54,7 @@ def unfreeze(model: Module, *patterns: str) -> Module:
 
 
 def keep_statistics(norm: nn.Module) -> None:
-    # An attribute of the instance serves torch's norms too, and goes with a copy or a pickle.
+    # Overriding `train` on the instance works for torch's norms too, and survives a copy or pickle.
     vars(norm)["train"] = partial(_stay_in_eval_mode, norm)
     norm.eval()
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..graph.module_state import ShallowSnapshot
 
-# Hooks, parameters and submodules, which torch's own tools add to as a model runs.
+# Not copied: hooks, parameters and submodules, which torch's own tools add to as a model runs.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
@@ -31,10 +31,11 @@ class Snapshot:
         self._module = module
         left_out = module._non_persistent_buffers_set if saved_only else ()
         self._buffers = {k: v for k, v in module._buffers.items() if k not in left_out}
-        attributes = [] if saved_only else _attributes(module)
-        containers: list[Any] = [] if saved_only else [vars(module), *_containers(attributes)]
-        self._containers = ShallowSnapshot(containers)
-        items = [item for container in containers[1:] for item in _values(container)]
+        own = {} if saved_only else vars(module)
+        attributes = [value for name, value in own.items() if name not in _MODULE_FIELDS]
+        containers = list(_containers(attributes))
+        self._containers = ShallowSnapshot([own, *containers])
+        items = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
         held = [*self._buffers.values(), *attributes, *items]
         self._tensors = [(x, x.detach().clone()) for x in held if _is_plain_tensor(x)]
 
@@ -49,20 +50,12 @@ class Snapshot:
                 tensor.detach().copy_(old)
 
 
-def _attributes(module: nn.Module) -> list[Any]:
-    return [value for name, value in vars(module).items() if name not in _MODULE_FIELDS]
-
-
 def _containers(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, (list, dict, set, deque)):
             yield value
         elif isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(type(value)):
             yield getattr(value, "__dict__", {})
-
-
-def _values(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else list(container)
 
 
 def _is_plain_tensor(value: Any) -> TypeGuard[Tensor]:

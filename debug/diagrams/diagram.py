@@ -19,8 +19,7 @@ from ..summaries.calls import Call
 from ..summaries.rows import kind_of
 from ..summaries.tables import format_spec, shortened
 from ..summaries.tracing import safe_to_trace, slot_values
-from .folding import fitted_mermaid
-from .notations import Box, Edge, as_dot
+from .formats import Box, Edge, as_dot, as_mermaid
 
 _SUFFIXES = (".svg", ".png", ".dot", ".mmd")
 
@@ -29,12 +28,12 @@ class Diagram:
     """What `rv.diagram` returns. A notebook displays it as a picture; it prints as Mermaid.
 
     Attributes:
-        mermaid: The graph as a Mermaid flowchart, folded if it is more than Mermaid will draw.
+        mermaid: The graph as a Mermaid flowchart, with boxes merged if it is too large to draw.
         dot: The graph in Graphviz's language.
     """
 
     def __init__(self, boxes: list[Box], edges: list[Edge]) -> None:
-        self.mermaid = fitted_mermaid(boxes, edges)
+        self.mermaid = as_mermaid(boxes, edges)
         self.dot = as_dot(boxes, edges)
 
     def save(self, path: str | os.PathLike[str]) -> None:

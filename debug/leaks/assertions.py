@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...functional.trees.nodes import Path, format_path
 from ...shapes.errors import ShapeError, format_shape
 from ..summaries.rows import kind_of
-from .influence import Change, Leak, differences, following_axes
+from .comparison import Change, Leak, differences, following_axes
 from .probe import Probe
 
 _MAX_CUTS = 128
@@ -31,7 +31,7 @@ def assert_independent(
     Args:
         module: It is left as it was, and so is the random state.
         x: An example input, or a tuple of positional or a dict of keyword inputs. Tokens will do.
-        dim: The axis of the samples in `x`. In the outputs it is found by itself.
+        dim: The axis of the samples in `x`. The outputs' sample axis is detected.
         kwargs: More keyword arguments, which are never changed.
         training: Check training mode, in which batch normalization does mix samples. Dropout
             draws the same numbers in every run.
@@ -72,12 +72,12 @@ def assert_causal(
     if count > _MAX_CUTS:
         spread = torch.linspace(1, count - 1, _MAX_CUTS // 2).round().long()
         cuts = {*range(1, _MAX_CUTS // 2), *spread.tolist()}
-    # From the middle outwards: with much on either side of the cut, a leak is easiest to place.
+    # From the middle outwards: a leak is easiest to locate with many positions on each side.
     check.try_all(check.indices >= cut for cut in sorted(cuts, key=lambda c: abs(c - count // 2)))
 
 
 class _Check:
-    """Refuses a module on which the check could not fail, or could not pass, and then tries it."""
+    """Runs a leak check, after making sure that it can both pass and fail for this module."""
 
     def __init__(
         self,

@@ -18,13 +18,13 @@ from ..observer import submodule_calls
 
 
 @dataclass
-class Visit:
+class ModuleCall:
     """One call of a module, with copies of the tensors that went in and came out."""
 
     module: nn.Module
     inputs: dict[Path, Tensor]
     outputs: dict[Path, Tensor] = field(default_factory=dict)
-    children: list[Visit] = field(default_factory=list)
+    children: list[ModuleCall] = field(default_factory=list)
 
 
 class Probe:
@@ -43,7 +43,7 @@ class Probe:
         generator = torch.Generator().manual_seed(0)
         self._others = {id(t): _other_values(t, generator) for t in tensors if self._varies(t)}
 
-    def run(self, changed: Tensor | None = None, *, deep: bool = False) -> Visit:
+    def run(self, changed: Tensor | None = None, *, deep: bool = False) -> ModuleCall:
         """Run with other values at the `changed` indices. `deep` also records the submodules."""
 
         def alter(x: Tensor) -> Tensor:
@@ -52,16 +52,16 @@ class Probe:
             mask = changed.to(x.device).view(-1, *[1] * (x.ndim - 1 - self.dim % x.ndim))
             return torch.where(mask, self._others[id(x)], x)
 
-        return self._visit(deep_new(self.given, lambda x: alter(x) if self._varies(x) else x), deep)
+        return self._call(deep_new(self.given, lambda x: alter(x) if self._varies(x) else x), deep)
 
-    def run_shorter(self, *, deep: bool = False) -> Visit | None:
-        """Run without the last index, which shows the axes that follow it. Not all modules can."""
+    def run_shorter(self, *, deep: bool = False) -> ModuleCall | None:
+        """Run on an input one shorter, to see which axes shrink. None if the module fails."""
 
         def shorten(x: Any) -> Any:
             return x.narrow(self.dim, 0, self.count - 1) if self._varies(x) else x
 
         try:
-            return self._visit(deep_new(self.given, shorten), deep)
+            return self._call(deep_new(self.given, shorten), deep)
         except Exception:
             return None
 
@@ -70,13 +70,13 @@ class Probe:
             torch.is_tensor(x) and -x.ndim <= self.dim < x.ndim and x.size(self.dim) == self.count
         )
 
-    def _visit(self, given: Any, deep: bool) -> Visit:
+    def _call(self, given: Any, deep: bool) -> ModuleCall:
         given, kwargs = deep_new((given, self.kwargs), _copy)  # the module may work in place
         args, kwargs = ((), {**given, **kwargs}) if isinstance(given, dict) else (given, kwargs)
-        stack = [Visit(self.module, {})]
+        stack = [ModuleCall(self.module, {})]
 
         def enter(module: nn.Module, arguments: Any) -> None:
-            stack[-1].children.append(Visit(module, deep_new(_tensors(arguments), _copy)))
+            stack[-1].children.append(ModuleCall(module, deep_new(_tensors(arguments), _copy)))
             stack.append(stack[-1].children[-1])
 
         def leave(result: Any) -> None:
@@ -97,7 +97,7 @@ def _copy(x: Any) -> Any:
 
 
 def _other_values(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Values that differ from `x` everywhere, and that whatever takes `x` is likely to take."""
+    """Values that differ from `x` everywhere, in a range that the module probably accepts."""
     if x.dtype == torch.bool:
         return ~x
     if x.is_complex():

@@ -25,7 +25,7 @@ class Call:
     outputs: list[Spec] | None = None  # None until it has returned
     multiply_adds: Any = 0  # its children's are not included; None if they could not be counted
     children: list[Call] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)  # named sizes that its code has fixed
+    assumptions: list[str] = field(default_factory=list)  # such as "seq = 96", if specialized
 
     def walk(self) -> Iterator[Call]:
         yield self
@@ -40,7 +40,7 @@ def specs_in(tree: Any) -> list[Spec]:
 
 @contextmanager
 def recording(stack: list[Call]) -> Iterator[None]:
-    """Add the submodules that run to `stack`'s one call, and each operation's cost to its own."""
+    """Record submodule calls under `stack[0]`, each with the cost of its own operations."""
 
     def count(call: TorchCall, result: Any, error: Exception | None) -> None:
         stack[-1].multiply_adds += multiply_adds(call.function, call.args, call.kwargs, result)

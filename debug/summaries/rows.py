@@ -49,7 +49,7 @@ def total_cost(call: Call) -> Size | None:
 
 
 def kind_of(module: nn.Module) -> str:
-    """`Dense(10)`. A wrapped module goes by what it wraps."""
+    """A module's class and options, as `Dense(10)`. For a `Wrap`, those of the module inside."""
     module = module.module if isinstance(module, Wrap) else module
     options = " ".join(module.extra_repr().split())
     return f"{type(module).__name__}({options})" if options else type(module).__name__

@@ -21,8 +21,8 @@ from ...graph.symbol import symbols_in
 from ...shapes.dims import Dim, Size
 from ...shapes.errors import printable
 from ...shapes.requirements import collecting
-from .amounts import format_bytes, format_count, size_in_bytes
 from .calls import Call, recording, specs_in
+from .number_formats import format_bytes, format_count, size_in_bytes
 from .rows import Row, rows_of, total_cost
 from .tables import as_html, as_text, cells_of
 from .tracing import Arguments, Keywords, safe_to_trace, trace
@@ -188,7 +188,7 @@ def _input_rows(args: Arguments, kwargs: Keywords) -> list[Row]:
 
 
 def _batch_axis(inputs: list[Row]) -> str | None:
-    """The axis that the table sets to 1: `batch`, or else a name that leads the first input."""
+    """The axis that the table sets to 1: `batch`, or else the first input's first named axis."""
     shapes = [row.outputs[0].shape for row in inputs]
     if any(Dim.named("batch") in shape for shape in shapes):
         return "batch"

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...shapes.errors import format_dtype, format_shape, printable
 from ...shapes.spec import Spec
-from .amounts import format_bytes, format_count, size_in_bytes
+from .number_formats import format_bytes, format_count, size_in_bytes
 from .rows import Row
 
 HEADINGS = ["Layer", "Type", "Output", "Parameters", "Mult-adds", "Memory", ""]
@@ -37,7 +37,7 @@ def format_spec(spec: Spec) -> str:
 
 
 def cells_of(rows: Sequence[Row], batch: str | None) -> list[Cells]:
-    """What the table shows. A long one leaves out repeated inputs and repeated blocks' insides."""
+    """The text of each cell. A long table collapses repeated inputs and repeated blocks."""
     if len(rows) > _FOLD_ABOVE:
         rows = list(_folded(list(_merged_inputs(rows))))
     table, parents = [], [""]
@@ -60,10 +60,10 @@ def cells_of(rows: Sequence[Row], batch: str | None) -> list[Cells]:
 
 
 def _merged_inputs(rows: Sequence[Row]) -> Iterator[Row]:
-    """One row for each run of inputs that differ at most by name, as the blocks' caches do."""
-    for look, run in groupby(rows, lambda row: row.kind == "Input" and repr(row.outputs)):
+    """Merge consecutive inputs that differ only by name, such as the blocks' caches."""
+    for key, run in groupby(rows, lambda row: row.kind == "Input" and repr(row.outputs)):
         first, *rest = run
-        if look and len(rest) > 2:
+        if key and len(rest) > 2:
             yield replace(first, marks=(f"and {len(rest)} more like it",))
         else:
             yield from (first, *rest)
@@ -74,14 +74,14 @@ def _folded(rows: Sequence[Row]) -> Iterator[Row]:
     first_like: dict[Any, str] = {}
     for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
         head, inside = rows[start], rows[start + 1 : stop]
-        look = tuple(
+        key = tuple(
             (r.name.removeprefix(head.name), r.kind, r.parameters, r.marks, repr(r.outputs))
             for r in rows[start:stop]
         )
-        if inside and look in first_like:
-            yield replace(head, marks=(*head.marks, f"like {first_like[look]}"))
+        if inside and key in first_like:
+            yield replace(head, marks=(*head.marks, f"like {first_like[key]}"))
         else:
-            first_like[look] = head.name
+            first_like[key] = head.name
             yield from (head, *(_folded(inside) if inside else ()))
 
 

@@ -31,7 +31,7 @@ UNKNOWN = Dim.named("?")
 
 
 def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
-    """Fill in `call` from symbolic arguments. If it raises, the calls up to then are there."""
+    """Fill in `call` from symbolic arguments. After an error, it holds the calls made so far."""
     if not isinstance(call.target, Layer):
         _on_fakes(call, args, kwargs)
     elif is_plain_model(call.target):
@@ -40,18 +40,18 @@ def trace(call: Call, args: Arguments, kwargs: Keywords) -> None:
         try:
             call.outputs = specs_in(record(call.target, args, kwargs))
         finally:
-            _look_inside(call, args, kwargs)
+            _trace_inside(call, args, kwargs)
 
 
 def safe_to_trace(module: nn.Module) -> Any:
-    """`module`, or a copy with the same weights if tracing would size a new layer's for good."""
+    """`module`, or a copy that shares its weights if tracing would build an unbuilt layer."""
     if all(part._declared for part in module.modules() if isinstance(part, Layer)):
         return module
     return copy.deepcopy(module, {id(x): x for x in (*module.parameters(), *module.buffers())})
 
 
-def _look_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
-    """Add a layer's children and cost. A shape rule gave its outputs without running it."""
+def _trace_inside(call: Call, args: Arguments, kwargs: Keywords) -> None:
+    """Trace a layer for its children and cost, which its shape rule does not give."""
     try:
         if isinstance(call.target, Model):
             _through_steps(call, args, kwargs)
@@ -68,17 +68,17 @@ def _call_of(node: Node) -> Call:
         # Operations among the inner calls show that `forward` has run on symbols already.
         has_run = node.target.output_shape is None and node.specs
         if has_run and not all(isinstance(inner.target, Layer) for inner in node.inner):
-            _adopt(call, node.inner)
+            _add_children(call, node.inner)
         else:
-            _look_inside(call, node.args, node.kwargs)
+            _trace_inside(call, node.args, node.kwargs)
     elif node.specs:
         call.multiply_adds = multiply_adds(node.target, node.args, node.kwargs, node.specs)
         if call.multiply_adds == 0:
-            _adopt(call, node.inner)
+            _add_children(call, node.inner)
     return call
 
 
-def _adopt(call: Call, nodes: list[Node]) -> None:
+def _add_children(call: Call, nodes: list[Node]) -> None:
     """Layers become children. Operations between them add to the cost of `call` itself."""
     for child in map(_call_of, nodes):
         if isinstance(child.target, Layer):
@@ -96,7 +96,7 @@ def _through_steps(call: Call, args: Arguments, kwargs: Keywords) -> Any:
 def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
     """A symbol for each value in a model, whose steps become the children of `call`.
 
-    A layer may have been replaced since the model was composed, so each one is asked again.
+    A layer may have been replaced since the model was composed, so its shapes are inferred again.
     """
     model: Model = call.target
     graph = model._graph
@@ -137,18 +137,18 @@ def _run_step(parent: Call, target: Any, args: Arguments, kwargs: Keywords) -> A
         result = _through_steps(child, args, kwargs)
         child.outputs = specs_in(result)
         return result
-    is_foreign = isinstance(target, nn.Module) and not isinstance(target, Layer)
-    target = Wrap(target) if is_foreign else target
+    is_torch_module = isinstance(target, nn.Module) and not isinstance(target, Layer)
+    target = Wrap(target) if is_torch_module else target
     try:
-        with _gathering(target) as node:
+        with _collecting_calls(target) as node:
             return record(target, args, kwargs)
     finally:
         child = _call_of(node.inner[0])
-        parent.children += child.children if is_foreign and child.children else [child]
+        parent.children += child.children if is_torch_module and child.children else [child]
 
 
 @contextmanager
-def _gathering(target: Any) -> Iterator[Node]:
+def _collecting_calls(target: Any) -> Iterator[Node]:
     """A node whose `inner` receives the calls that this block makes on symbols."""
     composing.stack.append(Node(target, (), {}, user_site()))
     try:
@@ -158,36 +158,36 @@ def _gathering(target: Any) -> Iterator[Node]:
 
 
 def _on_symbols(call: Call, args: Arguments, kwargs: Keywords) -> bool:
-    """Run a layer's `forward` on symbols, and say whether it takes them."""
+    """Run a layer's `forward` on symbols. Returns False if it needs tensors."""
     try:
-        with _gathering(call.target) as node:
+        with _collecting_calls(call.target) as node:
             forward_on_symbols(call.target, args, kwargs)
     except ShapeError:
-        _adopt(call, node.inner)
+        _add_children(call, node.inner)
         raise
     except Exception as error:
         if needs_tensors(error):
             return False
         raise
-    _adopt(call, node.inner)
+    _add_children(call, node.inner)
     return True
 
 
 def _on_fakes(call: Call, args: Arguments, kwargs: Keywords) -> None:
     from ...graph.fake.run import TracedCall
     from ...graph.fake.sizes import NoFormulaError
-    from ...graph.fake.trace import exercise
+    from ...graph.fake.trace import run_on_examples
 
     module = call.target
-    attempts: list[_Attempt] = []
+    attempts: list[_FakeTrace] = []
 
     def body(*args: Any, **kwargs: Any) -> None:
-        attempts.append(_Attempt(module))
+        attempts.append(_FakeTrace(module))
         attempts[-1].make(args, kwargs)
 
     try:
-        with _gathering(Wrap(module, name=type(module).__name__)):
-            exercise(TracedCall(body, args, kwargs, module))
+        with _collecting_calls(Wrap(module, name=type(module).__name__)):
+            run_on_examples(TracedCall(body, args, kwargs, module))
     except NoFormulaError as error:
         error.hint = error.hint if error.located else "pass example tensors in place of patterns"
         raise
@@ -198,8 +198,8 @@ def _on_fakes(call: Call, args: Arguments, kwargs: Keywords) -> None:
             vars(call).update(vars(found), outputs=outputs)
 
 
-class _Attempt:
-    """One run on fake tensors. The layers that it reaches are looked into once it is over."""
+class _FakeTrace:
+    """One run on fake tensors. The Ranvier layers that it calls are traced after it ends."""
 
     def __init__(self, module: Any) -> None:
         self.call = Call(module)
@@ -219,7 +219,7 @@ class _Attempt:
         stack, nodes = self._stack, composing.stack[-1].inner
         place, depth, count = Call(layer), len(stack), len(nodes)
         stack[-1].children.append(place)
-        stack.append(Call(layer))  # takes whatever the layer's own tracing sets off
+        stack.append(Call(layer))  # absorbs the calls that tracing the layer makes
         try:
             return self._delegate(layer, args, kwargs)
         finally:

@@ -1,1 +1,1 @@
-"""What composing and a model's entry say when something is wrong."""
+"""Error messages for composing a model and for checking its inputs."""

@@ -19,7 +19,7 @@ _WIDTHS = {"filters": "Conv({}, 1)", "units": "Dense({})", "features": "Dense({}
 def locate(error: ShapeError, stack: Sequence[Node]) -> None:
     """Complete `error`, raised while inferring the last of the nested calls in `stack`."""
     names = _names(stack)
-    # A function that a layer calls with none of the user's code in between is the layer's business.
+    # Blame the layer for a function that it calls with none of the user's code in between.
     calls = [
         node
         for depth, node in enumerate(stack)
@@ -71,7 +71,7 @@ def _earlier_call(culprit: Node, stack: Sequence[Node]) -> Node | None:
 
 
 def _last_step_only(node: Node) -> Any:
-    """The recurrent layer whose last step is all that reaches a call in place of a sequence."""
+    """The recurrent layer before `node` that returns only its last step, if there is one."""
     while node.inputs and node.inputs[0].ndim == 2:
         node = node.inputs[0].node
         layers = node.target.modules() if isinstance(node.target, Layer) else ()

@@ -11,7 +11,7 @@ from ...shapes.compiler import Function
 from ...shapes.signatures import signature_of
 
 # What torch.nn and Keras call our arguments.
-_SPELLINGS = {
+_OUR_NAMES = {
     "axis": ["dim", "channels"],
     "bias_initializer": ["bias_init"],
     "data_format": ["channels"],
@@ -33,7 +33,7 @@ _SPELLINGS = {
     "use_bias": ["bias"],
 }
 _INFERRED = {"in_features", "in_channels", "input_size", "input_shape", "num_features", "embed_dim"}
-_ELSEWHERE = {
+_HINTS = {
     "batch_first": "the batch always comes first",
     "bidirectional": "see L.Bidirectional",
     "num_layers": "stack one layer after another",
@@ -44,7 +44,7 @@ _SIZES_ARE_INFERRED = "the input's size is inferred, so leave it out"
 
 
 def explaining_misuse(init: Function) -> Function:
-    """Wrap a layer's `__init__`, so that arguments which do not fit it get the fix."""
+    """Wrap a layer's `__init__`, so that an error about its arguments suggests a fix."""
 
     @functools.wraps(init)
     def construct(self: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -53,7 +53,7 @@ def explaining_misuse(init: Function) -> Function:
         except TypeError as error:
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise  # it came from the body, so the arguments did fit
-            raise _misfit(self, signature_of(init.__get__(self)), args, kwargs, error) from None
+            raise _with_fix(self, signature_of(init.__get__(self)), args, kwargs, error) from None
 
     return cast(Function, construct)
 
@@ -88,10 +88,10 @@ def usage(signature: inspect.Signature) -> str:
     return str(inspect.Signature(bare))
 
 
-def _misfit(layer: Any, signature: Any, args: Any, kwargs: Any, error: TypeError) -> TypeError:
+def _with_fix(layer: Any, signature: Any, args: Any, kwargs: Any, error: TypeError) -> TypeError:
     problem = str(error).partition("() ")[2]
     unknown = [key for key in kwargs if key not in signature.parameters]
-    hint = _spelling(unknown[0], signature) if unknown else None
+    hint = _keyword_hint(unknown[0], signature) if unknown else None
     if len(args) > _positions(signature):
         problem, hint = "got too many arguments", f"{_SIZES_ARE_INFERRED}; options go by keyword"
     message = f"{type(layer).__name__} {problem}; it takes {usage(signature_of(layer.__init__))}"
@@ -105,10 +105,10 @@ def _positions(signature: inspect.Signature) -> float:
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
 
 
-def _spelling(key: str, signature: inspect.Signature) -> str | None:
+def _keyword_hint(key: str, signature: inspect.Signature) -> str | None:
     if key in _INFERRED:
         return _SIZES_ARE_INFERRED
     known = [*signature.parameters]
-    ours = [name for name in _SPELLINGS.get(key, ()) if name in known]
+    ours = [name for name in _OUR_NAMES.get(key, ()) if name in known]
     ours = ours or difflib.get_close_matches(key, known, n=1)
-    return _ELSEWHERE.get(key) or (f"write {ours[0]}=" if ours else None)
+    return _HINTS.get(key) or (f"write {ours[0]}=" if ours else None)

@@ -1,4 +1,4 @@
-"""What a model's entry says when an input's size will not do."""
+"""Error messages for an input whose size the model cannot take."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SEARCH_RADIUS = 4096
 
 
 def wrong_size_hint(mismatch: Mismatch, site: Site) -> str | None:
-    """The fix for a size that the input's pattern spells out."""
+    """The hint for a size that differs from a number in the input's pattern."""
     if mismatch.term is None or not isinstance(mismatch.term.size, int):
         return None
     return (
@@ -54,7 +54,7 @@ def unmet(
     hints = []
     for name in names:
         related = [r for r in requirements if name in r.names]
-        # Requirements that another axis breaks too must not hide this one's answer.
+        # If no size meets them all, ignore those that also depend on another axis.
         alone = [r for r in related if r is broken or r.names == {name}]
         if nearest := _nearest(name, related, sizes) or _nearest(name, alone, sizes):
             verb = "sizes that work for {} are" if len(nearest) > 1 else "size that works for {} is"

@@ -1,4 +1,4 @@
-"""One run of foreign code on fake tensors, which have shapes and dtypes but no memory."""
+"""Runs code once on fake tensors, which have shapes and dtypes but no memory."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ from ...shapes.symbolic import Symbolic
 from ..layer import Layer, describe, tracing
 from ..module_state import restoring
 from ..symbol import Node, Symbol, composing
+from .kernels import REPLACEMENTS
 from .sizes import FakeSizes, NoFormulaError
-from .stand_ins import STAND_INS
 
 _NEEDS_VALUES = (
     DataDependentOutputException,
@@ -54,9 +54,9 @@ class TracedCall(NamedTuple):
 
 
 class FakeRun(TorchFunctionMode):
-    """Calls `body` at the example sizes, and keeps its `result` or its `error`.
+    """Makes `call` at the example sizes, and keeps its `result` or its `error`.
 
-    As a mode, it puts a fake in place of each real tensor as that is used, so nothing real changes.
+    As a `TorchFunctionMode`, it swaps each real tensor for a fake one, so no real tensor changes.
     """
 
     def __init__(self, call: TracedCall, examples: dict[str, int], symbolic: bool = True) -> None:
@@ -98,7 +98,7 @@ class FakeRun(TorchFunctionMode):
     def specs(self) -> Any:
         return deep_new(self.result, self.spec)
 
-    def complaint(self) -> Exception | None:
+    def explained_error(self) -> Exception | None:
         """The error, restated with the axes' names and the submodule that raised it."""
         error = self.error
         if isinstance(error, _NEEDS_VALUES):
@@ -124,8 +124,8 @@ class FakeRun(TorchFunctionMode):
             and _is_torch_nn(sys._getframe(1))
         ):
             return False  # as when a transformer asks whether its mask is the causal one
-        stand_in = STAND_INS.get(operation_name(func)) if is_torchs(func) else None
-        result = NotImplemented if stand_in is None else stand_in(*args, **kwargs)
+        replacement = REPLACEMENTS.get(operation_name(func)) if is_torchs(func) else None
+        result = NotImplemented if replacement is None else replacement(*args, **kwargs)
         return func(*args, **kwargs) if result is NotImplemented else result
 
     def _to_fake(self, leaf: Any) -> Any:
@@ -144,7 +144,7 @@ class FakeRun(TorchFunctionMode):
         return fake
 
     def _scalar(self, real: torch.Tensor) -> torch.Tensor:
-        """One fake that keeps its value for the whole run: a counter may steer the code."""
+        """A fake scalar that keeps its value for the whole run, since code may branch on it."""
         if id(real) not in self._scalars:
             with unset_fake_temporarily():
                 value = real.item()
@@ -152,7 +152,7 @@ class FakeRun(TorchFunctionMode):
         return self._scalars[id(real)][1]
 
     def _call_layer(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A layer inside foreign code declares its weights and checks shapes, as anywhere."""
+        """Call a Ranvier layer on symbols, so that it declares its weights and checks shapes."""
         with torch._C.DisableTorchFunction(), unset_fake_temporarily(), _delegating(None):
             result = Symbolic.record(layer, *deep_new((args, kwargs), self._to_symbol))
         return deep_new(result, self._to_fake)

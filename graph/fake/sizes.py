@@ -50,7 +50,7 @@ class FakeSizes:
         return re.sub(r"\bs\d+\b", lambda found: names.get(found[0], found[0]), str(text).strip())
 
     def guards(self) -> Iterator[Requirement]:
-        """What a run assumed about the sizes. Fixing a size raises nothing; it shows only here."""
+        """What the run assumed about the sizes. Torch specializes a size silently, by a guard."""
         whole = [guard.expr for guard in self.env.guards]
         parts = (part for e in whole for part in (e.args if type(e).__name__ == "And" else [e]))
         for expr in dict.fromkeys(parts):

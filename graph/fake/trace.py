@@ -1,7 +1,6 @@
 """Finds the output of code that has no shape rule, by running it on fake tensors.
 
-Torch's private tracing interfaces are used only by the `fake*` files. They take over a second to
-import, so they are imported only when such code is met.
+Torch's tracing modules take over a second to import, so import this folder only when it is needed.
 """
 
 from __future__ import annotations
@@ -25,21 +24,23 @@ _SCALES = (32, 1, 4, 256)
 
 def trace(call: TracedCall) -> Any:
     """Return the call's result as `Spec`s, and record what it requires of the sizes."""
-    run = exercise(call)
+    run = run_on_examples(call)
     examples, result = run.sizes.examples, run.specs()
     rerun = partial(_rerun, call)
     guards, kept = list(run.sizes.guards()), list[Requirement]()
     for guard in guards:
-        # A failure is this guard's doing only where the others hold.
+        # Prefer sizes that break only this guard, so that a failure can be blamed on it.
         others = [other for other in guards if other is not guard]
         points = _counterexamples(guard, others, examples)
         points = points or _counterexamples(guard, kept, examples)
         if points and str(guard.left) in examples and guard.relation == "==":
-            result = _unfixed(result, str(guard.left), examples, points[0], rerun(points[0]))
+            result = _with_name_restored(
+                result, str(guard.left), examples, points[0], rerun(points[0])
+            )
         if any(_matters(guard, result, point, rerun(point)) for point in points):
             kept.append(guard)
 
-    # A trace takes every size for 2 or more, and so misses what `squeeze()` does to a batch of one.
+    # Tracing assumes every size is 2 or more, and so misses what `squeeze()` does to a size of 1.
     for name in examples:
         point = {**examples, name: 1}
         if all(guard.holds(point) for guard in kept):
@@ -49,21 +50,21 @@ def trace(call: TracedCall) -> Any:
     return result
 
 
-def exercise(call: TracedCall) -> FakeRun:
-    """Try example sizes until `body` accepts some, or else raise its first complaint."""
+def run_on_examples(call: TracedCall) -> FakeRun:
+    """Try example sizes until the call succeeds, or else raise its first error."""
     leaves = leaves_of((call.args, call.kwargs))
     sizes = [size for v in leaves for size in (v.shape if isinstance(v, Spec) else [v])]
     names = list(dict.fromkeys(name for size in sizes for name in sorted(names_in([size]))))
-    complaints = []
+    errors = []
     for examples in _examples(names):
         run = FakeRun(call, examples)
-        complaint = run.complaint()
-        if complaint is None:
+        error = run.explained_error()
+        if error is None:
             return run
-        complaints.append(complaint)
-        if not names or complaint is run.error or isinstance(complaint, NoFormulaError):
+        errors.append(error)
+        if not names or error is run.error or isinstance(error, NoFormulaError):
             break  # other sizes would not help
-    raise complaints[0]
+    raise errors[0]
 
 
 def _examples(names: list[str]) -> Iterator[dict[str, int]]:
@@ -81,24 +82,24 @@ def _rerun(call: TracedCall, sizes: dict[str, int]) -> FakeRun:
 
 
 def _matters(guard: Requirement, result: Any, point: dict[str, int], probe: FakeRun) -> bool:
-    """Whether breaking an assumption changes anything: torch makes some only to pick kernels.
+    """True if breaking a guard changes the result. Torch adds some only to choose kernels.
 
-    One that matters becomes a requirement, or an error if it would fix a named size.
+    One that matters becomes a requirement, or an error if it would specialize a named size.
     """
     if probe.error is None and _predicts(result, point, probe):
         return False
     if guard.holds({name: Dim.named(name) for name in guard.names}):
         return True
     names = " and ".join(sorted(guard.names))
-    raise probe.complaint() or NoFormulaError(
+    raise probe.explained_error() or NoFormulaError(
         f"uses {names} as a plain number (with len, int or range), so its output has no formula"
     )
 
 
-def _unfixed(
+def _with_name_restored(
     result: Any, name: str, examples: dict[str, int], point: dict[str, int], probe: FakeRun
 ) -> Any:
-    """Give `name` back to the axes that are just that size, after `len(x)` or a loop fixed it.
+    """Restore `name` on the axes of exactly that size, after `len(x)` or a loop specialized it.
 
     No other formula is guessed, and the remaining counterexamples test this one.
     """
@@ -107,14 +108,14 @@ def _unfixed(
         return result
     shapes = iter(seen)
 
-    def unfix(leaf: Any) -> Any:
+    def restore_name(leaf: Any) -> Any:
         if not isinstance(leaf, Spec):
             return leaf
         pairs = zip(leaf.shape, next(shapes), strict=True)
         moved = (examples[name], point[name])
         return Spec([Dim.named(name) if pair == moved else pair[0] for pair in pairs], leaf.dtype)
 
-    return deep_new(result, unfix)
+    return deep_new(result, restore_name)
 
 
 def _predicts(result: Any, point: dict[str, int], probe: FakeRun) -> bool:

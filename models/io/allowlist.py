@@ -105,7 +105,7 @@ def name_of(function: Any, table: dict[str, Any]) -> str | None:
 
 @cache
 def layers() -> dict[str, type[Layer]]:
-    """The catalogue but for the two layers that hold code, and what rewriting makes."""
+    """The built-in layers except `Lambda` and `Wrap`, and the layers that rewriting makes."""
     exported = [getattr(L, name) for name in L.__all__ if name not in ("Lambda", "Wrap")]
     classes = (*exported, *ADAPTED.values(), *QUANTIZED.values(), Attend, DenseStack, Fused)
     return {

@@ -25,7 +25,7 @@ def named_arguments(layer: Layer) -> dict[str, Any]:
 
 
 def construct(cls: type, arguments: Mapping[str, Any]) -> Any:
-    """Call `cls` as a person would, with its required arguments by position."""
+    """Call `cls`, passing its required arguments by position, as its `repr` should show them."""
     args, rest = [], dict(arguments)
     parameters = _parameters(cls)
     takes_many = any(p.kind is Parameter.VAR_POSITIONAL and p.name in rest for p in parameters)

@@ -24,10 +24,10 @@ _SCALARS = (numbers.Number, np.bool_, str, bytes)
 _SEQUENCES = (list, tuple, torch.Size)
 
 
-def first_difference(model: nn.Module, twin: nn.Module) -> str | None:
-    """How `model` differs, `state_dict` aside, from the `twin` that its description gives."""
-    ours, theirs = (dict(m.named_modules(remove_duplicate=False)) for m in (model, twin))
-    comparison = _Comparison(model, twin)
+def first_difference(model: nn.Module, rebuilt: nn.Module) -> str | None:
+    """The first difference, `state_dict` aside, between `model` and its `rebuilt` copy."""
+    ours, theirs = (dict(m.named_modules(remove_duplicate=False)) for m in (model, rebuilt))
+    comparison = _Comparison(model, rebuilt)
     for path in (*ours, *theirs):
         if path not in ours or path not in theirs:
             return f"{path} was {'added' if path in ours else 'removed'} by hand"
@@ -36,7 +36,7 @@ def first_difference(model: nn.Module, twin: nn.Module) -> str | None:
         same_class = type_before_parametrizations(a) is type_before_parametrizations(b)
         if not same_class and not (isinstance(a, Model) and isinstance(b, Model)):
             return f"{path} was made a {type(b).__name__}, and is now a {type(a).__name__}"
-        # A wrapper, such as Accelerate's for mixed precision, is left behind as a hook is.
+        # A wrapper, such as Accelerate's for mixed precision, is dropped like a hook.
         if "forward" in vars(a) and not hasattr(a.forward, "__wrapped__"):
             return f"{path or 'the model'} has been given another forward"
         for name, now, then in _attributes(a, b):
@@ -52,27 +52,29 @@ def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in buffers if name in module._non_persistent_buffers_set}
 
 
-def _attributes(module: nn.Module, twin: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+def _attributes(module: nn.Module, rebuilt: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """Both values of each attribute that `forward` may read and a file does not hold."""
     ours, theirs = (
-        unsaved_buffers(m) | ({} if isinstance(m, Model) else vars(m)) for m in (module, twin)
+        unsaved_buffers(m) | ({} if isinstance(m, Model) else vars(m)) for m in (module, rebuilt)
     )
-    is_stock = type(module).__module__.startswith(("ranvier.", "torch.")) or isinstance(twin, Model)
+    is_built_in = type(module).__module__.startswith(("ranvier.", "torch.")) or isinstance(
+        rebuilt, Model
+    )
     # `nn.utils.weight_norm` and `spectral_norm` compute a weight again before each call.
-    ignored = {getattr(hook, "name", None) for hook in twin._forward_pre_hooks.values()}
+    ignored = {getattr(hook, "name", None) for hook in rebuilt._forward_pre_hooks.values()}
     ignored |= _bookkeeping(isinstance(module, Layer))
     for name in {**ours, **theirs}:
         default = inspect.getattr_static(type(module), name, _ABSENT)
         now, then = ours.get(name, default), theirs.get(name, default)
-        is_note = is_stock and then is _ABSENT  # a user's label, which stock code never reads
-        is_initializer = isinstance(then, Initializer) or (is_stock and name.endswith("init"))
-        if not (name in ignored or is_note or is_initializer):
+        is_extra = is_built_in and then is _ABSENT  # added by the user; built-in code ignores it
+        is_initializer = isinstance(then, Initializer) or (is_built_in and name.endswith("init"))
+        if not (name in ignored or is_extra or is_initializer):
             yield name, now, then
 
 
 @cache
 def _bookkeeping(is_layer: bool) -> set[str]:
-    """What the base classes keep: hooks, modes, names, and tables of weights and children."""
+    """The base classes' own attributes: hooks, modes, names, weights and children."""
     base = Layer() if is_layer else nn.Module()
     return {*vars(base), "forward", "_compiled_call_impl", "_replaced"}
 
@@ -80,9 +82,9 @@ def _bookkeeping(is_layer: bool) -> set[str]:
 class _Comparison:
     """Compares any two Python values by content."""
 
-    def __init__(self, model: nn.Module, twin: nn.Module) -> None:
-        # What a file restores is the same on both sides if it is at the same path.
-        self._paths = {id(x): path for m in (model, twin) for path, x in _members(m)}
+    def __init__(self, model: nn.Module, rebuilt: nn.Module) -> None:
+        # Submodules and saved tensors count as equal if they have the same path.
+        self._paths = {id(x): path for m in (model, rebuilt) for path, x in _members(m)}
         # The pairs met so far, to end cycles. They are kept alive so that no id is used again.
         self._met: dict[tuple[int, int], Any] = {}
 

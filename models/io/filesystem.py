@@ -52,7 +52,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """Put a file or a folder's entries on the disk, where the file system can."""
+    """Call `fsync` on a file or a folder, if the file system supports it."""
     try:
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
@@ -66,7 +66,7 @@ def flush(path: Path) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[bool]:
-    """Hold a lock file, which a killed process lets go of. Gives False if none can be had there.
+    """Hold a lock file, which is released if the process dies. Yields False if locking fails.
 
     Raises:
         TimeoutError: If it is held already.
@@ -90,7 +90,7 @@ def locked(path: Path) -> Iterator[bool]:
 
 @contextmanager
 def _scratch_folder(path: Path) -> Iterator[Path]:
-    """A new folder beside `path`, in place of those that killed writers of `path` left."""
+    """Make a temporary folder beside `path`, and delete those that killed writers left."""
     prefix = f".{path.name[:40]}."
     # A writer makes `new` only once it has its lock, so a free lock beside one means it has ended.
     for left in path.parent.glob(f"{glob.escape(prefix)}{'[0-9a-f]' * 12}.partial/new"):

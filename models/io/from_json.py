@@ -18,7 +18,7 @@ from ...shapes.callsite import Site
 from ...shapes.dims import Dim
 from ...shapes.patterns import parse
 from ...shapes.requirements import Requirement
-from ..rewriting.replay import Names
+from ..rewriting.replay import TemporaryNames
 from ..rewriting.rewrite import replace_child
 from . import allowlist, limits
 from .arguments import construct, defaults
@@ -105,7 +105,7 @@ class _Rebuilder:
         inputs = [self._input(port) for port in entry["inputs"]]
         values: list[Any] = [*inputs]
         values += [self._tensor(key).to(self._decode(dtype)) for key, dtype in entry["constants"]]
-        with Names() as names:
+        with TemporaryNames() as names:
             for step in entry["steps"]:
                 if "layer" in step:
                     target = self._decode(entry["layers"][step["layer"]], layer=self.layer)
@@ -157,7 +157,7 @@ class _Rebuilder:
 
 
 def _require_symbolic(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """With other operands, an operator would be Python's own arithmetic, on the file's terms."""
+    """Reject a step with no symbol, or a file could run Python's arithmetic on any values."""
     if not any(isinstance(leaf, Symbol | Dim) for leaf in leaves_of((args, kwargs))):
         raise ValueError("a step depends on no input")
     if function.startswith("operator.") and not any(isinstance(x, Symbol | Tensor) for x in args):
@@ -165,7 +165,7 @@ def _require_symbolic(function: str, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _as_written(arguments: dict[str, Any], cls: type[Layer]) -> dict[str, Any]:
-    """Leave out what is the default today, so that the layer prints as it did when it was made."""
+    """Drop arguments that equal their defaults, so that the layer's `repr` is as it was."""
     known, brief = defaults(cls), {}
     for name, value in arguments.items():
         if name in known and _is_same(value, as_saved(name, known[name], cls)):

@@ -1,4 +1,4 @@
-"""Arguments as JSON. Whatever JSON lacks is an object with one key, which says what it is."""
+"""Converts arguments to and from JSON. A type that JSON lacks becomes `{type: value}`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "cha
 
 
 class UnsavableError(Exception):
-    """Something has no place in the file format."""
+    """The file format cannot describe a value."""
 
 
 class MissingClassError(Exception):
@@ -39,14 +39,14 @@ class MissingClassError(Exception):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class unsaved(Initializer):
-    """Stands in a loaded model for an initializer that was the user's own code."""
+    """Replaces, in a loaded model, an initializer that was the user's own code."""
 
     def _draw(self, request: Request) -> Tensor:
         raise ValueError("a loaded layer cannot be drawn again by its custom initializer")
 
 
 class Encoder:
-    """Turns a value into JSON. `refer` gives that of a slot or a module."""
+    """Turns a value into JSON. `refer` returns the JSON for a slot or a module."""
 
     def __init__(self, refer: Callable[[Any], Any]) -> None:
         self._refer = refer

@@ -53,9 +53,9 @@ def sizes(tree: Any) -> None:
     for leaf in leaves:
         if isinstance(leaf, Spec):
             _check_shape(leaf.shape)
-    loose = [leaf for leaf in leaves if isinstance(leaf, Dim)]
-    at_most(math.prod(map(_terms, set(loose))), TERMS, "terms in a formula")
-    at_most(sum(_terms(size) > 1 for size in loose), RANK, "formulas in one call")
+    dims = [leaf for leaf in leaves if isinstance(leaf, Dim)]
+    at_most(math.prod(map(_terms, set(dims))), TERMS, "terms in a formula")
+    at_most(sum(_terms(size) > 1 for size in dims), RANK, "formulas in one call")
 
 
 def parts(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ def parts(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 
 def layer(made: Any) -> None:
-    """Check the options that are counts, not sizes, and so have no tensor to answer to."""
+    """Check the options that are counts, since no tensor in the file bounds them."""
     if isinstance(made, L.Split) and isinstance(made.parts, int):
         at_most(made.parts, MOST_PARTS, "parts in a split")
 

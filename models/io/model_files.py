@@ -79,8 +79,8 @@ def save(model: Model, path: PathLike) -> None:
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     tensors = {names[0]: state[names[0]].detach() for names in groups}
     try:
-        twin = _on_meta(_parsed(text), tensors.__getitem__, description.classes)
-        problem = first_difference(model, twin) or _first_misfit(twin, tensors)
+        rebuilt = _on_meta(_parsed(text), tensors.__getitem__, description.classes)
+        problem = first_difference(model, rebuilt) or _first_mismatch(rebuilt, tensors)
     except limits.LimitError as error:
         raise ValueError(f"cannot save the model: {error}") from None
     except Exception as error:
@@ -125,15 +125,15 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
             f"{path} holds tensors but no architecture, so rv.save did not write it; compose "
             "the model, and call rv.load_weights(model, path)"
         )
-    with _refusing(path):
+    with _as_load_error(path):
         document = _parsed(file.metadata[_KEY])
         model = _on_meta(document, file.tensors.__getitem__, known)
-        if problem := _first_misfit(model, file.tensors):
+        if problem := _first_mismatch(model, file.tensors):
             raise ValueError(problem)
         if document["version"] > 1 and file.checksum is None:
             raise ValueError("it is damaged: its checksums are missing")
     state = {k: x for k, x in model.state_dict(keep_vars=True).items() if k in file.tensors}
-    # A constant cannot be drawn again, so it is read even for a model on the meta device.
+    # A constant has no initializer, so it is read even for a model on the meta device.
     places = {name: old.device if device.type == "meta" else device for name, old in state.items()}
     file.verify(name for name, place in places.items() if place.type != "meta")
     with swappable(model):
@@ -165,7 +165,7 @@ def _parsed(text: str) -> dict[str, Any]:
 def _on_meta(
     document: Mapping[str, Any], read: Callable[[str], Tensor], classes: Mapping[str, type]
 ) -> Model:
-    """The whole model but for the values of its weights."""
+    """Rebuild the model on the meta device: everything except its weights' values."""
     with _seeded() if classes else nullcontext():
         model = rebuild(document["layers"], read, classes)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -198,7 +198,7 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _first_misfit(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
+def _first_mismatch(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
     """How the sizes that the architecture claims differ from those of the tensors, if they do."""
     state = model.state_dict(keep_vars=True)
     claimed = {names[0]: state[names[0]] for names in tied_names(state)}
@@ -235,8 +235,8 @@ def _by_name(classes: Iterable[type]) -> dict[str, type]:
 
 
 @contextmanager
-def _refusing(path: Path) -> Iterator[None]:
-    """Whatever a bad description makes go wrong is the file's fault."""
+def _as_load_error(path: Path) -> Iterator[None]:
+    """Turn any error in the block into a `ValueError` that names the file."""
     try:
         yield
     except MissingClassError as error:

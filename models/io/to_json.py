@@ -23,7 +23,7 @@ from . import allowlist
 from .arguments import named_arguments
 from .json_values import Encoder, UnsavableError
 
-_WAY_OUT = (
+_HINT = (
     "Write it with Ranvier's layers and torch's common functions, or as an rv.Layer subclass to "
     "pass to rv.load(path, classes=[...]). Or save model.state_dict(), and read that with "
     "rv.load_weights."
@@ -37,7 +37,7 @@ class Description:
         self.layers: list[dict[str, Any]] = []
         self._paths = {module: path for path, module in model.named_modules()}
         self._indices: dict[nn.Module, int] = {}
-        self._numbers: dict[int, int] = {}  # the file's number for each slot of the model in hand
+        self._numbers: dict[int, int] = {}  # the file's number for each slot of the current model
         self._encode = Encoder(self._refer)
         self._refer(model)
         self.classes = self._encode.classes
@@ -48,7 +48,7 @@ class Description:
                 return {"model": "device" if value.index == DEVICE else "dtype"}
             return {"value": self._numbers[value.index]}
         if value not in self._indices:
-            with _blaming(describe(value, self._paths.get(value)).splitlines()[0]):
+            with _as_save_error(describe(value, self._paths.get(value)).splitlines()[0]):
                 record = self._record(value)
             self._indices[value] = len(self.layers)
             self.layers.append(record)
@@ -123,7 +123,7 @@ class Description:
         return record
 
     def _step(self, step: Step) -> dict[str, Any]:
-        with _blaming(f"{step.name} at {step.site}"):
+        with _as_save_error(f"{step.name} at {step.site}"):
             target = {"layer": step.name}
             if step.function is not None:
                 name = allowlist.name_of(step.function, allowlist.operations())
@@ -142,7 +142,7 @@ class Description:
 
 
 def as_saved(name: str, value: Any, cls: type) -> Any:
-    """An argument as a file holds it: an initializer, however it was given, is spelled out."""
+    """An argument as it is saved: an initializer's name or function becomes an `Initializer`."""
     if name != "init" and not name.endswith("_init"):
         return value
     is_named = isinstance(value, str) and cls in allowlist.layers().values()
@@ -165,8 +165,8 @@ def _site(site: Site) -> list[Any]:
 
 
 @contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
+def _as_save_error(culprit: str) -> Iterator[None]:
     try:
         yield
     except UnsavableError as error:
-        raise ValueError(f"cannot save {culprit}: {error}. {_WAY_OUT}") from None
+        raise ValueError(f"cannot save {culprit}: {error}. {_HINT}") from None

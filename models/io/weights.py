@@ -1,4 +1,4 @@
-"""Puts stored weights into a module, all of them or none."""
+"""`load_weights`: copies stored weights into a module, either all of them or none."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...graph.layer import Layer
 from ...shapes.errors import format_dtype, format_shape
 from ...shapes.torch_internals import swappable
 from .filesystem import PathLike, local_path
-from .upgrades import upgraded
+from .load_hooks import upgraded
 from .weight_files import read_weights
 
 _WRAPPERS = {"module.": "DistributedDataParallel or L.Wrap", "_orig_mod.": "torch.compile"}
@@ -38,14 +38,14 @@ def load_weights(
     """Copy weights into any module, in place. Nothing changes unless everything fits.
 
     The model keeps its dtypes, its ties and the identity of its parameters. A tied weight may be
-    given under any one of its names, and the old names that `load_state_dict` takes are taken. A
-    meta model becomes real, on the default device.
+    given under any one of its names, or an old name that `load_state_dict` accepts. A model on the
+    meta device is allocated on the default device.
 
     Args:
         path_or_dict: A safetensors file, a folder of shards, a torch file of tensors, or a dict.
         convert: Takes the stored dict and returns one with the model's names and layouts.
         strict: If False, missing and extra names are returned, as `missing_keys` and
-            `unexpected_keys`, and a meta model draws what is missing. Shapes must still fit.
+            `unexpected_keys`, and a meta model initializes what is missing. Shapes must fit.
 
     Raises:
         ValueError: Listing every missing, extra and misshapen entry, and those with values too
@@ -76,7 +76,7 @@ def load_weights(
     except RuntimeError as error:
         refusals = [line.strip() for line in str(error).splitlines()]
     unmatched = _unmatched(groups, given)
-    problems = [line for names in groups for line in _misfits(names, wanted, given)] or refusals
+    problems = [line for names in groups for line in _mismatches(names, wanted, given)] or refusals
     if strict or problems or given.keys().isdisjoint(wanted):
         problems += [f"missing: {_listed(name, wanted)}" for name in unmatched.missing_keys]
         problems += [f"extra: {_listed(name, given)}" for name in unmatched.unexpected_keys]
@@ -96,7 +96,7 @@ def _assign(model: nn.Module, values: Mapping[str, Any], device: torch.device) -
     held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     tensors = {name: value for name, value in values.items() if id(wanted[name]) in held}
     pairs = [(wanted[name], value.detach()) for name, value in tensors.items()]
-    pairs += _draw_the_rest(model, {id(old) for old, _ in pairs}, device)
+    pairs += _initialize_missing(model, {id(old) for old, _ in pairs}, device)
 
     own = {_memory(tensor) for tensor in wanted.values() if isinstance(tensor, Tensor)}
     pairs = [(old, new.clone() if _memory(new) in own else new) for old, new in pairs]
@@ -143,7 +143,7 @@ def _unmatched(groups: list[list[str]], given: Mapping[str, Any]) -> Unmatched:
     )
 
 
-def _misfits(
+def _mismatches(
     names: list[str], wanted: Mapping[str, Any], given: Mapping[str, Any]
 ) -> Iterator[str]:
     """What is wrong with the values given for one tensor of the model."""
@@ -179,7 +179,7 @@ def _misfits(
 
 
 def dtype_kind(tensor: Tensor) -> tuple[bool, bool]:
-    """Values convert within a kind: floating, complex, or neither."""
+    """Whether it is floating, and whether complex. Weights are cast only where both agree."""
     return tensor.is_floating_point(), tensor.is_complex()
 
 
@@ -221,10 +221,10 @@ def _hints(unmatched: Unmatched, given: Mapping[str, Any]) -> Iterator[str]:
             yield f"the weights are under {name!r}; pass convert=lambda stored: stored[{name!r}]"
 
 
-def _draw_the_rest(
+def _initialize_missing(
     model: nn.Module, loaded: set[int], device: torch.device
 ) -> list[tuple[Tensor, Tensor]]:
-    """First values for the meta tensors that are not being loaded."""
+    """Initial values for the meta tensors that are not being loaded."""
     declared = {id(getattr(m, name)): m._weights[name] for _, m, name in declared_weights(model)}
     seed, drawn = vars(model).get("seed") if isinstance(model, Layer) else None, []
     for path, tensor in (*model.named_parameters(), *model.named_buffers()):
@@ -239,5 +239,5 @@ def _draw_the_rest(
 
 
 def _memory(tensor: Tensor) -> int:
-    """Where a tensor's storage starts. One that a model shares must be copied before it changes."""
+    """The address of a tensor's storage, to find given values that alias the model's own."""
     return tensor.untyped_storage().data_ptr() if type(tensor) in (Tensor, nn.Parameter) else 0

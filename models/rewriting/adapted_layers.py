@@ -65,7 +65,7 @@ class LoRAConv(LowRank, L.Conv):
 class Int8(Layer):
     """Keeps each `weight` as `weight_int8`, with one `weight_scale` for each row.
 
-    Reading `weight` gives their product, so a layer's own `forward` serves unchanged.
+    Reading `weight` gives their product, so a layer's own `forward` works unchanged.
     """
 
     def declare(self, *args: Any, **kwargs: Any) -> None:

@@ -13,12 +13,12 @@ from ...graph.layer import describe
 from ...graph.steps import FIRST_VALUE
 from ...shapes.dims import Dim, names_in
 from ...shapes.errors import unknown_name
-from .inline import Opening
+from .inline import Inliner
 from .replay import Call, require_model
 
 
 def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
-    """A copy of `model` that returns what a layer gives or gets, without the layers beyond it.
+    """A copy of `model` that returns a layer's output or input, without the layers after it.
 
     It takes the same inputs, but those that it no longer needs may be left out. A layer that is
     called several times gives a tuple, one for each call.
@@ -44,12 +44,12 @@ def cut(model: Model, *, after: Any = None, before: Any = None) -> Model:
             raise unknown_name("layer", path, known)
     copy = deepcopy(model)
     _Cutting(copy, places, after=after is not None).apply()
-    _excuse_unused_inputs(copy)
+    _make_unused_inputs_optional(copy)
     return copy
 
 
-def _excuse_unused_inputs(model: Model) -> None:
-    """Make optional each input whose values and axis names the model can do without."""
+def _make_unused_inputs_optional(model: Model) -> None:
+    """Make an input optional if the model needs neither its values nor its named sizes."""
     graph, ports = model._graph, list(model._entry.ports)
     read = {*graph.output_slots, *(slot for step in graph.steps for slot in step.reads)}
     used = [port for slot, port in enumerate(ports, FIRST_VALUE) if slot in read]
@@ -66,7 +66,7 @@ def _excuse_unused_inputs(model: Model) -> None:
     model._specialize()
 
 
-class _Cutting(Opening):
+class _Cutting(Inliner):
     def __init__(self, model: Model, places: Any, *, after: bool) -> None:
         super().__init__(model)
         self._places, self._after = places, after
@@ -76,13 +76,13 @@ class _Cutting(Opening):
         if not isinstance(call.target, Layer):
             return super().call(call)
         inside = [path for path in self._seen if path.startswith(f"{call.path}.")]
-        # Taken apart, a layer's own dropout would stay in the mode that it is in now.
-        if inside and (not self.can_open(call) or vars(call.target).get("dropout")):
+        # Inlining would fix the layer's own dropout in its current train/eval mode.
+        if inside and (not self.can_inline(call) or vars(call.target).get("dropout")):
             raise ValueError(
                 f"{inside[0]} runs inside {describe(call.target, call.path)}, which cannot be "
                 f"taken apart; cut at {call.path}, or read the value with a forward hook"
             )
-        result = self.open(call) if inside else super().call(call)
+        result = self.inline(call) if inside else super().call(call)
         if call.path in self._seen:
             first = (*call.args, *call.kwargs.values())[0]
             self._seen[call.path].append(result if self._after else first)

@@ -22,7 +22,7 @@ def without_activation(layer: Any) -> Layer:
 
 @torch.no_grad()
 def folded(layer: Any, norm: Any) -> Layer:
-    """A dense or convolution layer that also does the eval-mode work of the norm after it."""
+    """A copy of a dense or convolution layer with the eval-mode batch norm after it folded in."""
     weight, wide = layer.weight, torch.promote_types(layer.weight.dtype, torch.float32)
     scale = (norm.running_var.to(wide) + norm.eps).rsqrt()
     if norm.weight is not None:

@@ -1,4 +1,4 @@
-"""Opens composite layers, so that the calls inside them become steps of the model."""
+"""Inlines composite layers, so that the calls inside them become steps of the model."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _COMPOSITES = (
     L.MultiHeadAttention,
     L.FeedForward,
 )
-# They hand these arguments on unread, so each may be an input whose default is None.
+# They pass these arguments on without reading them, so each may be an input that defaults to None.
 _PASSED_ON = ("mask", "context_mask", "bias", "positions")
 
 
@@ -38,10 +38,10 @@ class Attend(Layer):
         return F.attention(query, key, value, **options)
 
 
-class Opening(Replay):
-    """A replay that can `open` a call. What was at `block.attention` is named `block_attention`."""
+class Inliner(Replay):
+    """A replay that can inline a call. The layer at `block.attention` becomes `block_attention`."""
 
-    def can_open(self, call: Call) -> bool:
+    def can_inline(self, call: Call) -> bool:
         layer, given = call.target, symbols_in((call.args, call.kwargs))
         if isinstance(layer, Model):
             is_whole = len(given) == len(layer._entry.ports) and not _may_be_absent(given)
@@ -53,27 +53,27 @@ class Opening(Replay):
         is_known = getattr(activation, "func", activation) in ACTIVATIONS.values()
         return is_known and all(isinstance(child, Layer) for child in layer.children())
 
-    def open(self, call: Call) -> Any:
-        """Make the calls that this one would make. What it requires of the sizes still holds."""
-        opener = self._open_model if isinstance(call.target, Model) else self._open_composite
+    def inline(self, call: Call) -> Any:
+        """Record the calls inside this one, and keep its requirements on the sizes."""
+        inline = self._inline_model if isinstance(call.target, Model) else self._inline_composite
         with collecting() as needed:
-            result = opener(call)
+            result = inline(call)
         who = f"{describe(call.target, call.path)} at {call.site}"
         for symbol in symbols_in(result):
             symbol.require(requirement.of(who) for requirement in needed)
         return result
 
-    def _open_model(self, call: Call) -> Any:
+    def _inline_model(self, call: Call) -> Any:
         model = call.target
         given = model._entry.gather(call.args, call.kwargs)
         sizes = model._entry.check(given, model._current_dtype())
         return self.through(model, given, sizes, f"{call.path}.")
 
-    def _open_composite(self, call: Call) -> Any:
+    def _inline_composite(self, call: Call) -> Any:
         shell = variant(call.target, type(call.target))
         for key, child in call.target._modules.items():
-            shell._modules[key] = None if child is None else self._stand_in(call, key)
-        # The graph refuses a function named `forward`, lest a module's mode be fixed unawares.
+            shell._modules[key] = None if child is None else self._child_recorder(call, key)
+        # Rename it: symbols are rejected inside a `forward`, whose train/eval mode would be lost.
         result = with_own_code(type(shell).forward, "opened")(shell, *call.args, **call.kwargs)
         if isinstance(shell, L.MultiHeadAttention) and _may_be_absent(call.kwargs):
             node = symbols_in(result)[0].node
@@ -83,7 +83,7 @@ class Opening(Replay):
             self.names.give(node.target, call.path)
         return result
 
-    def _stand_in(self, outer: Call, key: str) -> Callable[..., Any]:
+    def _child_recorder(self, outer: Call, key: str) -> Callable[..., Any]:
         path, child = f"{outer.path}.{key}", outer.target._modules[key]
         return lambda *args, **kwargs: self.call(Call(path, child, args, kwargs, outer.site))
 

@@ -56,7 +56,7 @@ def lora(
 
 
 def merge_lora(model: Model) -> Model:
-    """A copy of `model` with each low-rank update added into its weight, and so at no cost.
+    """A copy of `model` with each low-rank update added into its weight, so it costs no time.
 
     The weights stay frozen. A quantized one comes back as floating point.
 
@@ -117,7 +117,7 @@ def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
 
 
 def _as_dense(head: L.TiedHead) -> L.Dense:
-    """A tied head is a `Dense` whose weight is shared. As one, it needs no `Embedding` to exist."""
+    """The same head as a `Dense` that shares the weight, and so needs no `Embedding`."""
     dense = L.Dense(len(head.weight), bias=head.bias is not None, name=head.name)
     dense.weight, dense.bias, dense._declared = head.weight, head.bias, True
     dense._weights, dense._site = dict(head._weights), head._site

@@ -23,7 +23,7 @@ from ...runtime.fused import IN_PLACE, DenseStack, Fused, is_fusable
 from ..freezing import freeze
 from .adapted_layers import LoRAConv, LoRADense
 from .folding import folded, joined, stacked, without_activation
-from .inline import Opening
+from .inline import Inliner
 from .lora_and_int8 import merged
 from .replay import Call, Replay, require_model
 
@@ -38,7 +38,7 @@ _ACTIVATIONS = {getattr(F, name): name for name in IN_PLACE} | {
     for name in ("relu", "relu6", "gelu", "silu", "sigmoid", "tanh")
     if hasattr(space, name)
 }
-_RISING = ("relu", "relu6", "sigmoid", "tanh", "hard_sigmoid", "hard_tanh")
+_NON_DECREASING = ("relu", "relu6", "sigmoid", "tanh", "hard_sigmoid", "hard_tanh")
 
 # Up to this many weights, calling a dense layer costs about as much as its arithmetic.
 _SMALL = 128 * 128
@@ -46,9 +46,9 @@ _LONGEST_STACK = 16
 
 
 def optimize(model: Model) -> Model:
-    """A frozen copy of `model` that gives its eval-mode outputs sooner.
+    """A frozen copy of `model` that computes the same eval-mode outputs faster.
 
-    It opens composite layers, drops dropout, merges low-rank updates, folds batch norm into the
+    It inlines composite layers, drops dropout, merges low-rank updates, folds batch norm into the
     layer before, joins dense layers that read one tensor, pools before activating, adds and
     activates in place, and runs small dense layers as one. A layer with a hook is left as it is.
 
@@ -62,8 +62,8 @@ def optimize(model: Model) -> Model:
 
 
 def _optimize(model: Model) -> Model:
-    _Flattening(model).apply()
-    # Values are about to vanish into their neighbours, but what was asserted of them must not.
+    _Inlining(model).apply()
+    # Fusing removes intermediate values, so attach their assertions to the first input.
     claims = tuple(claim for claims in model._graph.asserted.values() for claim in claims)
     model._graph = replace(model._graph, asserted={FIRST_VALUE: claims})
     for stage in (_Folding, _Joining, _Fusing, _Stacking):
@@ -79,7 +79,7 @@ def _is_plain(target: Any, kinds: Sequence[type] | None = None) -> bool:
 
 
 class _Stage(Replay):
-    """A replay that may absorb the call before the one in hand, which is then no longer needed."""
+    """One optimization pass. It may merge a call with the call that produced its input."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -96,7 +96,7 @@ class _Stage(Replay):
             self._read_once.add(result.node)
         return result
 
-    def maker_of(self, x: Any) -> Call | None:
+    def producer_of(self, x: Any) -> Call | None:
         """The call of a layer that made `x`, if nothing else reads `x`."""
         if not isinstance(x, Symbol) or x.node not in self._read_once:
             return None
@@ -106,22 +106,22 @@ class _Stage(Replay):
         return Call(node.target.name, node.target, node.args, {}, node.site)
 
     def once(self, make: Callable[..., Made], *args: Any, **kwargs: Any) -> Made:
-        """Layers that were shared stay shared."""
+        """Call `make` once for the same arguments, so that shared layers stay shared."""
         key = (make, args, *kwargs.items())
         if key not in self._made:
             self._made[key] = make(*args, **kwargs)
         return self._made[key]  # type: ignore[no-any-return]
 
 
-class _Flattening(Opening, _Stage):
+class _Inlining(Inliner, _Stage):
     def call(self, call: Call) -> Any:
         target, first = call.target, call.args[0] if call.args else None
         if target is F.dropout and not call.kwargs["training"] and first is not None:
             return first
         if not _is_plain(target):
             return super().call(call)
-        if self.can_open(call):
-            return self.open(call)
+        if self.can_inline(call):
+            return self.inline(call)
         if is_plain_model(target):
             self.once(_optimize, target)
         if first is None:
@@ -145,11 +145,11 @@ class _Folding(_Stage):
     def call(self, call: Call) -> Any:
         if _is_plain(call.target, [L.BatchNorm]) and call.args:
             x = call.args[0]
-            maker = self.maker_of(x)
-            if maker and type(maker.target) in _LINEAR and maker.target.activation is None:
-                channels: Any = getattr(maker.target, "channels", "last")
+            producer = self.producer_of(x)
+            if producer and type(producer.target) in _LINEAR and producer.target.activation is None:
+                channels: Any = getattr(producer.target, "channels", "last")
                 if channel_index(x, channels) == channel_index(x, call.target.channels):
-                    call = maker._replace(target=self.once(folded, maker.target, call.target))
+                    call = producer._replace(target=self.once(folded, producer.target, call.target))
         return super().call(call)
 
 
@@ -160,12 +160,12 @@ class _Joining(_Stage):
         self._parts: dict[int, list[Symbol]] = {}
         # Anything else may need contiguous memory, as `view` does.
         takes_slices = (split_heads, operator.mul, *_ACTIVATIONS)
-        self._fussy = set(model._graph.output_slots)
+        self._needs_contiguous = set(model._graph.output_slots)
         for step in model._graph.steps:
             if self._is_projection(step):
                 self._siblings[step.reads[0]].append(model._modules[step.name])
             if step.function not in takes_slices:
-                self._fussy.update(step.reads)
+                self._needs_contiguous.update(step.reads)
 
     def _is_projection(self, step: Step) -> bool:
         layer: Any = self.model._modules.get(step.name) if step.function is None else None
@@ -181,7 +181,7 @@ class _Joining(_Stage):
             arguments = whole, [sibling.units for sibling in siblings], -1
             self._parts[step.reads[0]] = [*self.call(call._replace(target=F.split, args=arguments))]
         part = self._parts[step.reads[0]].pop(0)
-        if step.writes[0] in self._fussy:
+        if step.writes[0] in self._needs_contiguous:
             return self.call(call._replace(target=torch.Tensor.contiguous, args=(part,)))
         return part
 
@@ -199,33 +199,41 @@ class _Fusing(_Stage):
         return super().call(fused or call)
 
     def _added(self, residual: Any, y: Any) -> Call | None:
-        maker = self.maker_of(y)
-        if maker is None or not is_fusable(maker.target) or not isinstance(residual, Symbol):
+        producer = self.producer_of(y)
+        if producer is None or not is_fusable(producer.target) or not isinstance(residual, Symbol):
             return None
         if (residual.shape, residual.dtype) != (y.shape, y.dtype):
             return None
-        return maker._replace(target=self.once(Fused, maker.target), args=(*maker.args, residual))
+        return producer._replace(
+            target=self.once(Fused, producer.target), args=(*producer.args, residual)
+        )
 
     def _activated(self, y: Any, activation: str) -> Call | None:
-        maker = self.maker_of(y)
-        if maker is None:
+        producer = self.producer_of(y)
+        if producer is None:
             return None
-        layer = maker.target
+        layer = producer.target
         if type(layer) is Fused and layer.activation is None:
             layer = layer.layer
         if not is_fusable(layer):
             return None
-        return maker._replace(target=self.once(Fused, layer, activation=activation))
+        return producer._replace(target=self.once(Fused, layer, activation=activation))
 
     def _pooled_first(self, pool: Call) -> Call | None:
-        """The largest value is the same before a rising function as after, and there are fewer."""
-        maker = self.maker_of(pool.args[0])
-        if not maker or type(maker.target) is not Fused or maker.target.activation not in _RISING:
+        """Max pooling commutes with a non-decreasing activation, and leaves it fewer values."""
+        producer = self.producer_of(pool.args[0])
+        if (
+            not producer
+            or type(producer.target) is not Fused
+            or producer.target.activation not in _NON_DECREASING
+        ):
             return None
-        if len(maker.args) > 1 or pool.target.dilation != 1:  # a dilated window may be all padding
+        if (
+            len(producer.args) > 1 or pool.target.dilation != 1
+        ):  # a dilated window may be all padding
             return None
-        y = super().call(maker._replace(target=maker.target.layer))
-        fused = self.once(Fused, pool.target, activation=maker.target.activation)
+        y = super().call(producer._replace(target=producer.target.layer))
+        fused = self.once(Fused, pool.target, activation=producer.target.activation)
         return pool._replace(target=fused, args=(y,))
 
 
@@ -235,13 +243,13 @@ class _Stacking(_Stage):
         self._members: dict[Layer, tuple[Layer, ...]] = {}
 
     def call(self, call: Call) -> Any:
-        maker = self.maker_of(call.args[0]) if self._is_small(call) else None
-        if maker and (self._is_small(maker) or maker.target in self._members):
-            members = (*self._members.get(maker.target, [maker.target]), call.target)
+        producer = self.producer_of(call.args[0]) if self._is_small(call) else None
+        if producer and (self._is_small(producer) or producer.target in self._members):
+            members = (*self._members.get(producer.target, [producer.target]), call.target)
             if len(members) <= _LONGEST_STACK:
                 stack: DenseStack = self.once(stacked, *members)
                 self._members[stack] = members
-                call = maker._replace(path=call.path, target=stack)
+                call = producer._replace(path=call.path, target=stack)
         return super().call(call)
 
     def _is_small(self, call: Call) -> bool:

@@ -34,8 +34,8 @@ class Call(NamedTuple):
     site: Site
 
 
-class Names:
-    """Lends layers the names that they will have in a model, until the `with` block ends."""
+class TemporaryNames:
+    """Renames layers to the names that they will have in a model, until the `with` block ends."""
 
     def __init__(self) -> None:
         self._own: dict[Layer, str | None] = {}
@@ -52,7 +52,7 @@ class Names:
             self._own[layer], layer.name = layer.name, path.replace(".", "_")
 
     def compose(self, inputs: Any, outputs: Any, **options: Any) -> Model:
-        """A model in which layers that were given one name are told apart by a suffix."""
+        """Make the model, adding a suffix where two layers were given the same name."""
         nodes = ancestry(symbol.node for symbol in symbols_in(outputs))
         layers = dict.fromkeys(n.target for n in nodes if isinstance(n.target, Layer))
         wanted, taken = {layer.name for layer in layers}, set()
@@ -72,7 +72,7 @@ class Replay:
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self.names = model, Names()
+        self.model, self.names = model, TemporaryNames()
         self._dtype = model._current_dtype()
         self.inputs = [_input(port, model, self._dtype) for port in model._entry.ports]
         self._device = next((x.device for x in (*model.parameters(), *model.buffers())), None)
@@ -108,7 +108,7 @@ class Replay:
         model._entry.ports = tuple(replace(port, spec=new.spec) for port, new in ports)
         model._entry.requirements = fresh._entry.requirements
         model._plans, model._passed = {}, {}
-        vars(model).pop("output_shape", None)  # set aside if a layer was assigned by hand
+        vars(model).pop("output_shape", None)  # set to None if a layer was assigned by hand
         model._specialize()
 
     def through(self, model: Model, given: Sequence[Any], sizes: Any, prefix: str = "") -> Any:
@@ -148,7 +148,7 @@ def require_model(model: Any, who: str) -> None:
 
 
 def keep_dtype(model: Model) -> None:
-    """Have a model of mixed dtypes go on reading its own from a weight that has it."""
+    """In a model of mixed dtypes, point `_reference` at a weight that has the model's dtype."""
     if model._current_dtype() != model._dtype:
         paths = (path for path, p in model.named_parameters() if p.dtype == model._dtype)
         model._reference = next((tuple(path.split(".")) for path in paths), None)
@@ -164,9 +164,9 @@ def as_layer(module: Any) -> Layer:
 
 
 def variant(layer: Layer, cls: type[Kind], *, without: Iterable[str] = (), **options: Any) -> Kind:
-    """A `cls` that shares `layer`'s state, as if constructed with `options` and not `without`.
+    """A `cls` that shares `layer`'s state, with `options` added to its constructor arguments.
 
-    The caller brings the attributes and weights into line with that.
+    Those named in `without` are dropped. The caller updates attributes and weights to match.
     """
     new = cls.__new__(cls)
     vars(new).update(

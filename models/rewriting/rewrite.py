@@ -43,7 +43,7 @@ def rewrite(model: Model, fn: Callable[[str, Any], Replacement]) -> Model:
     require_model(model, "rewrite")
     rewriter = _Rewriter(model, fn)
     rewriter.rewrite_inside(rewriter.copy, "", None)
-    rewriter.settle(rewriter.copy, "")
+    rewriter.finish_new_layers(rewriter.copy, "")
     rewriter.refuse_broken_ties()
     return rewriter.copy
 
@@ -63,9 +63,9 @@ class _Rewriter:
         self._fn, self._originals = fn, set(model.modules())
         self._memo: dict[int, Any] = {}
         self.copy = copy.deepcopy(model, self._memo)
-        self._in_mode = set(self.copy.modules())
+        self._mode_is_set = set(self.copy.modules())
         self._parts: dict[nn.Module, list[Part]] = {}
-        self._singles: dict[nn.Module, nn.Module] = {}
+        self._as_modules: dict[nn.Module, nn.Module] = {}
         # What took the place of each constructor argument, by its id.
         self._successors: dict[int, list[nn.Module]] = defaultdict(list)
 
@@ -80,33 +80,33 @@ class _Rewriter:
             where = f"{path}.{key}".lstrip(".")
             if child not in self._parts:
                 self.rewrite_inside(child, where, None if seed is None else seed_for(seed, key))
-                self._parts[child] = self._ask(where, child)
+                self._parts[child] = self._replacement_for(where, child)
             if self._parts[child] == [child]:
                 continue
             if replay is not None and key in called:
                 replay.parts[key] = self._parts[child]
             else:
-                replace_child(module, key, self._single(where, child))
+                replace_child(module, key, self._as_one_module(where, child))
         if replay is not None:
             replay.apply(seed)
         elif isinstance(module, Layer):
             module._arguments = self._substituted(module._arguments, module)
 
-    def settle(self, module: nn.Module, path: str) -> None:
+    def finish_new_layers(self, module: nn.Module, path: str) -> None:
         """Put each new layer in its parent's mode, and check that it was built."""
         for key, child in module.named_children():
             where = f"{path}.{key}".lstrip(".")
-            if child not in self._in_mode:
+            if child not in self._mode_is_set:
                 self._set_mode(child, module.training)
             if isinstance(child, Layer) and not child._declared:
                 raise ValueError(
                     f"{describe(child, where)} was never called on symbols, so its sizes are "
                     "unknown; build it first, with rv.build(layer, pattern)"
                 )
-            self.settle(child, where)
+            self.finish_new_layers(child, where)
 
     def refuse_broken_ties(self) -> None:
-        """A new embedding would train apart from a head that still holds the old one's table."""
+        """Raise if an embedding was replaced while a head is still tied to the old one's weight."""
         holders = {p: path for path, p in self.copy.named_parameters()}
         kept = set(self.copy.modules())
         for old, parts in self._parts.items():
@@ -121,7 +121,7 @@ class _Rewriter:
                         "table; replace that layer too, as with L.TiedHead(new_embedding)"
                     )
 
-    def _ask(self, path: str, layer: nn.Module) -> list[Part]:
+    def _replacement_for(self, path: str, layer: nn.Module) -> list[Part]:
         result = self._fn(path, layer)
         if result is None:
             return [layer]
@@ -135,17 +135,17 @@ class _Rewriter:
             if isinstance(part, nn.Module):
                 if not self._originals.isdisjoint(part.modules()):
                     parts[index] = part = copy.deepcopy(part, self._memo)
-                if part not in self._in_mode:
+                if part not in self._mode_is_set:
                     self._set_mode(part, layer.training)
         return parts
 
     def _set_mode(self, module: nn.Module, training: bool) -> None:
         module.training = training and not keeps_statistics(module)
-        self._in_mode.add(module)
+        self._mode_is_set.add(module)
 
-    def _single(self, path: str, old: nn.Module) -> nn.Module:
+    def _as_one_module(self, path: str, old: nn.Module) -> nn.Module:
         """One module to take the place of a child that its parent's `forward` calls."""
-        if old not in self._singles:
+        if old not in self._as_modules:
             parts = self._parts[old]
             if not all(isinstance(part, nn.Module) for part in parts):
                 raise TypeError(
@@ -156,12 +156,12 @@ class _Rewriter:
             if isinstance(old, Layer):
                 new = as_layer(new)
                 new.name = old.name
-            self._singles[old] = new
+            self._as_modules[old] = new
             self._successors[id(old)].append(new)
             if isinstance(old, L.Wrap | L.Lambda):  # a Chain makes these of its arguments
                 inner = old.module if isinstance(old, L.Wrap) else old.function
                 self._successors[id(inner)].append(new)
-        return self._singles[old]
+        return self._as_modules[old]
 
     def _substituted(self, value: Any, owner: Layer) -> Any:
         """Constructor arguments that would give `owner` the children that it has now."""

@@ -1,4 +1,4 @@
-"""Compares two runs: did a change reach indices that it should not have, and where first?"""
+"""Compares two runs, to find outputs that a change should not have affected, and their source."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...functional.trees.nodes import Path
-from .probe import Visit
+from .probe import ModuleCall
 
 # Relative differences that rounding can make, as when an FFT computes a causal convolution.
 _ROUNDING = {torch.float64: 1e-11, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -20,7 +20,7 @@ _DEFAULT_ROUNDING = 1e-5
 
 
 class Leak(NamedTuple):
-    """The tensor at `path` moved by `amount` `at` an index whose input had not changed."""
+    """The tensor at `path` changed by `amount` at the index `at`, whose input had not changed."""
 
     path: Path
     at: int
@@ -43,7 +43,7 @@ class Change:
                 gaps = differences(x, after[path], self.tolerance)
                 layouts = [_layouts(x.shape[axis], len(self.changed)) for axis in axes[path]]
                 leaks = [self._leak(gaps, axes[path], way) for way in itertools.product(*layouts)]
-                # An axis that can be read in several ways leaks only if it does in all.
+                # If an axis could map to the input's in several ways, all must show a leak.
                 if leaks and None not in leaks:
                     return Leak(path, *leaks[0])  # type: ignore[misc]
         return None
@@ -60,14 +60,14 @@ class Change:
         return int(layouts[0][worst[axes[0]]]), float(gaps.max())
 
     def culprit(
-        self, before: Visit, after: Visit, shorter: Visit | None
+        self, before: ModuleCall, after: ModuleCall, shorter: ModuleCall | None
     ) -> tuple[nn.Module, nn.Module | None]:
         """The innermost module whose output leaks though its input does not.
 
         If that module's own code leaks on the way to one of its children, the child comes second.
         """
         count = len(self.changed)
-        for child, altered, short in _in_step(before, after, shorter):
+        for child, altered, short in _matching_calls(before, after, shorter):
             axes = following_axes(child.outputs, short.outputs if short else {}, count)
             if self.leak(child.outputs, altered.outputs, axes):
                 axes = following_axes(child.inputs, short.inputs if short else {}, count)
@@ -95,9 +95,9 @@ def differences(before: Tensor, after: Tensor, tolerance: float | None) -> Tenso
 def following_axes(
     tensors: dict[Path, Tensor], shorter: dict[Path, Tensor], count: int
 ) -> dict[Path, list[int]]:
-    """Each tensor's axes that run along the input's: those that shrink when the input does.
+    """Each tensor's axes that correspond to the input's: those that shrink when it does.
 
-    Sizes can coincide, so they are the evidence only where there is no run on a shorter input.
+    Equal sizes may be a coincidence, so they decide only if there is no run on a shorter input.
     """
     found = {}
     for path, x in tensors.items():
@@ -110,7 +110,7 @@ def following_axes(
 
 
 def _layouts(size: int, count: int) -> list[Tensor]:
-    """The ways in which `size` entries may stand for `count` indices, as each entry's index."""
+    """Each way to map `size` output entries to `count` input indices, as an index tensor."""
     entries = torch.arange(size)
     if size % count == 0:  # perhaps merged with other axes
         others = size // count
@@ -120,15 +120,15 @@ def _layouts(size: int, count: int) -> list[Tensor]:
     return [entries + count - size]  # cropped or strided: the latest index it can stand for
 
 
-def _in_step(
-    before: Visit, after: Visit, shorter: Visit | None
-) -> Iterator[tuple[Visit, Visit, Visit | None]]:
+def _matching_calls(
+    before: ModuleCall, after: ModuleCall, shorter: ModuleCall | None
+) -> Iterator[tuple[ModuleCall, ModuleCall, ModuleCall | None]]:
     """The same call in each run. Routing by value may make one run skip a module."""
 
-    def numbered(visit: Visit | None) -> dict[tuple[int, int], Visit]:
-        calls: dict[tuple[int, int], Visit] = {}
+    def numbered(call: ModuleCall | None) -> dict[tuple[int, int], ModuleCall]:
+        calls: dict[tuple[int, int], ModuleCall] = {}
         counts: Counter[int] = Counter()
-        for child in visit.children if visit else ():
+        for child in call.children if call else ():
             counts[id(child.module)] += 1
             calls[id(child.module), counts[id(child.module)]] = child
         return calls

@@ -1,4 +1,4 @@
-"""Operations whose own fake kernels fix a named size or garble a formula, done another way."""
+"""Replacements for torch's fake kernels that specialize a named size or lose its formula."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,14 +29,14 @@ def _pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
     return x.new_empty((*lead, channels * factor**2, h // factor, w // factor))
 
 
-STAND_INS: dict[str, Callable[..., Any]] = {
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "lstm": _recurrent,
     "gru": _recurrent,
     "rnn_tanh": _recurrent,
     "rnn_relu": _recurrent,
     "max_pool1d": _max_pool1d,
     "pixel_unshuffle": _pixel_unshuffle,
-    # Torch asks these of the values only to validate them or to choose a kernel.
+    # Torch calls these only to validate values or to choose a kernel.
     "_is_all_true": lambda _: True,
     "_nested_tensor_from_mask_left_aligned": lambda *_: False,
 }

@@ -1,4 +1,4 @@
-"""Calls on symbols that would give a model that runs, but not as its author meant."""
+"""Rejects calls on symbols that would give a model that runs, but not as its author meant."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def refuse_partial_no_grad(nodes: list[Node]) -> None:
 
 
 def refuse_stray_weights(node: Node) -> None:
-    """Weights used inside a forward train only if a layer around the call holds them."""
+    """Reject weights that a `forward` uses but no enclosing layer holds: they would not train."""
     owners = [outer.target for outer in composing.stack[::-1] if isinstance(outer.target, Layer)]
     if isinstance(node.target, Layer):
         held = any(node.target is module for owner in owners for module in owner.modules())

@@ -34,7 +34,7 @@ def _formula(size: Size, batch: str | None, unit: str) -> str:
     if not isinstance(size, Dim):
         value, power = _in_thousands(size)
         return f"{value} {_PREFIXES[power]}{unit}".strip()
-    # Strides and padding spread a product over many terms, of which the first say enough.
+    # Strides and padding give a formula many terms, so show only those of highest degree.
     is_exact = not any(isinstance(atom, Floor) for atom in size.atoms())
     terms = size.terms if is_exact else _leading_terms(size).items()
     text = ""

@@ -43,7 +43,7 @@ def upgraded(
     state._metadata = {path: dict(entry) for path, entry in assumed.items()}
     copy = _meta_copy(model)
     missing, unexpected = copy.load_state_dict(state, strict=False, assign=True)
-    if given.keys() <= {*unexpected}:  # defaults that the hooks filled in are no match of names
+    if given.keys() <= {*unexpected}:  # no name matched; the hooks only added defaults
         return given
 
     kept = {*wanted, *unexpected}
