@@ -40,11 +40,12 @@ def _restore_dict(table: Any, saved: dict[Any, Any]) -> None:
     now = dict(table.items())
     for key in now.keys() - saved.keys():
         del table[key]
-    is_reordered = [key for key in now if key in saved] != list(saved)
+    order, in_order = (key for key in now if key in saved), True
     for key, value in saved.items():
-        if is_reordered:
+        in_order = in_order and key in now and next(order) in {key}
+        if not in_order:  # this key and those after it go to the end, in turn
             table.pop(key, None)
-        if is_reordered or now[key] is not value:
+        if not in_order or now[key] is not value:
             table[key] = value
 
 

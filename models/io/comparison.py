@@ -57,9 +57,8 @@ def _attributes(module: nn.Module, rebuilt: nn.Module) -> Iterator[tuple[str, An
     ours, theirs = (
         unsaved_buffers(m) | ({} if isinstance(m, Model) else vars(m)) for m in (module, rebuilt)
     )
-    is_built_in = type(module).__module__.startswith(("ranvier.", "torch.")) or isinstance(
-        rebuilt, Model
-    )
+    package = type(module).__module__
+    is_built_in = package.startswith(("ranvier.", "torch.")) or isinstance(rebuilt, Model)
     # `nn.utils.weight_norm` and `spectral_norm` compute a weight again before each call.
     ignored = {getattr(hook, "name", None) for hook in rebuilt._forward_pre_hooks.values()}
     ignored |= _bookkeeping(isinstance(module, Layer))

@@ -96,7 +96,7 @@ class _Stage(Replay):
             self._read_once.add(result.node)
         return result
 
-    def producer_of(self, x: Any) -> Call | None:
+    def source_of(self, x: Any) -> Call | None:
         """The call of a layer that made `x`, if nothing else reads `x`."""
         if not isinstance(x, Symbol) or x.node not in self._read_once:
             return None
@@ -145,11 +145,11 @@ class _Folding(_Stage):
     def call(self, call: Call) -> Any:
         if _is_plain(call.target, [L.BatchNorm]) and call.args:
             x = call.args[0]
-            producer = self.producer_of(x)
-            if producer and type(producer.target) in _LINEAR and producer.target.activation is None:
-                channels: Any = getattr(producer.target, "channels", "last")
+            source = self.source_of(x)
+            if source and type(source.target) in _LINEAR and source.target.activation is None:
+                channels: Any = getattr(source.target, "channels", "last")
                 if channel_index(x, channels) == channel_index(x, call.target.channels):
-                    call = producer._replace(target=self.once(folded, producer.target, call.target))
+                    call = source._replace(target=self.once(folded, source.target, call.target))
         return super().call(call)
 
 
@@ -199,41 +199,34 @@ class _Fusing(_Stage):
         return super().call(fused or call)
 
     def _added(self, residual: Any, y: Any) -> Call | None:
-        producer = self.producer_of(y)
-        if producer is None or not is_fusable(producer.target) or not isinstance(residual, Symbol):
+        source = self.source_of(y)
+        if source is None or not is_fusable(source.target) or not isinstance(residual, Symbol):
             return None
         if (residual.shape, residual.dtype) != (y.shape, y.dtype):
             return None
-        return producer._replace(
-            target=self.once(Fused, producer.target), args=(*producer.args, residual)
-        )
+        fused = self.once(Fused, source.target)
+        return source._replace(target=fused, args=(*source.args, residual))
 
     def _activated(self, y: Any, activation: str) -> Call | None:
-        producer = self.producer_of(y)
-        if producer is None:
+        source = self.source_of(y)
+        if source is None:
             return None
-        layer = producer.target
+        layer = source.target
         if type(layer) is Fused and layer.activation is None:
             layer = layer.layer
         if not is_fusable(layer):
             return None
-        return producer._replace(target=self.once(Fused, layer, activation=activation))
+        return source._replace(target=self.once(Fused, layer, activation=activation))
 
     def _pooled_first(self, pool: Call) -> Call | None:
         """Max pooling commutes with a non-decreasing activation, and leaves it fewer values."""
-        producer = self.producer_of(pool.args[0])
-        if (
-            not producer
-            or type(producer.target) is not Fused
-            or producer.target.activation not in _NON_DECREASING
-        ):
+        source = self.source_of(pool.args[0])
+        if not source or type(source.target) is not Fused or len(source.args) > 1:
             return None
-        if (
-            len(producer.args) > 1 or pool.target.dilation != 1
-        ):  # a dilated window may be all padding
-            return None
-        y = super().call(producer._replace(target=producer.target.layer))
-        fused = self.once(Fused, pool.target, activation=producer.target.activation)
+        if source.target.activation not in _NON_DECREASING or pool.target.dilation != 1:
+            return None  # a dilated window may be all padding
+        y = super().call(source._replace(target=source.target.layer))
+        fused = self.once(Fused, pool.target, activation=source.target.activation)
         return pool._replace(target=fused, args=(y,))
 
 
@@ -243,13 +236,13 @@ class _Stacking(_Stage):
         self._members: dict[Layer, tuple[Layer, ...]] = {}
 
     def call(self, call: Call) -> Any:
-        producer = self.producer_of(call.args[0]) if self._is_small(call) else None
-        if producer and (self._is_small(producer) or producer.target in self._members):
-            members = (*self._members.get(producer.target, [producer.target]), call.target)
+        source = self.source_of(call.args[0]) if self._is_small(call) else None
+        if source and (self._is_small(source) or source.target in self._members):
+            members = (*self._members.get(source.target, [source.target]), call.target)
             if len(members) <= _LONGEST_STACK:
                 stack: DenseStack = self.once(stacked, *members)
                 self._members[stack] = members
-                call = producer._replace(path=call.path, target=stack)
+                call = source._replace(path=call.path, target=stack)
         return super().call(call)
 
     def _is_small(self, call: Call) -> bool:

@@ -29,10 +29,11 @@ def test_entries_that_did_not_change_stay_readable_throughout():
             assert "kept" in self and key != "kept"
             super().__setitem__(key, value)
 
-    table = Watched(changed=1, kept=2)
+    table = Watched(changed=1, kept=2, removed=5)
     with ShallowSnapshot([table]):
         table.update(changed=3, added=4)
-    assert table == {"changed": 1, "kept": 2}
+        del table["removed"]
+    assert table == {"changed": 1, "kept": 2, "removed": 5}
 
 
 def test_assignments_to_a_module_are_undone_after_an_error():
