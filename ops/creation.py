@@ -46,6 +46,6 @@ def eye(n: Any, m: Any = None, dtype: Any = None) -> Spec:
 
 
 def _dtype_of(value: Any) -> torch.dtype:
-    if isinstance(value, float):
-        return torch.get_default_dtype()
-    return torch.bool if isinstance(value, bool) else getattr(value, "dtype", torch.int64)
+    if not isinstance(value, Spec | torch.Tensor):
+        value = torch.full((), 0 if isinstance(value, Dim) else value)
+    return value.dtype  # type: ignore[no-any-return]

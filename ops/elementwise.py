@@ -43,12 +43,10 @@ def cast(operands: list[Any]) -> Signature:
     return broadcasting(operands[0])
 
 
-@operators("to type_as", "input *targets dtype device other", dtype="same")
-def convert(input: Any, targets: Any = (), dtype: Any = None, other: Any = None) -> Spec | None:
+@operators("to type_as", "input *targets dtype device other|tensor", dtype="same")
+def convert(input: Any, targets: Any = (), dtype: Any = None, other: Any = None) -> Spec:
     for target in (*targets, other):
-        if isinstance(target, type):  # `float` or `int`
-            return None
-        if isinstance(target, Spec | torch.Tensor | torch.dtype):
+        if isinstance(target, Spec | torch.Tensor | torch.dtype | type):
             dtype = getattr(target, "dtype", target)
     return Spec(input.shape, dtype or input.dtype)
 

@@ -68,7 +68,7 @@ def matmul(input: Any, other: Any, rank: int | None = None) -> Signature:
     return Signature([(a, left), (b, right)], result, exact=batch if rank else ())
 
 
-@operators("einsum", "equation *operands", dtype="same", **_PRODUCT)
+@operators("einsum", "equation *operands", dtype="promoted", **_PRODUCT)
 def einsum(equation: Any, operands: Sequence[Any]) -> Signature | None:
     if not isinstance(equation, str):
         return None

@@ -36,8 +36,8 @@ _OTHER: Any = {"removal": Removal.REDUCED, "dtype": "asked"}
 def reduction(
     input: Any, dim: Any = None, keepdim: bool = False, q: Any = None
 ) -> Signature | None:
-    if dim in ((), []) or (torch.is_tensor(q) and q.ndim > 0):
-        return None  # some take no dims for every axis, and some for none
+    if (isinstance(dim, tuple | list) and not dim) or (torch.is_tensor(q) and q.ndim > 0):
+        return None  # `dim=()` means every axis to some operators, and no axis to others
     gone = range(input.ndim) if dim is None or isinstance(dim, bool) else axes_of(dim, input)
     kept = [New(1, Role.KEPT)] * bool(keepdim)
     return unary(input, [each for i in range(input.ndim) for each in (kept if i in gone else [i])])

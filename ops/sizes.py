@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -23,12 +24,19 @@ def specs_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if entry is None or entry.dtype is None or not entry.knows(args, kwargs):
         return None
     result = call(entry.rule, entry.bind(args, kwargs))
+    if isinstance(result, Spec) and isinstance(result.dtype, type):  # as in `dtype=float`
+        return Spec(result.shape, torch.empty(0, dtype=result.dtype).dtype)
     if not isinstance(result, Signature):
         return result
     shapes = result.shapes()
     if entry.dtype == "asked":
         return deep_new(_on_one_element(function, args, kwargs), lambda y: Spec(shapes[0], y.dtype))
-    dtype = tensors_in(args, kwargs)[0].dtype if entry.dtype == "same" else entry.dtype
+    dtypes = [x.dtype for x in tensors_in(args, kwargs)]
+    dtype = dtypes[0] if entry.dtype == "same" else entry.dtype
+    if dtype == "promoted":
+        if not all(each.is_floating_point for each in dtypes):
+            return None
+        dtype = functools.reduce(torch.promote_types, dtypes)
     specs = tuple(Spec(shape, dtype) for shape in shapes)
     return specs[0] if result.parts is None else specs
 

@@ -32,9 +32,9 @@ class Operator:
         rule: Takes the arguments that it names, and `operands` for all the tensors. It raises
             `ShapeError`, or returns a `Signature`, a `Spec`, or None for a form that it leaves out.
         parameters: In torch's order. One that starts with `*` takes the rest.
-        dtype: The result's: `"same"` as the first tensor's, what torch gives if `"asked"`, or one
-            dtype. A `Spec` has its own. With None, the rule is not complete,
-            and composing uses fake tensors instead.
+        dtype: The result's dtype, unless the rule returns a `Spec`. `"same"` is the first tensor's,
+            `"asked"` is what torch gives for tensors of one element, and `"promoted"` is the widest
+            of floating operands. With None, composing skips the rule and uses fake tensors.
         removal: What becomes of the first tensor's axes that the result lacks.
         cost: Counts multiply-adds. It takes its arguments as `rule` does, and also `output`.
         with_tensor: The operator that this one becomes if its second argument is a tensor.
@@ -47,7 +47,7 @@ class Operator:
     parameters: tuple[str, ...]
     defaults: Mapping[str, Any]
     keywords: Mapping[str, str]
-    dtype: Literal["same", "asked"] | torch.dtype | None = None
+    dtype: Literal["same", "asked", "promoted"] | torch.dtype | None = None
     removal: Removal | None = None
     cost: Callable[..., Any] | None = None
     with_tensor: str | None = None

@@ -33,14 +33,16 @@ def _last_axis_norm(layer: Any, _: Binder) -> Kernel | None:
 
 @binds(L.BatchNorm)
 def _batch_norm(layer: L.BatchNorm, _: Binder) -> Kernel | None:
-    if layer.channels != "first" or layer.momentum is None or layer.running_mean is None:
+    if layer.channels != "first" or layer.momentum is None:
         return None
     training, momentum, eps = layer.training, layer.momentum, layer.eps
 
     def normalize(x: Tensor) -> Tensor | None:
         weight, bias = layer.weight, layer.bias
         mean, variance = layer.running_mean, layer.running_var
-        if mean.is_meta or x.shape[1:2] != mean.shape or x.numel() <= training * len(mean):
+        if mean is None or variance is None or mean.is_meta:
+            return None
+        if x.shape[1:2] != mean.shape or x.numel() <= training * len(mean):
             return None
         kernel: Any = torch.nn.functional.batch_norm
         if not x.is_contiguous() and sums_over_batch(x, weight, bias, training):

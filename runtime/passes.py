@@ -36,6 +36,7 @@ Pass: TypeAlias = Callable[[Any, "Binder"], Kernel | None]
 
 _PASSES: dict[type, Pass] = {}
 _SUBCLASS_PASSES: dict[type, Pass] = {}
+_FORWARDS: dict[type, Any] = {}  # as they were when the passes were registered
 
 
 def binds(*kinds: type[Layer], subclasses: bool = False) -> Callable[[Function], Function]:
@@ -47,6 +48,7 @@ def binds(*kinds: type[Layer], subclasses: bool = False) -> Callable[[Function],
 
     def register(function: Function) -> Function:
         (_SUBCLASS_PASSES if subclasses else _PASSES).update(dict.fromkeys(kinds, function))
+        _FORWARDS.update({kind: kind.forward for kind in kinds})
         return function
 
     return register
@@ -65,11 +67,15 @@ class Binder:
         if layout_of(module) != "contiguous":
             self.modules.update(dict.fromkeys(module.modules()))
         inherited = (_SUBCLASS_PASSES[base] for base in kind.__mro__ if base in _SUBCLASS_PASSES)
-        bind = _PASSES.get(kind) or next(inherited, None)
-        kernel = (
-            bind(module, self) if bind and module._declared and not is_patched(module) else None
-        )
-        return kernel or Kernel(module)
+        bind = _PASSES[kind] if is_unmodified(module) else next(inherited, None)
+        if bind is None or not module._declared or is_patched(module):
+            return Kernel(module)
+        return bind(module, self) or Kernel(module)
+
+
+def is_unmodified(module: nn.Module) -> bool:
+    """Whether `module` has a pass, and neither it nor its class was given another `forward`."""
+    return type(module).forward is _FORWARDS.get(type(module)) and not is_patched(module)
 
 
 def with_fallback(layer: Layer, bare: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ from ..shapes.eager import is_tracing
 from ..shapes.torch_internals import are_transforms_active, has_global_hooks
 from .elementwise import RELUS, identity
 from .layouts import ignores_layout, into_channels_last, to_contiguous
-from .passes import Binder, Kernel
+from .passes import Binder, Kernel, is_unmodified
 from .slicing import sliced
+
+_class_forward = attrgetter("__class__.forward")
 
 
 def steps_for(model: Model) -> Sequence[Step]:
@@ -66,7 +69,7 @@ def _is_observed() -> bool:
 
 
 class Plan:
-    """A model's `steps`, which are right for as long as its layers' attributes stay as they are."""
+    """A model's `steps`, which are right for as long as no layer's class or attributes change."""
 
     def __init__(self, model: Model) -> None:
         binder = Binder()
@@ -75,11 +78,18 @@ class Plan:
         if not any(map(has_hooks, binder.modules)):
             self.steps, self.for_inference = schedule.steps, schedule.for_inference()
             self.is_chain = self.for_inference is None and _is_one_chain(model, self.steps)
-        self._layers = dict(model._modules)
+        self._class, self._layers = type(model), dict(model._modules)
+        self._modules = list(binder.modules)
+        self._forwards = [*map(_class_forward, self._modules)]
         self._attributes = [vars(module) for module in binder.modules]
         self._snapshots = [_snapshot(module) for module in binder.modules]
 
     def is_current(self, model: Model) -> bool:
+        if (
+            type(model) is not self._class
+            or [*map(_class_forward, self._modules)] != self._forwards
+        ):
+            return False
         try:
             return model._modules == self._layers and self._attributes == self._snapshots
         except (RuntimeError, ValueError):  # one tensor or array has taken another's place
@@ -193,7 +203,7 @@ class _Schedule:
 
 
 def _is_chain(target: Any) -> bool:
-    return type(target) is L.Chain and bool(target._order) and not is_patched(target)
+    return type(target) is L.Chain and bool(target._order) and is_unmodified(target)
 
 
 def _is_one_chain(model: Model, steps: Sequence[Step]) -> bool:
@@ -204,12 +214,13 @@ def _is_one_chain(model: Model, steps: Sequence[Step]) -> bool:
             return False
         slots = step.writes  # type: ignore[assignment]
     is_last = isinstance(output, Slot) and (output.index,) == slots
-    return is_last and entry.arguments == (0,) and model._declared_class.forward is Model.forward
+    return is_last and entry.arguments == (0,) and _is_graph(model)
 
 
 def _is_graph(target: Any) -> bool:
-    is_model = isinstance(target, Model) and not is_patched(target)
-    return is_model and target._declared_class.forward is Model.forward
+    """Whether `target` is a model whose `forward` does nothing but run its steps."""
+    declared = vars(type(target)).get("_declared_class")  # None after `__class__` is assigned
+    return declared is not None and declared.forward is Model.forward and not is_patched(target)
 
 
 def _nested(layer: Model, steps: Sequence[Step]) -> Callable[..., Tensor]:

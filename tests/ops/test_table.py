@@ -3,6 +3,7 @@
 import random
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -96,3 +97,37 @@ def test_the_cost_is_what_torch_counts(name):
 def test_an_operator_cannot_have_two_entries():
     with pytest.raises(ValueError, match="has an entry already"):
         operators("sum")(lambda: None)
+
+
+OTHER_SPELLINGS = [
+    lambda x: x.to(tensor=torch.ones(5, dtype=torch.float64)),
+    lambda x: x.to(int),
+    lambda x: x.to(dtype=float),
+    lambda x: x.new_zeros(x.shape[0], dtype=int),
+    lambda x: torch.zeros_like(x, dtype=bool),
+    lambda x: torch.arange(x.shape[0], dtype=float),
+    lambda x: torch.full((x.shape[0],), 1j),
+    lambda x: torch.full((x.shape[0],), x.shape[0]),
+    lambda x: x.sum(np.int64(1)),
+    lambda x: torch.einsum("...i->...", x > 0),
+    lambda x: torch.einsum("...i,...i->...i", x > 0, x),
+    lambda x: torch.einsum("...i,...i->...i", x, x.double()),
+]
+
+
+@pytest.mark.parametrize("call", OTHER_SPELLINGS)
+def test_a_less_usual_spelling_composes_and_is_watched(call):
+    with rv.watch(quiet=True) as watcher:
+        expected = call(torch.randn(6, 4))
+    assert not watcher.faults, watcher.faults[0]
+    found = call(rv.Input("b 4"))
+    assert (found.ndim, found.shape[1:]) == (expected.ndim, expected.shape[1:])
+    assert found.dtype is expected.dtype
+
+
+def test_the_watcher_finds_a_weight_among_keywords_in_any_order():
+    weight, bias = torch.randn(4, 4, 3), torch.randn(4)
+    with rv.watch(quiet=True) as watcher:
+        x = torch.nn.Linear(3, 4)(torch.randn(2, 4, 3))
+        torch.conv1d(x, bias=bias, weight=weight)
+    assert [finding.rule for finding in watcher.findings] == ["feature-axis"]

@@ -152,3 +152,41 @@ def test_a_chain_that_has_run_before_still_has_its_entry_and_its_hooks():
     assert seen
     with pytest.raises(rv.ShapeError, match="float64"):
         model.double()(x)
+
+
+def doubling(kind):
+    forward = kind.forward
+    return lambda self, *args: 2 * forward(self, *args)
+
+
+def with_every_kind_of_step():
+    inner = rv.Sequential("b 4", L.Dense(4), name="inner", seed=1)
+    chain, block = L.Chain(L.Dense(4), name="chain"), L.Residual(L.Dense(4), name="block")
+    return rv.Sequential("b 4", inner, chain, block, L.Dropout(0.0, name="drop"), seed=0)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("path", ["", "inner", "chain", "block", "drop"])
+def test_a_class_assigned_to_a_module_is_what_runs(path, has_run):
+    model, x = with_every_kind_of_step(), torch.randn(3, 4)
+    before = (model if has_run else with_every_kind_of_step())(x)
+    module = model.get_submodule(path)
+    module.__class__ = type("Doubling", (type(module),), {"forward": doubling(type(module))})
+    for _ in range(2):
+        assert_close(model(x), 2 * before)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("kind", [L.Chain, L.Residual, L.Dropout])
+def test_a_forward_patched_on_a_built_in_class_is_what_runs(kind, has_run, monkeypatch):
+    model, x = with_every_kind_of_step(), torch.randn(3, 4)
+    before = (model if has_run else with_every_kind_of_step())(x)
+    monkeypatch.setattr(kind, "forward", doubling(kind))
+    assert_close(model(x), 2 * before)
+
+
+def test_running_statistics_can_be_dropped_after_the_first_call():
+    model, x = rv.Sequential("b 4", L.BatchNorm(name="norm")), torch.randn(8, 4)
+    model(x)
+    model.norm.running_mean = model.norm.running_var = None
+    assert_close(model(x), nn.functional.batch_norm(x, None, None, training=True))

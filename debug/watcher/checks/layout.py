@@ -28,7 +28,7 @@ def _last_axis(step: Step) -> None:
 
 @check("convolution")
 def _channels(step: Step) -> None:
-    x, kernel = step.first, step.records[1].shape[2:]
+    x, kernel = step.first, step.operand("weight").shape[2:]
     # A kernel of one over the tokens is how mixers are written, so only wider ones are checked.
     check_features(step, x, len(x.axes) - len(kernel) - 1, anywhere=kernel == (1,))
 

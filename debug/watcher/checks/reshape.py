@@ -39,7 +39,7 @@ def _used_as_features(step: Step) -> None:
 
 @check("convolution")
 def _convolved(step: Step) -> None:
-    check_used(step, step.first.axes[2 - len(step.records[1].axes) :], Use.POSITIONS)
+    check_used(step, step.first.axes[2 - len(step.operand("weight").axes) :], Use.POSITIONS)
 
 
 @check("pool")

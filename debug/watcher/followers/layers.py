@@ -20,7 +20,7 @@ def _made_by_layer(step: Step, kind: Kind | None = None) -> None:
 @follows("linear")
 def _linear(step: Step) -> None:
     signature_of(step)
-    if step.records[1].axes[1].is_feature:  # not a weight, but a second set of activations
+    if step.operand("weight").axes[1].is_feature:  # not a weight, but a second set of activations
         step.operator = OPERATORS["matmul"]
         product(step)
         return
@@ -47,7 +47,8 @@ def _lookup(step: Step) -> None:
 def _convolution(step: Step) -> None:
     by_signature(step)
     _made_by_layer(step, Kind.LOGITS)
-    for axis, size in zip(step.result.axes[::-1], step.records[1].shape[:1:-1], strict=False):
+    kernel = step.operand("weight").shape[2:]
+    for axis, size in zip(step.result.axes[::-1], kernel[::-1], strict=False):
         if size > 1:
             axis.root.ordered = step.event
 
