@@ -3,6 +3,6 @@
 Composing reads the entries for sizes, the watcher for which axis is which, and summaries for costs.
 """
 
-from . import creation, elementwise, indexing, layers, losses, products, reductions, reshaping  # noqa: F401
+from . import creation, elementwise, indexing, layers, products, reductions, reshaping  # noqa: F401
 
 __all__: list[str] = []

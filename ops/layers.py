@@ -1,4 +1,4 @@
-"""The functions behind layers, torch's and Ranvier's."""
+"""The functions behind layers and losses, torch's and Ranvier's."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from .. import functional as F
 from ..functional.linear import dense_shape
 from ..shapes.errors import ShapeError, format_dtype
-from .signature import New, Removal, Resized, Role, Signature, from_right, unary
+from .signature import New, Removal, Resized, Role, Signature, broadcasting, from_right, unary
 from .table import operators
 
 _FEATURES = New(role=Role.FEATURE)
@@ -180,3 +180,28 @@ def attention(query: Any, key: Any, value: Any, enable_gqa: bool = False) -> Sig
         operands.append((x, [*leading, *labels]))
     widest = query if enable_gqa else max(query, key, value, key=lambda x: x.ndim)
     return Signature(operands, [*from_right(widest, 2), *"qv"], exact="kd")
+
+
+@operators("cross_entropy nll_loss multi_margin_loss", "input target")
+def class_loss(input: Any, reduction: str = "mean") -> Signature:
+    samples = [axis for axis in range(input.ndim) if axis != min(1, input.ndim - 1)]
+    return unary(input, samples if reduction == "none" else ())
+
+
+@operators(
+    """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div soft_margin_loss
+    binary_cross_entropy_with_logits poisson_nll_loss gaussian_nll_loss hinge_embedding_loss""",
+    "input target",
+)
+@operators("multilabel_soft_margin_loss", "input target per_sample=True")
+def elementwise_loss(
+    input: Any, target: Any, reduction: str = "mean", per_sample: bool = False
+) -> Signature:
+    both = broadcasting(input, target)
+    kept = both.result[:-1] if per_sample else both.result
+    return both._replace(result=kept if reduction == "none" else ())
+
+
+@operators("ctc_loss", "input|log_probs target|targets")
+def ctc_loss(input: Any, reduction: str = "mean") -> Signature:
+    return unary(input, range(1, input.ndim - 1) if reduction == "none" else ())

@@ -149,7 +149,7 @@ def repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> Signa
 
 @operators("broadcast_tensors")
 def broadcast_tensors() -> None:
-    """Each result has its own operand's values, which the watcher follows by itself."""
+    """Each result comes from a different operand, so the watcher has a function for it."""
 
 
 @operators("cat|concat|concatenate", "tensors dim", dtype="same")

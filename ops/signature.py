@@ -20,14 +20,14 @@ class Role(Enum):
 
     INSERTED = 0  # added on purpose, by `None`, `unsqueeze`, `expand` or `repeat`
     KEPT = 1  # left behind by `keepdim=True`
-    RANGE = 2  # counted out by `arange` and its like
+    RANGE = 2  # made by `arange`, `linspace` and the like
     WEIGHT = 3  # an axis of a parameter
     DATA = 4  # nothing is known
     FEATURE = 5  # the units or channels that a layer made
 
 
 class Removal(Enum):
-    """How an operator uses up an axis."""
+    """How an operator removes an axis."""
 
     SUMMED = auto()  # by a sum or a mean
     REDUCED = auto()  # by any other reduction
@@ -123,7 +123,7 @@ def broadcasting(*tensors: Any) -> Signature:
 
 
 def axis_of(dim: Any, x: Any, *, spare: int = 0) -> int:
-    """An axis of `x`, counted from the front. As in torch, a scalar answers to 0 and -1."""
+    """An axis of `x`, counted from the front. As in torch, a scalar accepts 0 and -1."""
     dim = dim if isinstance(dim, bool) or not hasattr(dim, "__index__") else operator.index(dim)
     return axis_index(dim, x.shape if x.ndim or spare else (1,), spare=spare)
 

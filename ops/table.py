@@ -28,14 +28,14 @@ class Operator:
     """One operator, whether it is called as a function, a method or a Python operator.
 
     Attributes:
-        family: The name of its rule, by which the watcher knows the operators that are alike.
+        family: The name of its rule, which the watcher uses for all operators that share it.
         rule: Takes the arguments that it names, and `operands` for all the tensors. It raises
             `ShapeError`, or returns a `Signature`, a `Spec`, or None for a form that it leaves out.
         parameters: In torch's order. One that starts with `*` takes the rest.
         dtype: The result's dtype, unless the rule returns a `Spec`. `"same"` is the first tensor's,
             `"asked"` is what torch gives for tensors of one element, and `"promoted"` is the widest
             of floating operands. With None, composing skips the rule and uses fake tensors.
-        removal: What becomes of the first tensor's axes that the result lacks.
+        removal: How the axes that the result lacks were removed, such as by a sum.
         cost: Counts multiply-adds. It takes its arguments as `rule` does, and also `output`.
         with_tensor: The operator that this one becomes if its second argument is a tensor.
         least: With fewer arguments than this, the name means another operator, which has no entry.
@@ -94,12 +94,8 @@ def operators(names: Any, parameters: str = "", **options: Any) -> Callable[[Fun
 
     def register(rule: Function) -> Function:
         entry = Operator("", rule.__name__, rule, tuple(order), defaults, keywords, **options)
-        groups = (
-            [n.split("|") for n in names.split()]
-            if isinstance(names, str)
-            else [[f] for f in names]
-        )
-        for aliases in groups:
+        for each in names.split() if isinstance(names, str) else names:
+            aliases = each.split("|") if isinstance(each, str) else [each]
             if not OPERATORS.keys().isdisjoint(aliases):
                 raise ValueError(f"{aliases[0]} has an entry already")
             name = getattr(aliases[0], "__name__", aliases[0])
@@ -129,7 +125,7 @@ def named(names: str) -> set[str]:
 
 
 def call(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Give a rule or a cost the `arguments` that it names. None if one that it needs is missing."""
+    """Call a rule or a cost with the `arguments` that it names. None if one is missing."""
     names, required = _parameters(function)
     if not required <= arguments.keys():
         return None

@@ -1,8 +1,8 @@
 """Batch norm of channels-last float32 feature maps on the CPU, as exact as the contiguous kernel.
 
-Torch's channels-last kernel adds up each channel in one long float32 run. On a flat image every
+Torch's channels-last kernel adds up each channel in one float32 accumulator. On a flat image every
 addition rounds the same way, and the output can be off by more than its standard deviation. Here
-the input is centred first, and no run is longer than `_RUN`.
+the input is centred first, and no float32 sum has more than `_RUN` terms.
 """
 
 from __future__ import annotations
@@ -41,9 +41,8 @@ def batch_norm(
         statistics = running_mean, running_var, weight, bias, training, momentum, eps
         return torch.nn.functional.batch_norm(input.contiguous(), *statistics)
     if not training:
-        return _normalize(
-            input, weight, bias, running_mean.clone(), running_var.clone(), False, eps
-        )
+        mean, variance = running_mean.clone(), running_var.clone()
+        return _normalize(input, weight, bias, mean, variance, False, eps)
 
     count = input.numel() // input.shape[1]
     with torch.no_grad():
@@ -77,18 +76,10 @@ class _Normalize(torch.autograd.Function):
         x, weight, mean, variance = ctx.saved_tensors
         invstd, unused = (variance.double() + ctx.eps).rsqrt(), (None,) * 4
         if torch.is_grad_enabled() or not is_eager(dy):
-            # Torch's contiguous kernel can be differentiated again, mapped and traced.
+            # Torch's contiguous kernel can be differentiated again, vmapped and traced.
             statistics = [each.float() for each in (mean, variance, mean, invstd)]
-            gradients = _backward_kernel(
-                dy.contiguous(),
-                x.contiguous(),
-                weight,
-                *statistics,
-                ctx.training,
-                ctx.eps,
-                [True] * 3,
-            )
-            return *gradients, *unused
+            tensors = dy.contiguous(), x.contiguous(), weight, *statistics
+            return *_backward_kernel(*tensors, ctx.training, ctx.eps, [True] * 3), *unused
 
         dy = dy.contiguous(memory_format=torch.channels_last)
         dbias, products = _sums(dy, x, mean.float())

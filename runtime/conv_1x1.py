@@ -1,6 +1,6 @@
 """A 1x1 convolution as one matrix product, which can add a residual on the way.
 
-oneDNN rearranges a convolution's weights at every call. MKL reads a matrix as it lies.
+oneDNN rearranges a convolution's weights at every call. MKL reads a matrix without copying it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _FEWEST_PIXELS = 32
 
 
 def is_product(layer: Any) -> bool:
-    """Whether `layer` is a 1x1 convolution that `convolve` runs sooner than oneDNN."""
+    """Whether `layer` is a 1x1 convolution that `convolve` runs faster than oneDNN."""
     return (
         type(layer) is L.Conv
         and (layer.stride, layer.groups, layer.channels) == (1, 1, "first")
@@ -61,5 +61,5 @@ def convolve(layer: Any, x: Tensor, residual: Tensor | None, overwrite: bool) ->
 
 @functools.cache
 def _is_mkl_with_avx2() -> bool:
-    """With AVX-512 the two are unmeasured, and on AMD processors only oneDNN uses it."""
+    """The two are not compared on AVX-512, which on AMD processors only oneDNN uses."""
     return torch.backends.mkl.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX2"

@@ -28,7 +28,7 @@ _NARROW = 16  # channels
 def _convolution(layer: Any, _: Binder) -> Kernel:
     convolve, drifts = _torch_kernel(layer) or layer._convolve, _gradients_drift(layer)
 
-    def then(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
+    def convolve_then(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
         weight = layer.weight
         if weight.is_meta or x.ndim != weight.ndim:  # torch would take it for one sample
             return None
@@ -43,14 +43,15 @@ def _convolution(layer: Any, _: Binder) -> Kernel:
             return activation(y.contiguous(memory_format=torch.channels_last))
         return activation(convolve(x, weight))
 
-    run = with_fallback(layer, partial(then, unchecked(layer.activation)))
-    bare = with_fallback(layer, partial(then, identity)) if layer.activation in RELUS else None
+    run = with_fallback(layer, partial(convolve_then, unchecked(layer.activation)))
+    linear = partial(convolve_then, identity)
+    bare = with_fallback(layer, linear) if layer.activation in RELUS else None
     return Kernel(run, per_sample=is_elementwise(layer.activation), before_relu=bare)
 
 
 @binds(L.Conv, L.ConvTranspose, subclasses=True)
 def _other_convolution(layer: Any, _: Binder) -> Kernel | None:
-    """One with a low-rank update, int8 weights or a parametrization."""
+    """A convolution with a low-rank update, int8 weights or a parametrization."""
     if layout_of(layer) != "channels_last" or not _gradients_drift(layer):
         return None
     return Kernel(lambda x: layer(to_contiguous(x) if needs_gradient(*layer.parameters()) else x))
@@ -60,9 +61,9 @@ def _gradients_drift(layer: Any) -> bool:
     """Whether the CPU would sum the weight's or the bias's gradient less exactly channels-last.
 
     For these convolutions the contiguous kernel sums each image apart, and the channels-last one
-    takes the whole batch in one float32 run. For the others, both sum in the same order.
+    takes the whole batch in one float32 sum. For the others, both sum in the same order.
     """
-    # Reading a parametrized weight could move its state, as that of a spectral norm.
+    # Reading a parametrized weight could change its state, as spectral norm does.
     rows, columns, *kernel = (layer._weights.get("weight") or layer.weight).shape
     is_depthwise = columns == 1 and rows == layer.groups and isinstance(layer, L.Conv)
     is_ragged = columns % _NARROW or rows // layer.groups % _NARROW

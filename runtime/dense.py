@@ -1,7 +1,7 @@
 """The pass for dense layers.
 
 On AMD processors MKL gives one thread to a large matrix times a few rows, as in a step of decoding,
-and one thread cannot read the weights as fast as memory supplies them. MKL does share out a batch
+and one thread cannot read the weights as fast as memory supplies them. MKL does parallelize a batch
 of products, so the matrix is cut into such a batch.
 """
 
@@ -21,7 +21,7 @@ from .elementwise import identity, unchecked
 from .passes import Binder, Kernel, binds
 
 _LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
-_FEW = 4  # MKL shares out more rows by itself
+_FEW = 4  # with more rows, MKL uses several threads by itself
 _IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {
     torch.relu: torch.relu_,
     torch.tanh: torch.tanh_,

@@ -37,7 +37,7 @@ _KERNELS: dict[Any, Callable[[Tensor], Tensor]] = {
 
 
 def unchecked(activation: Any) -> Callable[[Tensor], Tensor]:
-    """A layer's `activation`, for an input that is known to be floating."""
+    """A layer's `activation` without its checks, for an input that is known to be floating."""
     if activation is None:
         return identity
     if not is_elementwise(activation):

@@ -10,36 +10,24 @@ from torch import Tensor
 
 from ..functional.trees.containers import deep_new
 from ..graph.steps import Step
-from ..ops.table import operator_for
+from ..ops.table import named, operator_for
 from ..shapes.eager import is_mapped
 
-_ANY_LAYOUT = (
-    "cat",
-    "mean",
-    "sum",
-    "amax",
-    "interpolate",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "detach",
-)
+_ANY_LAYOUT = named("cat mean sum amax interpolate float double half bfloat16 detach")
 
 
 def ignores_layout(step: Step) -> bool:
     """Whether a step's function gives the same values however its inputs are stored."""
     entry = operator_for(step.function, step.args, step.kwargs)
-    # An elementwise operator with no dtype is random, and would draw in another order.
-    return bool(
-        entry and (entry.name in _ANY_LAYOUT or (entry.family == "elementwise" and entry.dtype))
-    )
+    if entry is not None and entry.family == "elementwise":
+        return entry.dtype is not None  # the others may be random, and would draw in another order
+    return entry is not None and entry.name in _ANY_LAYOUT
 
 
 def into_channels_last(x: Any) -> Any:
     y = _to_channels_last(x)
     if y is not x and y.requires_grad:
-        _lay_out_gradient(y, to_contiguous)  # it goes back in the layout that it had
+        _lay_out_gradient(y, to_contiguous)  # the earlier layers ran contiguous
     return y
 
 
@@ -58,12 +46,8 @@ def to_contiguous(x: Any) -> Any:
 
 def _to_channels_last(x: Any) -> Any:
     # Only oneDNN's 2-D convolutions are measured to gain.
-    if (
-        type(x) is Tensor
-        and x.ndim == 4
-        and x.is_cpu
-        and x.dtype in (torch.float32, torch.bfloat16)
-    ):
+    is_cpu_image = type(x) is Tensor and x.ndim == 4 and x.is_cpu
+    if is_cpu_image and x.dtype in (torch.float32, torch.bfloat16):
         return x.to(memory_format=torch.channels_last)  # `contiguous` would skip a single channel
     return x
 

@@ -1,7 +1,7 @@
-"""The table of passes. A pass binds a built-in layer to a torch kernel, once for many calls.
+"""The table of passes. A pass reads a built-in layer's options once, and returns a `Kernel`.
 
 A pass covers the usual input. It leaves any other to the layer itself, so a model accepts and
-refuses the same inputs whether or not its layers are bound.
+refuses the same inputs with or without the passes.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ _FORWARDS: dict[type, Any] = {}  # as they were when the passes were registered
 
 
 def binds(*kinds: type[Layer], subclasses: bool = False) -> Callable[[Function], Function]:
-    """Register a pass for layers of exactly these types. It returns None to leave one unbound.
+    """Register a pass for layers of exactly these types. It returns None to leave one as it is.
 
     Args:
         subclasses: The pass is for the subclasses that have none. It must call the layer itself.
@@ -55,7 +55,7 @@ def binds(*kinds: type[Layer], subclasses: bool = False) -> Callable[[Function],
 
 
 class Binder:
-    """Gives each module its kernel, and lists the `modules` whose attributes that depended on."""
+    """Gives each module its kernel. `modules` lists those whose change would outdate a kernel."""
 
     def __init__(self) -> None:
         self.modules: dict[nn.Module, None] = {}
@@ -79,7 +79,7 @@ def is_unmodified(module: nn.Module) -> bool:
 
 
 def with_fallback(layer: Layer, bare: Callable[[Tensor], Tensor | None]) -> Callable[..., Tensor]:
-    """`bare`, except where it returns None or torch refuses: the layer runs or explains those."""
+    """Call `bare`. If it returns None or raises, call the layer, which has the full checks."""
 
     def forward(x: Tensor) -> Any:
         try:

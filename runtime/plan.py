@@ -1,8 +1,8 @@
-"""A faster version of a model's steps, which it runs when no hook or tracer is looking.
+"""A faster version of a model's steps, which it runs in eager mode when no hook is registered.
 
-A plan calls the kernels that passes give in place of built-in layers, and keeps feature maps
-channels-last from one convolution to the next. Whatever has not said that it takes any layout gets
-a contiguous tensor.
+A plan calls torch's kernels directly in place of built-in layers (see `passes.py`), and keeps
+feature maps channels-last from one convolution to the next. A layer gets a contiguous tensor unless
+its `memory_layout` allows another.
 """
 
 from __future__ import annotations
@@ -37,13 +37,14 @@ def steps_for(model: Model) -> Sequence[Step]:
     plan: Plan | None = model._plans.get(model.training)
     if plan is None or not plan.is_current(model):
         plan = model._plans[model.training] = Plan(model)
-    if plan.for_inference is None or (torch.is_grad_enabled() and _learns(model)):
+    if plan.for_inference is None:
         return plan.steps
-    return plan.for_inference
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
+    return plan.steps if learns else plan.for_inference
 
 
 def run_chain(model: Model, x: Any) -> Any:
-    """`model(x)` if that is one chain of steps, on an input like one before. Otherwise None.
+    """`model(x)` if the model is sequential and has accepted this shape and dtype before, or None.
 
     For a small model, `Module.__call__` and the numbered slots cost as much as the arithmetic.
     """
@@ -52,7 +53,7 @@ def run_chain(model: Model, x: Any) -> Any:
         return None
     if "forward" in model.__dict__ or not (plan.is_current(model) and model._has_accepted(x)):
         return None
-    held = [x]  # a name would keep each value alive for the whole of the next step
+    held = [x]  # a local variable would keep each value alive throughout the next step
     try:
         for step in plan.steps:
             held.append(step.function(held.pop()))  # type: ignore[misc]
@@ -64,7 +65,7 @@ def run_chain(model: Model, x: Any) -> Any:
 
 
 def _is_observed() -> bool:
-    """Whether something is tracing this thread, or has hooked every module."""
+    """True under a global module hook, `torch.func` or tracing, or while composing a model."""
     return bool(composing.stack or has_global_hooks() or are_transforms_active() or is_tracing())
 
 
@@ -120,19 +121,16 @@ class _Schedule:
         self.steps = with_releases(self._steps, graph.output_slots)
 
     def for_inference(self) -> tuple[Step, ...] | None:
-        """Steps that also slice the batch and reuse memory, if there is any such thing to do."""
-        per_sample = {
-            function
-            for kernel in self._kernels.values()
-            if kernel.per_sample
-            for function in (kernel.run, kernel.overwriting)
-        }
+        """Steps that also slice the batch and reuse memory, or None if no step can do either."""
+        kernels = [kernel for kernel in self._kernels.values() if kernel.per_sample]
+        per_sample = {kernel.run for kernel in kernels} | {kernel.overwriting for kernel in kernels}
         steps = sliced([*self._reusing_memory()], lambda step: step.function in per_sample)
         return None if steps == self.steps else steps
 
     def _add(self, step: Step, target: Any) -> None:
         channels_last = not self._channels_last.isdisjoint(step.reads)
-        if _is_chain(target) and not step.is_container:
+        is_chain = type(target) is L.Chain and target._order and is_unmodified(target)
+        if is_chain and not step.is_container:
             self._bind.modules[target] = None
             for position in range(len(target._order)):
                 self._add(step, target[position])
@@ -173,10 +171,7 @@ class _Schedule:
         last = self._steps[-1] if self._steps else step
         first = self._kernels.get(last.function, pool)
         before = first.before_relu
-        is_only_reader = last.writes == step.reads and step.reads[0] in (
-            *step.releases,
-            *step.writes,
-        )
+        is_only_reader = last.writes == step.reads and step.reads[0] in step.releases + step.writes
         if before is None or not (last.is_simple and step.is_simple and is_only_reader):
             return step, pool
         both = Kernel(lambda x: torch.relu(pool.run(before(x))), first.per_sample)
@@ -188,7 +183,7 @@ class _Schedule:
             self._channels_last.discard(slot)
 
     def _reusing_memory(self) -> Iterator[Step]:
-        """The steps, overwriting at its last use a value of which nothing else can hold a view."""
+        """The steps, changed to write into a residual that has no later reader and no views."""
         unshared: set[int | None] = set()  # made by a per-sample kernel, and read only by such
         for step in self.steps:
             kernel = self._kernels[step.function]
@@ -200,10 +195,6 @@ class _Schedule:
             elif kernel.run is not into_channels_last:  # which may return its argument
                 unshared.update(step.writes)
             yield step
-
-
-def _is_chain(target: Any) -> bool:
-    return type(target) is L.Chain and bool(target._order) and is_unmodified(target)
 
 
 def _is_one_chain(model: Model, steps: Sequence[Step]) -> bool:
@@ -240,7 +231,3 @@ def _snapshot(module: nn.Module) -> dict[str, Any]:
         name: value.copy() if name in (*HOOKS, "_modules") or type(value) is list else value
         for name, value in vars(module).items()
     }
-
-
-def _learns(model: nn.Module) -> bool:
-    return any(parameter.requires_grad for parameter in model.parameters())

@@ -23,12 +23,12 @@ _FEWEST_STEPS = 3  # with fewer, putting the slices together costs what they sav
 _LONGEST_BLOCK = 32  # steps; it bounds the search in a model of many parallel branches
 _REMEMBERED_SHAPES = 64
 
-Block: TypeAlias = Sequence[Step]  # it reads one value, and leaves one in its place
+Block: TypeAlias = Sequence[Step]  # steps that together take one tensor and give one
 Limited: TypeAlias = Sequence[tuple[Block, int]]  # each with the most samples that it should take
 
 
 def sliced(steps: Sequence[Step], is_per_sample: Callable[[Step], bool]) -> tuple[Step, ...]:
-    """`steps`, with each long run that treats the samples apart made one step that slices them."""
+    """`steps`, with each long run of per-sample steps replaced by one that slices the batch."""
     result, start = [], 0
     while start < len(steps):
         step, blocks = steps[start], _blocks(steps, start, is_per_sample)
@@ -45,7 +45,7 @@ def sliced(steps: Sequence[Step], is_per_sample: Callable[[Step], bool]) -> tupl
 def _blocks(
     steps: Sequence[Step], start: int, is_per_sample: Callable[[Step], bool]
 ) -> list[Block]:
-    """The steps from `start` that need one value alone, cut wherever only one is left."""
+    """The per-sample steps from `start` on, cut wherever only one tensor is still needed."""
     blocks: list[Block] = []
     held: set[int | None] = set(steps[start].reads[:1])
     for index in range(start, len(steps)):
@@ -79,7 +79,7 @@ class _Stack:
         return _run_limited(limited, held)
 
     def _sample_sizes(self, x: Tensor) -> list[int]:
-        """How many values one sample has in each block's largest map. An empty batch tells."""
+        """The size of one sample in each block's largest map, found by running an empty batch."""
         sizes = self._sizes.get(x.shape[1:])
         if sizes is None:
             values: Any = {self._whole[0].reads[0]: x[:0]}
@@ -112,7 +112,7 @@ def _run_limited(limited: Limited, held: list[Tensor]) -> Tensor:
 
 
 def _run_in_slices(limited: Limited, x: Tensor) -> Tensor:
-    """The slices suit the block that takes most, and are sliced again for those that take fewer."""
+    """Slice for the block with the highest limit. Those with lower limits slice again."""
     count = math.ceil(len(x) / max(limit for _, limit in limited))
     size, whole = math.ceil(len(x) / count), None
     for start in range(0, len(x), size):

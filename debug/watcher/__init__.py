@@ -2,7 +2,7 @@
 
 For each torch call, `tracker` has `followers` work out which axis is which in the result, then runs
 the `checks` that subscribe to that operator. `failures` explains a call that raised, and `findings`
-decides what is said. Only `context` and `findings` load with the package.
+filters and prints. Only `context` and `findings` load with the package.
 """
 
 from .context import Watcher, watch

@@ -20,7 +20,7 @@ _clock = itertools.count()
 
 
 class Use(Flag):
-    """What a layer or a loss takes an axis for."""
+    """How a layer or a loss interprets an axis."""
 
     FEATURES = auto()
     POSITIONS = auto()
@@ -45,7 +45,7 @@ class Event:
 
 @dataclass(slots=True, eq=False)
 class Scramble:
-    """A reshape that looks meant as a transpose, and the uses of an axis that would prove it."""
+    """A reshape that looks meant as a transpose, and the uses of an axis that confirm that."""
 
     event: Event
     proof: Use
@@ -54,7 +54,7 @@ class Scramble:
 
 @dataclass(slots=True, eq=False)
 class Axis:
-    """One axis. Those that the program has lined up form a class, whose `root` holds its facts."""
+    """One axis. Axes found to be the same share a `root`, which holds `name` and what follows."""
 
     size: int
     born: Event
@@ -69,9 +69,9 @@ class Axis:
 
     name: str | None = None
     batch: bool = False  # named so, or stacked by a data loader
-    ordered: Event | None = None  # shifted, convolved, padded or given positions, unlike a batch
-    tabled: bool = False  # its values were paired, each with every other, on purpose
-    applied: frozenset[tuple[str, str]] = frozenset()  # how vectors along it have scaled a square
+    ordered: Event | None = None  # the call that showed it to be a sequence, such as a shift
+    tabled: bool = False  # it was broadcast against itself on purpose, as for distances
+    applied: frozenset[tuple[str, str]] = frozenset()  # vectors broadcast along it, in a square
     picks: frozenset[int] = frozenset()  # up to three of the integers it was indexed with
 
     @property
@@ -102,7 +102,7 @@ class Axis:
         """Whether this is one of `axes`, or was merged into one."""
         return any(self.same(axis) or self.among(axis.parts) for axis in axes)
 
-    def call(self, name: str, position: int) -> None:
+    def set_name(self, name: str, position: int) -> None:
         """Take a name from an assertion, an annotation or a model's input. The first one stays."""
         root = self.root
         if root.name is None:
@@ -110,7 +110,7 @@ class Axis:
             root.batch |= means_batch(name, position)
 
     def twin(self) -> Axis:
-        """The same axis, to stand a second time in one tensor."""
+        """A second object for the same axis, for a tensor that has it twice, as `x @ x.T` does."""
         return Axis(self.size, self.born, self.role, scramble=self.scramble, link=self.root)
 
     def resized(self, size: int, event: Event) -> Axis:
@@ -176,7 +176,7 @@ def merge(axes: Iterable[Axis], event: Event) -> Axis:
 def unify(first: Axis, second: Axis) -> None:
     """Record that the program treats two axes of data as one.
 
-    Ranges, weights and features never join a class: one of them may serve several axes.
+    Ranges, weights and features are never unified: one of them may serve several axes.
     """
     if first.size == 1 or first.size != second.size:
         return
@@ -196,7 +196,7 @@ def unify(first: Axis, second: Axis) -> None:
 
 
 def strongest(axes: Iterable[Axis]) -> Axis:
-    """Of axes that are lined up, the one that says most about the result."""
+    """Of axes that are lined up, the one that the result keeps: the most informative."""
     return max(axes, key=lambda axis: (axis.size != 1, axis.scramble is not None, axis.role.value))
 
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from .findings import Finding, Report
 
@@ -45,15 +44,10 @@ class Watcher:
         self._following.__enter__()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: Any) -> None:
         following, self._following = self._following, None
         if following is not None:
-            following.__exit__(kind, error, traceback)
+            following.__exit__(*exception)
 
 
 def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = False) -> Watcher:
@@ -75,6 +69,6 @@ def watch(*, ignore: str | Iterable[str] = (), nan: bool = False, quiet: bool = 
         >>> [finding.rule for finding in watcher.findings]
         ['keepdim']
     """
-    from . import checks  # noqa: F401  They give the names of the rules.
+    from . import checks  # noqa: F401  Importing them registers the rules' names.
 
     return Watcher(Report([ignore] if isinstance(ignore, str) else ignore, quiet=quiet), nan=nan)

@@ -77,7 +77,7 @@ class Report:
         causes: Iterable[Place | None] = (),
         unless: Callable[[], bool] | None = None,
     ) -> None:
-        """Keep a finding. One with `unless` is dropped if that holds by the next `settle`."""
+        """Keep a finding. It is dropped if `unless` returns True before the next `settle`."""
         key = (rule, place)
         self._drop_if_excused(key)
         if key in self._found or self.silences(rule, place):

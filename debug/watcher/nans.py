@@ -25,7 +25,7 @@ _HINTS = {
     "acos asin atanh": "clamp its input to just inside -1 and 1",
     "mean cross_entropy nll_loss": "there may be nothing to average, or every target is ignored",
 }
-# Uninitialized memory holds anything, so a NaN in an operand is news only where it is used.
+# Uninitialized memory holds anything, so only these operators report a NaN in an operand.
 _USES = ("linear", "conv", "embedding", "matmul", "addmm", "lstm", "gru", "batch_norm", "_loss")
 
 
@@ -36,13 +36,13 @@ class NanFinder:
         self.report = report
         self.found = False
         self._hooks: weakref.WeakSet[_Hook] = weakref.WeakSet()
-        self._tainted = self._infinite = False
+        self._given_nan = self._infinite = False
         self._earlier: set[Node] = set()
 
     def before(self, step: Step) -> None:
         """Read the operands, which an operation in place is about to overwrite."""
         if not self.found:
-            self._tainted = _holds_nan(step.tensors)
+            self._given_nan = _holds_nan(step.tensors)
             self._infinite = any(bool(t.isinf().any()) for t in _readable(step.tensors))
             self._earlier = {t.grad_fn for t in step.tensors if t.grad_fn}
 
@@ -53,7 +53,7 @@ class NanFinder:
         path = module_path(outward(step.frame))
         call = f"{step.op}{f' in {path}' if path else ''}"
         given = ", ".join(map(str, step.records)) or "no tensor"
-        if self._tainted:
+        if self._given_nan:
             if any(use in step.op for use in _USES) and _holds_nan(step.results):
                 fact = f"{call} is given a NaN that no operation made, in one of {given}"
                 self.announce(step.place, fact, "look at the data and the loaded weights")

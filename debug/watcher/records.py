@@ -26,34 +26,35 @@ class Kind(Enum):
     LOG_PROBABILITIES = auto()
     SIGMOID = auto()
     MASK = auto()
-    RANGE = auto()  # counted out by `arange` and its like
+    RANGE = auto()  # made by `arange`, `linspace` and the like
     RESIDUAL = auto()  # a prediction less its target
-    ERROR = auto()  # the square or the size of that
+    ERROR = auto()  # the square or the absolute value of a residual
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """Something that valid code also does. It travels downstream until a later step decides.
+    """A possible mistake that valid code also makes. Results inherit it until a call decides.
 
-    Each method takes the `Step`, and may report a finding.
-    It returns what travels on, which is None once it is decided.
+    Each `on_` method may report a finding. It returns the suspicion to pass on, or None.
     """
 
     event: Event
 
-    def combined(self, step: Any, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Any, operands: Sequence[Record]) -> Suspicion | None:
         """The tensor is an operand of an elementwise operation."""
         return self
 
-    def consumed(self, step: Any, record: Record, axes: Axes, removal: Removal) -> Suspicion | None:
+    def on_removal(
+        self, step: Any, record: Record, axes: Axes, removal: Removal
+    ) -> Suspicion | None:
         """The tensor loses `axes`."""
         return self
 
-    def judged(self, step: Any, prediction: Record, target: Record, samples: Axes) -> None:
-        """The tensor reaches a loss, which takes `samples` for independent."""
+    def on_loss(self, step: Any, prediction: Record, target: Record, samples: Axes) -> None:
+        """The tensor reaches a loss, which treats the axes `samples` as independent samples."""
 
     def remark(self) -> str | None:
-        """What to say of this if an operation downstream fails."""
+        """What to add to the error's note if an operation downstream fails."""
         return None
 
 
@@ -96,7 +97,7 @@ class Record:
 
 
 def pooled(suspicions: Sequence[Suspicion | None]) -> tuple[Suspicion, ...]:
-    """The newest few of `suspicions`, one of a kind from each line."""
+    """The newest few of `suspicions`, at most one of each type from each line."""
     live = [each for each in suspicions if each]
     if len(live) < 2:
         return tuple(live)

@@ -49,7 +49,7 @@ def swaps_tensors(frame: FrameType) -> bool:
 
 
 def updates_weights(frame: FrameType) -> bool:
-    """Whether `frame` is inside an optimizer, which makes most of a step's calls and no mistake."""
+    """Whether `frame` is inside an optimizer, whose many calls need no checking."""
     return module_name(frame).startswith(("torch.optim.", "ranvier.optimizers."))
 
 

@@ -21,7 +21,7 @@ from .stack import module_path, outward, user_place
 
 
 class Recut(NamedTuple):
-    """A reshape cut across the `old` axes, into the `new` ones."""
+    """A reshape turned the `old` axes into `new` ones by more than a plain merge or split."""
 
     given: list[Axis]  # `old`, as the operand had merged them
     old: list[Axis]
@@ -37,8 +37,8 @@ class Step:
         arguments: By the names in the operator's entry.
         records: What is known of each of `tensors`, the tensors among the arguments.
         made: What is known of each of `results`, by index.
-        removed: The operands' axes that the call used up.
-        pairs: The axes that it lined up. Unless it is `flagged`, each pair is then taken for one.
+        removed: The operands' axes that the call removed.
+        pairs: The axes that it lined up. Unless it is `flagged`, each pair is then unified.
         slices: For an index, each axis that it sliced, what that became, and the slice.
         recuts: For a reshape, the `Recut`s that it made.
     """
@@ -113,7 +113,7 @@ class Step:
 
     def surviving(self, record: Record, axes: Axes, removal: Removal) -> list[Suspicion | None]:
         """Tell the suspicions on `record` that it loses `axes`, and return what is left of them."""
-        return [each.consumed(self, record, axes, removal) for each in record.suspicions]
+        return [each.on_removal(self, record, axes, removal) for each in record.suspicions]
 
     def computed(
         self,
@@ -151,7 +151,7 @@ class Step:
         causes: Iterable[Event | None] = (),
         unless: Callable[[], bool] | None = None,
     ) -> None:
-        """Report a finding at this call, or at the earlier event that this call shows up."""
+        """Report a finding at this call, or `at` the earlier one that it shows to be wrong."""
         place: Place = (at and at.place) or self.place
         self.flagged = True
         if place == self.place and (path := module_path(outward(self.frame))):

@@ -1,4 +1,4 @@
-"""Follows and checks each torch call, and keeps its own faults from the program."""
+"""Follows and checks each torch call, and never lets its own errors reach the program."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ...shapes import ShapeError, axis_names
 from ...shapes.eager import is_tracing
 from ..observer import Observer, TorchCall
 from .axes import fresh, unify
-from .checks import checks_for
+from .checks.subscriptions import PATTERN, checks_for
 from .failures import Failures
 from .findings import Report
 from .followers import follow
@@ -31,7 +31,7 @@ from .stack import swaps_tensors, updates_weights
 from .step import Check, Step, is_readable
 
 _PLAIN = (Tensor, nn.Parameter)
-# These make no tensor and come by the thousand.
+# These return no tensor and are called very often, so they are skipped.
 _QUERIES = frozenset(
     """shape size dim ndim dtype device numel stride len is_contiguous is_floating_point is_complex
     is_sparse is_cuda is_nested is_meta is_leaf layout grad grad_fn set hash repr format
@@ -55,7 +55,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
-        axis_names.listeners.append(self._lend_names)
+        axis_names.listeners.append(self._on_names)
         try:
             with Observer(partial(self._guarded, self._before)):
                 yield
@@ -63,7 +63,7 @@ class Tracker:
             self._guarded(self.failures.escaped, error)
             raise
         finally:
-            axis_names.listeners.remove(self._lend_names)
+            axis_names.listeners.remove(self._on_names)
             self._guarded(self.report.settle)
             if self.nans:
                 self.nans.close()
@@ -134,19 +134,20 @@ class Tracker:
             for pair in step.pairs:
                 unify(*pair)
 
-    def _lend_names(self, tensor: Any, given: Sequence[str | None]) -> None:
+    def _on_names(self, tensor: Any, given: Sequence[str | None]) -> None:
+        """Receive the axis names from an assertion, an annotation or a model's input."""
         if not torch.compiler.is_compiling() and threading.get_ident() == self.thread:
             self._guarded(self._take_names, tensor, given)
 
     def _take_names(self, tensor: Any, given: Sequence[str | None]) -> None:
         if _is_plain(tensor) and not is_tracing():
             frame = sys._getframe()
-            step = Step("the pattern", None, [tensor, given], {}, frame, self.table, self.report)
+            step = Step(PATTERN, None, [tensor, given], {}, frame, self.table, self.report)
             step.read_operands()
             self._check(step)
             for position, name in enumerate(given):
                 if name:
-                    step.first.axes[position].call(name, position)
+                    step.first.axes[position].set_name(name, position)
 
 
 def _is_plain(tensor: Any) -> bool:

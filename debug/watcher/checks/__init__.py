@@ -4,9 +4,8 @@ import importlib
 import pkgutil
 
 from ..findings import RULES
-from .subscriptions import checks_for
 
-__all__ = ["RULES", "checks_for"]
+__all__ = ["RULES"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f".{_module.name}", __name__)

@@ -54,7 +54,7 @@ def _check_broadcast(step: Step, small: Record, large: Record, pairs: Pairs) -> 
 
 
 def _note_vector(step: Step, small: Record, large: Record, pairs: Pairs) -> None:
-    """Remember how a vector was rightly applied to a square, which may excuse a later use."""
+    """Remember a vector broadcast correctly on a square matrix. It may excuse a later one."""
     varying = [(axis, met) for axis, met in pairs if axis.varies]
     if len(varying) == 1 and large.shape.count(varying[0][0].size) > 1:
         ((axis, met),) = varying
@@ -112,7 +112,7 @@ def _report_broadcast(
             hint += ", with the batch first"
 
     def is_meant_for_columns() -> bool:
-        """Whether it scales both sides of a graph's matrix, or iterates a product with it."""
+        """Whether it scales both sides of an adjacency matrix, or iterates a product with it."""
         iterated = op in ("mul", "add") and (op, _ANY_VECTOR) in met.applied
         return iterated or (op, source.op) in axis.applied
 

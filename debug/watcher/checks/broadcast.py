@@ -1,7 +1,7 @@
 """Broadcasts that pair every sample with every other: `(6, 1)` against `(6,)`.
 
 Pairwise distances and rankings make the same call, so one is reported only when all its pairs
-are summed away, or reach a loss, with nothing in between that treats them as a table.
+are summed away, or reach a loss, with nothing in between that uses them as a matrix of pairs.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _SQUARING = frozenset({"pow", "square"})
 
 @dataclass(frozen=True)
 class Outer(Suspicion):
-    """Two tensors that differ only by an axis of size one were broadcast into a table."""
+    """Two tensors that differ only by an axis of size one were broadcast into all pairs."""
 
     fact: str
     hint: str
@@ -35,7 +35,7 @@ class Outer(Suspicion):
     doubtful: bool  # the axis of size one was put there on purpose, or no model is involved
     likely: bool  # and yet this looks like a prediction against its target
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         size = math.prod(self.event.after)
         for record in operands:
             suspected = any(isinstance(each, Outer) for each in record.suspicions)
@@ -48,7 +48,7 @@ class Outer(Suspicion):
         is_margin = self.event.op == "mul" and step.op in _MARGINS
         return self if step.op in _PLAIN or is_margin else None
 
-    def consumed(
+    def on_removal(
         self, step: Step, record: Record, axes: Axes, removal: Removal
     ) -> Suspicion | None:
         if step.op == "linear" and len(record.axes) > 2 and not self.doubtful:
@@ -91,7 +91,7 @@ def _hint(column: Record, flat: Record) -> str:
 
 
 def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> bool:
-    """Whether an elementwise operation made a table of pairs, which is then under suspicion."""
+    """Whether an elementwise operation broadcast into all pairs. If so, it may be suspected."""
     found = _column_and_flat(first, second)
     if found is None:
         return False
@@ -100,7 +100,7 @@ def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> 
         for axis in flat.axes:
             axis.root.tabled = True
         return True
-    # A range spans a table, unless it is also what the model was run on, as in fitting a curve.
+    # A range is broadcast on purpose, unless it was also the model's input, as in fitting a curve.
     is_fit = column.learned != flat.learned and flat.axes[:1] == column.axes[:1]
     if Kind.RANGE in (column.kind, flat.kind) and not (is_fit and step.op == "sub"):
         return True
@@ -144,7 +144,7 @@ def check_loss(step: Step, prediction: Record, target: Record) -> bool:
     """
     shape = tuple(axis.size for axis in broadcast([prediction.axes, target.axes]))
     for suspicion in (*prediction.suspicions, *target.suspicions):
-        # A table that is held against a table of targets was meant to be one.
+        # All pairs were meant if the targets have that shape too.
         if isinstance(suspicion, Outer) and prediction.shape != target.shape:
             suspicion.confirm(step)
             return True

@@ -16,23 +16,23 @@ from .subscriptions import check
 
 @dataclass(frozen=True)
 class Pooled(Suspicion):
-    """The features were pooled away, leaving as many positions. A gate over positions does that."""
+    """Pooling removed the features and left equally many positions, as a spatial gate may."""
 
     fact: str
     positions: Axis
     taken: bool = False  # a layer has taken the positions for its features
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         return self if len(operands) == 1 else None
 
-    def consumed(
+    def on_removal(
         self, step: Step, record: Record, axes: Axes, removal: Removal
     ) -> Suspicion | None:
         if step.op == "linear" and (self.taken or axes == (self.positions,)):
             return replace(self, taken=True)
         return None
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if self.taken:
             fact = f"{self.fact}, and a layer then takes the positions for features"
             hint = "pool over the positions: pass their dim, or transpose first"
@@ -46,10 +46,10 @@ class Normalized(Suspicion):
     fact: str
     features: Axis
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         return self if len(operands) == 1 else None
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         by_product = removal is Removal.CONTRACTED and not step.op.startswith(("linear", "conv"))
         both = all(each.source.op == "normalize" for each in step.records)
         if by_product and both and axes == (self.features,):

@@ -16,28 +16,28 @@ _PROBABILITIES = (Kind.PROBABILITIES, Kind.SIGMOID)
 
 
 @dataclass(frozen=True)
-class Twice(Suspicion):
+class SecondSigmoid(Suspicion):
     """A sigmoid of what were probabilities already, which is wrong if it is the prediction."""
 
     first: Event
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if prediction.source is self.event:
             _report(step, self.event, self.first)
 
 
 @dataclass(frozen=True)
-class Unlogged(Suspicion):
-    """An unreduced `nll_loss` of other values than logarithms, which may serve only as a gather."""
+class MissingLog(Suspicion):
+    """An unreduced `nll_loss` of values that are not logarithms. It may be meant as a gather."""
 
     fact: str
     hint: str
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         is_weighting = step.op == "mul" and sum(each.learned for each in operands) == 1
         return self if is_weighting else None
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         if removal is Removal.SUMMED:
             step.flag("logits", self.fact, self.hint, at=self.event)
 
@@ -45,7 +45,7 @@ class Unlogged(Suspicion):
 @check("sigmoid")
 def _sigmoid(step: Step) -> None:
     if step.first.kind in _PROBABILITIES:
-        step.result.suspect(Twice(step.event, step.first.source))
+        step.result.suspect(SecondSigmoid(step.event, step.first.source))
 
 
 @check("softmax logsumexp", "logits")
@@ -71,7 +71,7 @@ def _takes_log_probabilities(step: Step) -> None:
         fact = f"{op} takes log-probabilities, but gets {prediction} {what} from {source}"
         hint = "apply log_softmax to the logits" + ", or use cross_entropy" * (op == "nll_loss")
         if op == "nll_loss" and step.event.after:
-            step.result.suspect(Unlogged(step.event, fact, hint))
+            step.result.suspect(MissingLog(step.event, fact, hint))
         else:
             step.flag("logits", fact, hint, causes=[source])
     elif op == "kl_div":

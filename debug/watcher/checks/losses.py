@@ -1,4 +1,4 @@
-"""Losses say which axes hold samples, and so decide what was only suspected.
+"""A loss shows which axes hold samples, which confirms or clears earlier suspicions.
 
 One mistake shows in several ways, so the first check here that reports it ends the search.
 """
@@ -23,7 +23,7 @@ def _class_loss(step: Step) -> None:
             or one_unit.check_one_class(step, prediction, classes)
             or pairing.check_targets(step, prediction, target, step.pairs)
         )
-        _judge(step, tuple(axis for axis in prediction.axes if axis is not classes))
+        _decide_suspicions(step, tuple(axis for axis in prediction.axes if axis is not classes))
 
 
 @check("elementwise_loss")
@@ -33,16 +33,16 @@ def _elementwise_loss(step: Step) -> None:
         pairs = list(zip(prediction.axes[::-1], target.axes[::-1], strict=False))
         if not pairing.check_targets(step, prediction, target, pairs):
             alignment.check_alignment(step, prediction, target)
-        _judge(step, prediction.axes[:1])
+        _decide_suspicions(step, prediction.axes[:1])
 
 
-def _judge(step: Step, samples: Axes) -> None:
+def _decide_suspicions(step: Step, samples: Axes) -> None:
     prediction, target = step.first, step.operand("target")
     reshaped_alike = prediction.shaped.before == target.shaped.before
     if not (reshaped_alike or any(axis.scramble for axis in target.axes)):
         reshape.check_used(step, prediction.axes, Use.SAMPLES)
     for suspicion in prediction.suspicions:
-        suspicion.judged(step, prediction, target, samples)
+        suspicion.on_loss(step, prediction, target, samples)
 
 
 @check("sum mean nansum nanmean")
@@ -51,4 +51,4 @@ def _hand_written_loss(step: Step) -> None:
     if errors.kind is Kind.ERROR:
         reshape.check_used(step, errors.axes, Use.SAMPLES)
         for suspicion in errors.suspicions:
-            suspicion.judged(step, errors, errors, errors.axes[:1])
+            suspicion.on_loss(step, errors, errors, errors.axes[:1])

@@ -22,7 +22,7 @@ _KEYS_HINT = "put the positions of a padding mask on the last axis, as in mask[:
 class KeysMasked(Suspicion):
     """Padded keys are hidden, so it does no harm to mask padded queries as well."""
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         return None
 
 
@@ -32,7 +32,7 @@ class QueriesMasked(Suspicion):
 
     fact: str
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         keys_too = any(isinstance(each, KeysMasked) for each in record.suspicions)
         if removal is Removal.NORMALIZED and axes == record.axes[-1:] and not keys_too:
             fact = f"{self.fact}, so {step} still attends to every key"
@@ -129,7 +129,7 @@ def _check_lengths(step: Step, scores: Record, mask: Record) -> bool:
 
 @check("attention")
 def _attention_mask(step: Step) -> None:
-    """Check the mask of `scaled_dot_product_attention` against the scores that it never shows."""
+    """Check the mask of `scaled_dot_product_attention` against its internal scores."""
     if not (mask := step.optional("attn_mask")):
         return
     scores = attention_scores(step)

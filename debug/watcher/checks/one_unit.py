@@ -1,6 +1,6 @@
 """Softmax and argmax over one unit, whose result does not depend on their input.
 
-A gate with one expert does that rightly, so it is reported only when the result is taken for a
+That is correct in a gate with one expert, so it is reported only when the result is taken for a
 probability, a class or pooling weights.
 """
 
@@ -36,7 +36,7 @@ class AllOnes(_Constant):
     weighting: bool = False  # has been multiplied into something else
     picked: bool = False  # has been indexed, as in a loop over experts
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         if self.weighting:
             return None
         if len(operands) == 1:
@@ -50,7 +50,7 @@ class AllOnes(_Constant):
             return self
         return replace(self, weighting=True) if step.op == "mul" and not self.picked else None
 
-    def consumed(
+    def on_removal(
         self, step: Step, record: Record, axes: Axes, removal: Removal
     ) -> Suspicion | None:
         if removal is Removal.PICKED and axes == (self.unit,):
@@ -61,7 +61,7 @@ class AllOnes(_Constant):
             self.confirm(step, _POOLING)
         return None
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if not self.weighting:
             self.confirm(step, _ONE_LOGIT)
 
@@ -70,12 +70,12 @@ class AllOnes(_Constant):
 class AllZeros(_Constant):
     """The result of an argmax over one unit."""
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> None:
         is_index = not step.tensors[0].is_floating_point()
         if step.op in ("eq", "ne") and len(operands) == 2 and is_index:
             self.confirm(step, "threshold the logit instead, or apply sigmoid to it")
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         return None
 
 

@@ -89,14 +89,14 @@ def check_targets(step: Step, prediction: Record, target: Record, pairs: Pairs) 
             return True
     if check_order(step, prediction, target, pairs):
         return True
-    # A symmetric matrix is rightly held against its own transpose.
+    # A symmetric matrix may be compared with its own transpose.
     if set(prediction.axes) == set(target.axes) or len(prediction.axes) < 3:
         return False
     return check_crossed(step, prediction, target, pairs)
 
 
 def check_crossed(step: Step, first: Record, second: Record, pairs: Pairs) -> bool:
-    """Report a pair of which one axis is known to stand elsewhere in the other's tensor."""
+    """Report two paired axes, of which one is known to be elsewhere in the other tensor."""
     if check_order(step, first, second, pairs):
         return True
     for pair in pairs:

@@ -1,6 +1,6 @@
-"""Reshapes that stand where a transpose was meant.
+"""Reshapes where a transpose was meant.
 
-Merging and splitting whole axes is always innocent. A reshape that cuts across axes, and whose
+Merging and splitting whole axes is never reported. A reshape that cuts across axes, and whose
 sizes suggest a reordering, marks its axes as scrambled. It is reported when a layer uses one.
 """
 
@@ -238,7 +238,7 @@ def _forgotten_permute(step: Step, record: Record) -> str | None:
 
 
 def _scramble_all(step: Step, hint: str) -> None:
-    """Give the result axes that mean nothing, apart from a last one that is left as it was."""
+    """Mark every axis of the result as scrambled, apart from a last one that is unchanged."""
     old, result = [axis for axis in step.first.axes if axis.size > 1], step.result
     sizes = [size for size in result.shape if size > 1]
     kept = old[-1:] if old[-1].whole is None and old[-1].size == sizes[-1] else []

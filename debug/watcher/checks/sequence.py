@@ -30,7 +30,7 @@ _ORDERED_BY = {
 
 @dataclass(frozen=True)
 class Along(Suspicion):
-    """Something took `time` for the sequence and `batch` for the batch."""
+    """A layer or a position embedding used `time` as the sequence and `batch` as the batch."""
 
     what: str
     time: Axis
@@ -58,12 +58,12 @@ class Along(Suspicion):
             hint += f"; if the layer is right, {self.dropped} is not"
         return hint
 
-    def consumed(
+    def on_removal(
         self, step: Step, record: Record, axes: Axes, removal: Removal
     ) -> Suspicion | None:
         picks_labels = step.op in ("gather", "getitem") and removal is Removal.REDUCED
         if picks_labels and record.kind is Kind.LOG_PROBABILITIES and not self._is_one_sample():
-            self.judged(step, record, record, record.axes[:1])  # a hand-written loss
+            self.on_loss(step, record, record, record.axes[:1])  # a hand-written loss
         if removal in (Removal.SELECTED, Removal.NORMALIZED) or self.dropped:
             return self
         if self.time.among(axes):
@@ -76,7 +76,7 @@ class Along(Suspicion):
             else self
         )
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if not self.dropped or not self.time.among(samples) or self.batch.among(prediction.axes):
             return
         batch, one_sample = self.batch, self._is_one_sample()
@@ -96,7 +96,7 @@ class Along(Suspicion):
         )
 
     def _is_one_sample(self) -> bool:
-        """Whether the batch was indexed otherwise than a sequence is for its last step."""
+        """Whether the batch was indexed by an integer other than the -1 of a last time step."""
         return self.removal is Removal.PICKED and self.batch.root.picks != {-1}
 
     def confirm(self, step: Step, why: str, cause: Event | None = None) -> None:
@@ -127,7 +127,7 @@ def _attention(step: Step) -> None:
 
 
 def _check_sequence(step: Step, time: Axis, batch: Axis, batch_first: bool) -> None:
-    """Check what a recurrent or attention layer runs along, and keep watching if that is open."""
+    """Check what a recurrent or attention layer runs along, and leave a suspicion if unsure."""
     if time.size == 1 or reshape.check_used(step, (time,), Use.POSITIONS):
         return
     what = "attention" if step.op == _ATTENTION else step.op
@@ -157,7 +157,7 @@ def _proves_order(event: Event, step: Step) -> bool:
 
 
 def _check_agreement(step: Step, along: Along) -> bool:
-    """Report two layers that read one layout in opposite ways. The default is the likelier slip."""
+    """Report two layers that read one layout in opposite ways. Blame the one with the default."""
     for other in step.first.suspicions:
         if (
             isinstance(other, Along)

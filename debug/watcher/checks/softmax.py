@@ -18,20 +18,20 @@ _HINT = "pass the dim of each sample's own classes or positions, not that of the
 
 
 @dataclass(frozen=True)
-class Across(Suspicion):
-    """A softmax over an axis of data. Attention and pooling go on to sum over that axis."""
+class OverData(Suspicion):
+    """A softmax over samples or positions. It is correct if a sum over that axis follows."""
 
     fact: str
     axis: Axis
     classes: Axis | None  # the features that it might have been meant for
     scores: bool  # whether it was of attention scores, whose keys are the last axis
     leading: bool  # whether `axis` came first
-    table: bool  # whether it is of similarities, either of whose axes may be normalized
+    table: bool  # whether it is a similarity matrix, which may be normalized either way
     poolable: Axes = ()  # the other axes, if a layer of one unit made the scores
     logged: bool = False
     pooled_by: set[str] = field(default_factory=set)
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         ours = next((each for each in operands if each.source is self.event), None)
         summing = self._labels_sum_along(step, ours) if ours and step.op == "mul" else []
         if self.axis in summing:
@@ -49,7 +49,7 @@ class Across(Suspicion):
             return []
         return [a for i, a in enumerate(ours.axes) if layout.sums_to_one(step, labels, i)]
 
-    def consumed(
+    def on_removal(
         self, step: Step, record: Record, axes: Axes, removal: Removal
     ) -> Suspicion | None:
         if self.axis.among(axes):
@@ -71,7 +71,7 @@ class Across(Suspicion):
             return None
         return self
 
-    def judged(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
         if prediction.source is self.event:
             wrong = bool(self.classes) and self.axis.among(samples)
             wrong = wrong and not self._is_listwise(step, prediction, target)
@@ -103,18 +103,18 @@ class Across(Suspicion):
 
 
 @dataclass(frozen=True)
-class Chosen(Suspicion):
+class WrongArgmax(Suspicion):
     """An argmax picked a sample or a position for each class, of which there are as many."""
 
     fact: str
 
-    def combined(self, step: Step, operands: Sequence[Record]) -> None:
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> None:
         labels = [each for each in operands if not each.learned and each.kind is not Kind.RANGE]
         if step.op in ("eq", "ne") and labels:
             fact = f"{self.fact}, but {step} holds the result against each sample's label"
             step.flag("class-axis", fact, "pass the class axis as dim", at=self.event)
 
-    def consumed(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         return None
 
 
@@ -136,13 +136,13 @@ def _softmax(step: Step) -> None:
     fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
     is_scorer = scores.source.op == "linear" and scores.source.after[-1] == 1
     leading, poolable = axis is scores.axes[0], tuple(others) * is_scorer
-    across = Across(step.event, fact, axis, classes, is_scores, leading, is_table, poolable)
+    softmax = OverData(step.event, fact, axis, classes, is_scores, leading, is_table, poolable)
     if axis is not scores.axes[-1] or classes or is_scorer:
-        result.suspect(across)
+        result.suspect(softmax)
     mixes = not (is_table or axis.among(others)) and any(each.size > 1 for each in others)
     if axis.root.batch and mixes:
         fact += ", so samples are mixed"
-        step.flag("softmax-axis", fact, _HINT, unless=across.is_pooled)
+        step.flag("softmax-axis", fact, _HINT, unless=softmax.is_pooled)
 
 
 @check("matmul einsum tensordot")
@@ -157,17 +157,18 @@ def _check_weights(step: Step, weights: Record, summed: Axis, batch: Sequence[Ax
     if weights.kind is not Kind.PROBABILITIES or summed is weights.over:
         return
     as_they_were = weights.shaped.time < weights.source.time
-    for across in weights.suspicions:
-        if not isinstance(across, Across) or across.event is not weights.source:
+    for softmax in weights.suspicions:
+        if not isinstance(softmax, OverData) or softmax.event is not weights.source:
             continue
-        over_batch = across.leading and across.axis in batch and not summed.is_feature
-        is_attention = across.scores and (not across.table or summed.same(across.axis))
+        over_batch = softmax.leading and softmax.axis in batch and not summed.is_feature
+        is_attention = softmax.scores and (not softmax.table or summed.same(softmax.axis))
         if over_batch or (is_attention and as_they_were):
+            keys = label(weights, summed)
             step.flag(
                 "softmax-axis",
-                f"{across.fact}, but {step} sums over the keys, which are {label(weights, summed)}",
+                f"{softmax.fact}, but {step} sums over the keys, which are {keys}",
                 "normalize over the keys, not the queries, heads or batch: pass dim=-1",
-                at=across.event,
+                at=softmax.event,
             )
 
 
@@ -182,7 +183,7 @@ def _argmax(step: Step) -> None:
         if units.size == axis.size:
             fact = f"{step.op} runs along {label(record, axis)} of {record}"
             fact += f", not along the classes on axis {record.axes.index(units)}"
-            result.suspect(Chosen(step.event, fact))
+            result.suspect(WrongArgmax(step.event, fact))
 
 
 @check("argmax argmin max gather multinomial getitem")
@@ -194,9 +195,9 @@ def _chosen_class(step: Step) -> None:
     # At a higher rank these may be heat maps or heads' weights, unless labels pick from them.
     is_flat = record.kind in (Kind.PROBABILITIES, Kind.LOG_PROBABILITIES) and len(record.axes) == 2
     if is_flat or (record.kind is Kind.LOG_PROBABILITIES and step.op == "gather"):
-        for across in record.suspicions:
-            if isinstance(across, Across) and across.classes is classes:
-                across.confirm(step, "chooses among the classes")
+        for softmax in record.suspicions:
+            if isinstance(softmax, OverData) and softmax.classes is classes:
+                softmax.confirm(step, "chooses among the classes")
 
 
 @check("ctc_loss")

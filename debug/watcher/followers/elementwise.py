@@ -39,7 +39,7 @@ def _cast(step: Step) -> None:
 
 @follows("shuffle triangle write_at")
 def _shuffle(step: Step) -> None:
-    """Nothing that was suspected of the values, or known of their order, still holds."""
+    """The values move or are overwritten, so suspicions and merged axes are forgotten."""
     result_axes(step)
     axes = [step.new(a.size, a.role) if a.parts or a.scramble else a for a in step.first.axes]
     for i in range(len(step.results)):
@@ -51,7 +51,7 @@ def _elementwise(step: Step) -> None:
     if not step.records:
         return
     operands = [record for record in step.records if record.axes] or step.records
-    suspicions = [each.combined(step, operands) for r in operands for each in r.suspicions]
+    suspicions = [each.on_elementwise(step, operands) for r in operands for each in r.suspicions]
     if len(operands) == 1:
         result = step.viewed(operands[0].axes) if operands[0] is step.first else None
         result = result or step.computed(operands[0].axes)

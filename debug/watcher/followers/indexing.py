@@ -75,7 +75,7 @@ def _getitem(step: Step) -> None:
     result = step.viewed(axes)
     for axis, removal in lost:
         lose(step, result, axis, removal)
-    step.removed = record.axes if len(lookups) == len(record.axes) else ()  # one value an index
+    step.removed = record.axes if len(lookups) == len(record.axes) else ()  # every axis was indexed
 
 
 def _as_index(item: Any) -> Any:
@@ -115,7 +115,7 @@ def _width(item: Any) -> int:
 
 
 def _insert_looked_up(step: Step, axes: list[Axis], lookups: list[tuple[int, Axes | None]]) -> None:
-    """Put the axes of the index tensors where they stood if that was together, else in front."""
+    """Insert the index tensors' axes as torch does: in place if adjacent, otherwise in front."""
     places = {place for place, _ in lookups}
     at = places.pop() if len(places) == 1 else 0
     sizes = step.event.after[at : at + len(step.event.after) - len(axes)]
@@ -183,15 +183,15 @@ def _join(step: Step) -> None:
         axes[dim].batch = dim == 0 and module_name(step.frame).startswith("torch.utils.data")
     else:
         axes[dim] = axes[dim].resized(shape[dim], step.event)
-        if dim == 0 and axes[0].source and _are_passes(records):
+        if dim == 0 and axes[0].source and _share_a_batch(records):
             axes[0].parts = (step.new(len(records)), columns[0][0])
     result = step.computed(distinct(axes))
     result.shaped = step.event
     result.stay_probabilities(records, records[0].over)
 
 
-def _are_passes(records: list[Record]) -> bool:
-    """Whether these hold one batch several times over, as its steps or its views."""
+def _share_a_batch(records: list[Record]) -> bool:
+    """Whether these all hold the same batch, such as its time steps or its augmented views."""
     batch = records[0].axes[0]
     if batch.size == 1 or batch.role is not Role.DATA or batch.parts:
         return False

@@ -8,7 +8,7 @@ from ..axes import distinct
 from ..records import Kind, Record
 from ..step import Step
 from .elementwise import lined_up
-from .products import product
+from .reductions import product
 from .signature import by_signature, follows, labelled, remove_axes, result_axes, signature_of
 
 
@@ -95,7 +95,7 @@ def _attention(step: Step) -> None:
 
 
 def attention_scores(step: Step) -> Record:
-    """The scores that `scaled_dot_product_attention` computes, and never shows."""
+    """The scores that `scaled_dot_product_attention` computes internally."""
     columns = labelled(step)
     axes = distinct([*step.result.axes[:-2], columns["q"][0], columns["k"][0]])
     return Record(axes, step.event, step.event)

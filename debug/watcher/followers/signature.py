@@ -84,7 +84,7 @@ def result_axes(step: Step) -> list[Axes]:
 
 
 def remove_axes(step: Step) -> list[Suspicion | None]:
-    """Note the operands' axes that no result has, and return the suspicions that outlive that."""
+    """Set `step.removed` to the axes that no result has, and return the remaining suspicions."""
     signature, removal = signature_of(step), step.operator and step.operator.removal
     parts = signature.parts[:1] if signature.parts else [signature.result]
     kept = {getattr(each, "label", each) for labels in parts for each in labels}
@@ -98,7 +98,7 @@ def remove_axes(step: Step) -> list[Suspicion | None]:
 
 
 def lose(step: Step, result: Record, axis: Axis, removal: Removal) -> None:
-    """Tell a view of the first operand that it holds only part of `axis`."""
+    """Update the record of a view that holds only part of its operand's `axis`."""
     result.suspicions = pooled(step.surviving(result, (axis,), removal))
     if result.kind in (None, Kind.LOGITS):
         result.source, result.over = step.event, None
