@@ -1,4 +1,4 @@
-"""Passes for convolutions and pools."""
+"""Passes for convolutions."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .. import layers as L
-from ..functional.activations import is_elementwise
 from ..functional.convolution import KERNELS, crashes_onednn
 from ..functional.windows import Window, per_axis
 from ..graph.layer import layout_of
@@ -46,7 +45,7 @@ def _convolution(layer: Any, _: Binder) -> Kernel:
     run = with_fallback(layer, partial(convolve_then, unchecked(layer.activation)))
     linear = partial(convolve_then, identity)
     bare = with_fallback(layer, linear) if layer.activation in RELUS else None
-    return Kernel(run, per_sample=is_elementwise(layer.activation), before_relu=bare)
+    return Kernel(run, before_relu=bare)
 
 
 @binds(L.Conv, L.ConvTranspose, subclasses=True)
@@ -94,8 +93,3 @@ def _torch_kernel(layer: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
         return kernel(x, weight, layer.bias, *options)
 
     return convolve
-
-
-@binds(L.MaxPool, L.AvgPool)
-def _pool(layer: Any, _: Binder) -> Kernel:
-    return Kernel(layer, per_sample=True)

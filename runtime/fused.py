@@ -15,10 +15,9 @@ from ..functional.linear import dense_shape
 from ..functional.merging import residual_shape
 from ..functional.options import positive
 from ..graph import Layer, Weight
-from ..graph.layer import Layout, layout_of, name_in
+from ..graph.layer import Layout, layout_of
 from ..shapes import Spec
 from ..shapes.errors import unknown_name
-from . import conv_1x1
 from .passes import Binder, Kernel, binds, with_fallback
 
 IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
@@ -84,22 +83,14 @@ class Fused(Layer):
 def _fused(layer: Fused, bind: Binder) -> Kernel | None:
     if not is_fusable(layer.layer):
         return None
-    inner, activation = bind(layer.layer), layer.activation
-    is_1x1 = inner.per_sample and conv_1x1.is_product(layer.layer)
+    inner, activation = bind(layer.layer).run, layer.activation
 
-    def forward(x: Tensor, residual: Tensor | None = None, overwrite: bool = False) -> Tensor:
-        if is_1x1 and (y := conv_1x1.convolve(layer.layer, x, residual, overwrite)) is not None:
-            return _finish(y, None, activation)
-        y = inner.run(x)
-        if residual is None or residual.shape == y.shape:
-            return _finish(y, residual, activation)
-        try:
-            return finish(y, residual, activation)
-        except Exception as error:
-            name_in(error, layer)
-            raise
+    def forward(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = inner(x)
+        is_usual = residual is None or residual.shape == y.shape
+        return (_finish if is_usual else finish)(y, residual, activation)
 
-    return Kernel(forward, inner.per_sample, overwriting=partial(forward, overwrite=True))
+    return Kernel(forward)
 
 
 class DenseStack(Layer):

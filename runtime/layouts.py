@@ -6,14 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .. import layers as L
+from ..functional.activations import is_elementwise
 from ..functional.trees.containers import deep_new
+from ..graph.layer import layout_of
+from ..graph.model import Model
 from ..graph.steps import Step
 from ..ops.table import named, operator_for
 from ..shapes.eager import is_mapped
 
 _ANY_LAYOUT = named("cat mean sum amax interpolate float double half bfloat16 detach")
+_COMPUTING = ("elementwise", "reduction", "matmul", "cat")
+_COMPUTING_LAYERS = (L.Residual, L.TransformerBlock, L.MultiHeadAttention, L.Add, L.MaxPool)
 
 
 def ignores_layout(step: Step) -> bool:
@@ -22,6 +28,35 @@ def ignores_layout(step: Step) -> bool:
     if entry is not None and entry.family == "elementwise":
         return entry.dtype is not None  # the others may be random, and would draw in another order
     return entry is not None and entry.name in _ANY_LAYOUT
+
+
+def has_writable_alias(model: Model) -> bool:
+    """Whether a layer could write in place to a tensor of which a later step reads another view.
+
+    A change of layout copies one of the two, so that step would miss the write.
+    """
+    aliases: dict[Any, set[Any]] = {}  # for each slot in use, those that may share its memory
+    for step in model._graph.steps:
+        target = step.function or model._modules[step.name]
+        shared = set().union(*(aliases.get(slot, {slot}) for slot in step.reads))
+        may_write = isinstance(target, nn.Module) and layout_of(target) == "contiguous"
+        if may_write and not shared.issubset(step.reads):
+            return True
+        group = {*step.writes, *(() if _gives_new_memory(step, target) else shared)}
+        aliases.update(dict.fromkeys(group, group))
+        for slot in step.releases:
+            aliases.pop(slot, set()).discard(slot)
+    return False
+
+
+def _gives_new_memory(step: Step, target: Any) -> bool:
+    if step.function is not None:
+        entry = operator_for(target, step.args, step.kwargs)
+        return is_elementwise(target) or (entry is not None and entry.family in _COMPUTING)
+    if type(target) is L.Activation:
+        return target.activation is not None and is_elementwise(target.activation)
+    is_built_in = type(target).__module__.startswith(L.__name__)
+    return is_built_in and (bool(target._parameters) or isinstance(target, _COMPUTING_LAYERS))
 
 
 def into_channels_last(x: Any) -> Any:

@@ -20,16 +20,11 @@ class Kernel(NamedTuple):
 
     Attributes:
         run: Takes the layer's arguments and gives its result.
-        per_sample: It treats each sample alone, changes no state and returns new memory, so it may
-            be given slices of a batch, an empty one included.
         before_relu: `run`, without the ReLU that it ends with.
-        overwriting: `run`, which may put its result in the memory of its second argument.
     """
 
     run: Callable[..., Any]
-    per_sample: bool = False
     before_relu: Callable[[Tensor], Tensor] | None = None
-    overwriting: Callable[..., Any] | None = None
 
 
 Pass: TypeAlias = Callable[[Any, "Binder"], Kernel | None]

@@ -7,7 +7,7 @@ its `memory_layout` allows another.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
@@ -23,9 +23,8 @@ from ..graph.symbol import composing
 from ..shapes.eager import is_tracing
 from ..shapes.torch_internals import are_transforms_active, has_global_hooks
 from .elementwise import RELUS, identity
-from .layouts import ignores_layout, into_channels_last, to_contiguous
+from .layouts import has_writable_alias, ignores_layout, into_channels_last, to_contiguous
 from .passes import Binder, Kernel, is_unmodified
-from .slicing import sliced
 
 _class_forward = attrgetter("__class__.forward")
 
@@ -37,10 +36,7 @@ def steps_for(model: Model) -> Sequence[Step]:
     plan: Plan | None = model._plans.get(model.training)
     if plan is None or not plan.is_current(model):
         plan = model._plans[model.training] = Plan(model)
-    if plan.for_inference is None:
-        return plan.steps
-    learns = torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())
-    return plan.steps if learns else plan.for_inference
+    return plan.steps
 
 
 def run_chain(model: Model, x: Any) -> Any:
@@ -75,10 +71,9 @@ class Plan:
     def __init__(self, model: Model) -> None:
         binder = Binder()
         schedule = _Schedule(model, binder)
-        self.steps, self.for_inference, self.is_chain = model._graph.steps, None, False
-        if not any(map(has_hooks, binder.modules)):
-            self.steps, self.for_inference = schedule.steps, schedule.for_inference()
-            self.is_chain = self.for_inference is None and _is_one_chain(model, self.steps)
+        is_plain = any(map(has_hooks, binder.modules)) or has_writable_alias(model)
+        self.steps = model._graph.steps if is_plain else schedule.steps
+        self.is_chain = not is_plain and _is_one_chain(model, self.steps)
         self._class, self._layers = type(model), dict(model._modules)
         self._modules = list(binder.modules)
         self._forwards = [*map(_class_forward, self._modules)]
@@ -110,7 +105,7 @@ class _Schedule:
     ) -> None:
         graph, self._bind = model._graph, bind
         self._steps: list[Step] = []
-        self._kernels: dict[Any, Kernel] = {}
+        self._before_relu: Callable[[Tensor], Tensor] | None = None  # that of the last step
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._channels_last = set(inputs if channels_last else ())  # the slots that may be so
         for step in graph.steps:
@@ -119,13 +114,6 @@ class _Schedule:
             self._make_contiguous(graph.output_slots, graph.steps[-1])
         self.gives_channels_last = not self._channels_last.isdisjoint(graph.output_slots)
         self.steps = with_releases(self._steps, graph.output_slots)
-
-    def for_inference(self) -> tuple[Step, ...] | None:
-        """Steps that also slice the batch and reuse memory, or None if no step can do either."""
-        kernels = [kernel for kernel in self._kernels.values() if kernel.per_sample]
-        per_sample = {kernel.run for kernel in kernels} | {kernel.overwriting for kernel in kernels}
-        steps = sliced([*self._reusing_memory()], lambda step: step.function in per_sample)
-        return None if steps == self.steps else steps
 
     def _add(self, step: Step, target: Any) -> None:
         channels_last = not self._channels_last.isdisjoint(step.reads)
@@ -137,7 +125,7 @@ class _Schedule:
                 step = _on_slot(step.writes[0], step)  # the next works on this one's result
             return
 
-        if _is_graph(target):
+        if _is_graph(target) and not has_writable_alias(target):
             self._bind.modules[target] = None
             inner = _Schedule(target, self._bind, nested=True, channels_last=channels_last)
             kernel, channels_last = Kernel(_nested(target, inner.steps)), inner.gives_channels_last
@@ -151,50 +139,34 @@ class _Schedule:
                 self._make_contiguous(step.reads, step)
                 channels_last = False
             elif layout == "channels_last" and step.reads:
-                self._append(_on_slot(step.reads[0], step), Kernel(into_channels_last, True))
+                self._append(_on_slot(step.reads[0], step), Kernel(into_channels_last))
                 self._channels_last.add(step.reads[0])
                 channels_last = True
 
         written = {slot for slot in step.writes if slot is not None}
         self._channels_last -= written
         self._channels_last |= written if channels_last else set()
-        if type(target) is L.MaxPool and target.dilation == 1 and kernel.per_sample:
+        if type(target) is L.MaxPool and target.dilation == 1 and not is_patched(target):
             step, kernel = self._pooled_before_relu(step, kernel)
         self._append(step, kernel)
 
     def _append(self, step: Step, kernel: Kernel) -> None:
-        self._kernels[kernel.run] = kernel
+        self._before_relu = kernel.before_relu
         self._steps.append(replace(step, function=kernel.run))
 
     def _pooled_before_relu(self, step: Step, pool: Kernel) -> tuple[Step, Kernel]:
         """Max pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
-        last = self._steps[-1] if self._steps else step
-        first = self._kernels.get(last.function, pool)
-        before = first.before_relu
+        last, before = self._steps[-1] if self._steps else step, self._before_relu
         is_only_reader = last.writes == step.reads and step.reads[0] in step.releases + step.writes
         if before is None or not (last.is_simple and step.is_simple and is_only_reader):
             return step, pool
-        both = Kernel(lambda x: torch.relu(pool.run(before(x))), first.per_sample)
+        both = Kernel(lambda x: torch.relu(pool.run(before(x))))
         return replace(self._steps.pop(), writes=step.writes), both
 
     def _make_contiguous(self, slots: Iterable[int], near: Step) -> None:
         for slot in self._channels_last.intersection(slots):
             self._append(_on_slot(slot, near), Kernel(to_contiguous))
             self._channels_last.discard(slot)
-
-    def _reusing_memory(self) -> Iterator[Step]:
-        """The steps, changed to write into a residual that has no later reader and no views."""
-        unshared: set[int | None] = set()  # made by a per-sample kernel, and read only by such
-        for step in self.steps:
-            kernel = self._kernels[step.function]
-            takes_two = kernel.overwriting and step.is_simple and len(set(step.reads)) == 2
-            if takes_two and step.reads[1] in unshared.intersection(step.releases):
-                step = replace(step, function=kernel.overwriting)
-            if not kernel.per_sample:
-                unshared.difference_update(step.reads, step.writes)
-            elif kernel.run is not into_channels_last:  # which may return its argument
-                unshared.update(step.writes)
-            yield step
 
 
 def _is_one_chain(model: Model, steps: Sequence[Step]) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 
 import ranvier as rv
 from ranvier import layers as L
-from ranvier.runtime import conv_1x1, dense
+from ranvier.runtime import dense
 
 MULTIPLE = 4  # of plain float32's own error
 
@@ -122,7 +122,7 @@ TRAINED = {
 }
 
 OPTIMIZED = {
-    "slices_of_the_batch": lambda: (
+    "convolutions_and_pools": lambda: (
         (24, 3, 96, 96),
         [L.Conv(16, 3, activation="relu"), L.MaxPool(2), L.Conv(8, 3), L.AvgPool(2)],
         [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3), nn.AvgPool2d(2)],
@@ -151,7 +151,6 @@ OPTIMIZED = {
 
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
-    monkeypatch.setattr(conv_1x1, "_is_mkl_with_avx2", lambda: True)
     monkeypatch.setattr(dense, "_is_mkl_on_amd", lambda: True)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 

@@ -1,4 +1,4 @@
-"""With no gradient to compute, a model slices its batch and reuses memory. That never shows."""
+"""With no gradient to compute, a model and its optimized copy give the plain results."""
 
 import copy
 
@@ -10,20 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
-from ranvier.runtime import conv_1x1, slicing
 from tests.models.common import roughened
 
 SHAPE = 4, 6, 6
-
-
-@pytest.fixture(autouse=True, scope="module")
-def at_any_size():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(slicing, "_BYTES_PER_THREAD", 4 * 2 * torch.Size(SHAPE).numel())
-        patch.setattr(conv_1x1, "_FEWEST_FILTERS", 1)
-        patch.setattr(conv_1x1, "_FEWEST_PIXELS", 1)
-        patch.setattr(conv_1x1, "_is_mkl_with_avx2", lambda: True)
-        yield
 
 
 def plainly(model, *inputs):
@@ -39,30 +28,10 @@ def agrees(model, x):
         assert torch.equal(x, before)
 
 
-def batches(model, x):
-    """The batch sizes that the direct convolutions get, in order."""
-    with torch.profiler.profile(record_shapes=True) as profile:
-        model(x)
-    sizes = [e.input_shapes[0][0] for e in profile.events() if e.name == "aten::conv2d"]
-    return [size for size in sizes if size]
-
-
 def funnel():
     same = {"kernel_size": 3, "padding": "same"}
     wide, narrow = (L.Conv(8, **same), L.MaxPool(2)), (L.Conv(4, **same), L.Conv(4, **same))
     return rv.Sequential(("batch", *SHAPE), *wide, *narrow)
-
-
-def test_only_the_layers_with_large_maps_get_slices():
-    with torch.no_grad():
-        assert batches(funnel(), torch.randn(4, *SHAPE)) == [1, 1, 1, 1, 4, 4]
-        assert batches(funnel(), torch.randn(7, *SHAPE)) == [*[1] * 4, 4, *[1] * 3, 3, 7]
-
-
-def test_a_model_that_learns_gets_the_whole_batch():
-    model, x = funnel(), torch.randn(4, *SHAPE)
-    assert batches(model, x) == [4, 4, 4]
-    assert batches(rv.freeze(model), x) == [1, 1, 1, 1, 4, 4]
 
 
 @pytest.mark.parametrize(
@@ -121,21 +90,27 @@ def bottleneck(x):
     return F.relu(L.Conv(4, 1)(L.Conv(2, 1, activation="relu")(x)) + x)
 
 
-@pytest.mark.parametrize(
-    ("also", "overwrites"), [(lambda y: (), True), (lambda y: y, False), (torch.detach, False)]
-)
-def test_a_residual_is_overwritten_only_if_nothing_else_can_see_it(also, overwrites, monkeypatch):
-    seen, convolve = [], conv_1x1.convolve
-
-    def noting(layer, x, residual, overwrite):
-        seen.append(overwrite)
-        return convolve(layer, x, residual, overwrite)
-
-    monkeypatch.setattr(conv_1x1, "convolve", noting)
+@pytest.mark.parametrize("also", [lambda y: (), lambda y: y, torch.detach])
+def test_a_residual_that_something_else_reads_is_left_as_it_was(also):
     x = rv.Input(("batch", *SHAPE))
     y = L.Conv(4, 3, padding="same")(x)
     agrees(roughened(rv.Model(x, (also(y), bottleneck(y)))), torch.randn(1, *SHAPE))
-    assert seen == [False, overwrites]
+
+
+class Clearing(rv.Layer):
+    def forward(self, x):
+        x[:, 0] = 0
+        return x
+
+
+@pytest.mark.parametrize("view", [L.Activation(None), L.Dropout(0.0), torch.detach, lambda y: y[:]])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_write_in_place_reaches_every_view(view, nested):
+    x = rv.Input(("batch", *SHAPE))
+    y = L.Conv(4, 1)(x)
+    alias = view(y)
+    model = rv.Model(x, [L.Conv(4, 1)(y), Clearing()(alias) + y])
+    agrees(rv.Model(x, model(x)) if nested else model, torch.randn(2, *SHAPE))
 
 
 def test_the_input_of_a_frozen_model_still_gets_its_gradient():
