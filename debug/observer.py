@@ -1,7 +1,5 @@
 """Reports to a callback each torch function, or each submodule, that this thread calls."""
 
-from __future__ import annotations
-
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence

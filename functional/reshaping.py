@@ -16,6 +16,8 @@ from ..shapes.spec import Spec
 from .operation import operation
 from .options import positive, reduced_axes, reduced_shape, require_same_shape, require_tensors
 
+MOST_PARTS = 10_000
+
 
 def reshaped(shape: Sequence[Any], target: Sequence[Any]) -> tuple[Any, ...]:
     """`target` with its -1 worked out, if it holds as many elements as `shape`."""
@@ -126,7 +128,7 @@ def split_shape(x: Any, parts: int | Sequence[int], dim: int) -> tuple[Spec, ...
         if not (parts and all(at_least(part, 0) for part in parts) and agree(sum(parts), size)):
             fact = f"{where} is {size}, so it has no parts of sizes {format_shape(parts)}"
             raise ShapeError(fact, blame=[(x, axis)])
-    elif not divisible(size, positive("parts", parts)):
+    elif not divisible(size, part_count(positive("parts", parts), x)):
         raise ShapeError(
             f"{where} does not divide into {parts} equal parts",
             hint="list the size of each part",
@@ -152,7 +154,7 @@ def stack_shape(tensors: Sequence[Any], dim: int) -> Spec:
     first = tensors[0]
     shape, dtype = list(first.shape), first.dtype
     for x in tensors[1:]:
-        require_same_shape("the tensors to stack", first, x)
+        require_same_shape("cannot stack these tensors: they", first, x)
         dtype = dtype if x.dtype == dtype else torch.promote_types(dtype, x.dtype)
     shape.insert(axis_index(dim, shape, spare=1), len(tensors))
     return Spec(shape, dtype)
@@ -214,3 +216,14 @@ def _misaligned(a: Any, b: Any, dim: int, axis: int) -> ShapeError:
 
 def _sizes_of(parts: Any, size: Any) -> list[Any]:
     return list(parts) if isinstance(parts, (tuple, list)) else [size // parts] * parts
+
+
+def part_count(parts: Any, x: Any) -> int:
+    """How many parts a split makes. On a symbol each is a node, so there cannot be too many."""
+    if isinstance(parts, Dim):
+        raise TypeError(
+            f"{format_shape(x.shape)} would split into {parts} parts; that must be fixed"
+        )
+    if parts > MOST_PARTS and isinstance(x, Spec):
+        raise ShapeError(f"{format_shape(x.shape)} would split into over {MOST_PARTS:,} parts")
+    return int(parts)

@@ -169,6 +169,11 @@ def is_patched(module: Any) -> bool:
     return isinstance(module, nn.Module) and "forward" in vars(module)
 
 
+def any_layout(layer: Layer) -> Layout:
+    """The `memory_layout` of a layer whose values do not depend on its input's strides."""
+    return "any"
+
+
 def layout_of(module: nn.Module) -> Layout:
     """The memory layout that any module's input may have."""
     if not isinstance(module, Layer) or is_patched(module):

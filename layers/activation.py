@@ -11,7 +11,7 @@ from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..functional.normalization import channel_index
 from ..functional.options import Channels
 from ..graph import Layer, Weight
-from ..graph.layer import Layout
+from ..graph.layer import Layout, any_layout
 from ..initializers.lookup import InitializerLike
 
 _QUARTER = initializers.full(0.25)
@@ -71,5 +71,4 @@ class PReLU(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.prelu(x, self.weight, channels=self.channels)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import functional as F
 from ..functional.options import Channels, probability
 from ..graph import Layer
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 
 
 class _Dropout(Layer):
@@ -59,8 +59,7 @@ class SpatialDropout(_ChannelDropout):
     def forward(self, x: Tensor) -> Tensor:
         return F.spatial_dropout(x, self.rate, training=self.training, channels=self.channels)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class FeatureAlphaDropout(_ChannelDropout):
@@ -74,8 +73,7 @@ class FeatureAlphaDropout(_ChannelDropout):
     def forward(self, x: Tensor) -> Tensor:
         return F.feature_alpha_dropout(x, self.rate, training=self.training, channels=self.channels)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class DropPath(_Dropout):
@@ -89,5 +87,4 @@ class DropPath(_Dropout):
     def forward(self, x: Tensor) -> Tensor:
         return F.drop_path(x, self.rate, training=self.training)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout

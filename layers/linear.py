@@ -13,7 +13,7 @@ from ..functional.activations import ActivationLike, is_elementwise, resolve
 from ..functional.linear import ONE_FEATURE, padding_row
 from ..functional.options import positive
 from ..graph import Layer, Weight
-from ..graph.layer import Layout
+from ..graph.layer import Layout, any_layout
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError, axis_index
 from ..shapes.dims import Dim
@@ -109,8 +109,7 @@ class Bias(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.add_bias(x, self.bias, dim=self.dim)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Parameter(Layer):

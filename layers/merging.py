@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import functional as F
 from ..graph import Layer
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 
 
 class _Merge(Layer):
@@ -18,8 +18,7 @@ class _Merge(Layer):
     def forward(self, tensors: Sequence[Tensor]) -> Tensor:
         return type(self)._function(tensors)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Add(_Merge):

@@ -14,7 +14,7 @@ from .. import functional as F, initializers
 from ..functional.normalization import batch_norm_shape, channel_index, feature_axes
 from ..functional.options import Channels, channel_axis, positive, probability
 from ..graph import Layer, Weight
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 from ..initializers.lookup import InitializerLike
 from ..shapes.torch_internals import BatchNormBase
 
@@ -118,8 +118,7 @@ class BatchNorm(_Norm, _TorchBatchNorm):
             self.num_batches_tracked.add_(1)
         return y
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         # A SyncBatchNorm normalizes axis 1. `convert_sync_batchnorm` copies no hook and calls no
@@ -169,8 +168,7 @@ class LayerNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, self.weight, self.bias, dim=self.dim, eps=self.eps)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class RMSNorm(_Norm):
@@ -202,8 +200,7 @@ class RMSNorm(_Norm):
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.weight, dim=self.dim, eps=self.eps)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class GroupNorm(_Norm):

@@ -12,7 +12,7 @@ from ..functional.options import Channels
 from ..functional.pooling import norm_order
 from ..functional.windows import Padding, PerAxis, check_options, per_axis, rank_of
 from ..graph import Layer
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 
 
 class _Pool(Layer):
@@ -28,8 +28,7 @@ class _Pool(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return type(self)._function(x, **{key: getattr(self, key) for key in self._options})
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 def _window(

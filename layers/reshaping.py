@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import functional as F
 from ..functional.einops_patterns import parse
 from ..graph import Layer
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 
 
 class Flatten(Layer):
@@ -23,8 +23,7 @@ class Flatten(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.flatten(x)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Reshape(Layer):
@@ -47,8 +46,7 @@ class Reshape(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.reshape(x, self.shape)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Permute(Layer):
@@ -68,8 +66,7 @@ class Permute(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.permute(x, self.dims)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Rearrange(Layer):
@@ -99,8 +96,7 @@ class Rearrange(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.rearrange(x, self.pattern, **self.sizes)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Squeeze(Layer):
@@ -120,8 +116,7 @@ class Squeeze(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.squeeze(x, self.dim)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Split(Layer):
@@ -141,8 +136,7 @@ class Split(Layer):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         return F.split(x, self.parts, self.dim)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class _Join(Layer):
@@ -162,8 +156,7 @@ class Concatenate(_Join):
     def forward(self, tensors: Sequence[Tensor]) -> Tensor:
         return F.concatenate(tensors, self.dim)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Stack(_Join):
@@ -177,8 +170,7 @@ class Stack(_Join):
     def forward(self, tensors: Sequence[Tensor]) -> Tensor:
         return F.stack(tensors, self.dim)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 def _are_integers(values: object) -> bool:

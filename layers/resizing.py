@@ -10,7 +10,7 @@ from ..functional.options import Channels
 from ..functional.resizing import PadMode, PadSizes, ResizeMode, Scale, check_pad_mode, check_resize
 from ..functional.windows import PerAxis, explicit_pads, rank_of
 from ..graph import Layer
-from ..graph.layer import Layout
+from ..graph.layer import any_layout
 
 
 class Pad(Layer):
@@ -42,8 +42,7 @@ class Pad(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return F.pad(x, self.padding, mode=self.mode, value=self.value, channels=self.channels)
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout
 
 
 class Resize(Layer):
@@ -87,5 +86,4 @@ class Resize(Layer):
             channels=self.channels,
         )
 
-    def memory_layout(self) -> Layout:
-        return "any"
+    memory_layout = any_layout

@@ -3,8 +3,6 @@
 Only a dispatch mode shows which ATen operators a function runs, and torch keeps that class private.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -65,6 +65,7 @@ def softmax(input: Any, dim: Any = None) -> Signature:
 @operators("cumsum cumprod", "input dim dtype", dtype="asked")
 @operators("cummax cummin logcumsumexp", "input dim", dtype="asked")
 @operators("flip", "input *dim|dims", dtype="same")
+@operators("tril triu", "input diagonal dim=-2", dtype="same")
 @operators("normalize", "input p dim=1")
 @operators(
     """fliplr flipud roll sort argsort scatter scatter_add scatter_reduce index_fill index_put
@@ -76,11 +77,6 @@ def shuffle(input: Any, dim: Any = ()) -> Signature:
     """Values are moved, mixed or overwritten, and the shape stays."""
     axes_of(dim, input)
     return unary(input, range(input.ndim))
-
-
-@operators("tril triu", "input diagonal", dtype="same")
-def triangle(input: Any) -> Signature:
-    return shuffle(input, -2)
 
 
 @operators("index_add index_copy", "input dim index source alpha", dtype="same")

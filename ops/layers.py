@@ -60,8 +60,10 @@ def _multi_head_cost(input: Any, key: Any, value: Any) -> Any:
     "input state w_ih|weight_ih w_hh|weight_hh",
     cost=_cell_cost,
 )
-def ranvier() -> None:
-    """These have shape rules of their own, and are here for their costs."""
+@operators("pack_padded_sequence", "input lengths batch_first")
+@operators("broadcast_tensors")
+def no_rule() -> None:
+    """No labels describe these. Ranvier's have shape rules of their own, and are here for costs."""
 
 
 @operators("linear", "input weight bias", dtype="same", cost=_per_output, **_CONTRACTS)
@@ -150,11 +152,6 @@ def recurrent(input: Any, hx: Any, batch_first: bool = False) -> Signature | Non
 @operators("pad_sequence", "sequences batch_first")
 def pad_sequence(sequences: Any) -> Signature:
     return unary(sequences[0], [New(), New(), *range(1, sequences[0].ndim)])
-
-
-@operators("pack_padded_sequence", "input lengths batch_first")
-def pack_padded_sequence() -> None:
-    """How many steps are left depends on the values."""
 
 
 @operators(

@@ -74,15 +74,11 @@ def comparison(input: Any, other: Any, dim: int = -1, keepdim: bool = False) -> 
 
 
 @operators("diag", "input offset|diagonal")
+@operators("diagonal", "input offset dim1")
 def diag(input: Any, offset: int = 0) -> Signature | None:
-    if offset or len(set(input.shape)) != 1:
+    if offset or input.ndim > 2 or len(set(input.shape)) != 1:
         return None
     return Signature([(input, "i" * input.ndim)], "i" * (3 - input.ndim))
-
-
-@operators("diagonal", "input offset dim1")
-def diagonal(input: Any, offset: int = 0) -> Signature | None:
-    return diag(input, offset) if input.ndim == 2 else None
 
 
 @operators("diag_embed", "input offset dim1")

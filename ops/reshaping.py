@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..functional.reshaping import concatenate_shape, reshaped
+from ..functional.reshaping import concatenate_shape, part_count, reshaped, stack_shape
 from ..shapes.dims import Dim, product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import agree, divisible
@@ -24,8 +24,6 @@ from .signature import (
     unary,
 )
 from .table import operators
-
-MOST_PARTS = 10_000
 
 # A reshape cuts across axes, so no labels describe it. These rules give the shape alone.
 
@@ -147,11 +145,6 @@ def repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> Signa
     return unary(input, replacing(input, axis, Repeated(axis, size, interleaved=True)))
 
 
-@operators("broadcast_tensors")
-def broadcast_tensors() -> None:
-    """Each result comes from a different operand, so the watcher has a function for it."""
-
-
 @operators("cat|concat|concatenate", "tensors dim", dtype="same")
 def cat(tensors: Any, dim: int = 0) -> Spec:
     return concatenate_shape(tensors, dim)
@@ -159,16 +152,7 @@ def cat(tensors: Any, dim: int = 0) -> Spec:
 
 @operators("stack", "tensors dim", dtype="same")
 def stack(tensors: Any, dim: int = 0) -> Spec:
-    first = tensors[0]
-    for x in tensors:
-        if x.ndim != first.ndim or not all(map(agree, x.shape, first.shape)):
-            pairs = enumerate(zip(first.shape, x.shape, strict=False))
-            axis = next((axis for axis, (a, b) in pairs if a != b), None)
-            raise ShapeError(
-                f"cannot stack {format_shape(first.shape)} with {format_shape(x.shape)}",
-                blame=[] if axis is None else [(first, axis), (x, axis)],
-            )
-    return concatenate_shape([Spec(unsqueeze(x, dim).shapes()[0], x.dtype) for x in tensors], dim)
+    return stack_shape(tensors, dim)
 
 
 _SPLIT: Any = {"dtype": "same", "removal": Removal.SELECTED}
@@ -180,7 +164,7 @@ def split(input: Any, size: Any, dim: int = 0) -> Signature:
     total, sizes = input.shape[axis], as_sizes(size)
     if not isinstance(size, Sequence):
         (size,) = as_sizes(size, least=1)
-        whole = _count(total // size, input)
+        whole = part_count(total // size, input)
         sizes = (size,) * whole + (total - whole * size,) * (total != whole * size)
     elif not agree(sum(sizes), total):
         raise ShapeError(
@@ -193,7 +177,10 @@ def split(input: Any, size: Any, dim: int = 0) -> Signature:
 
 @operators("chunk", "input chunks dim", **_SPLIT)
 def chunk(input: Any, chunks: int, dim: int = 0) -> Signature:
-    size, chunks = input.shape[_cut_axis(dim, input)], _count(as_sizes(chunks, least=1)[0], input)
+    size, chunks = (
+        input.shape[_cut_axis(dim, input)],
+        part_count(as_sizes(chunks, least=1)[0], input),
+    )
     if isinstance(size, int):
         return split(input, -(-size // chunks) or [0] * chunks, dim)
     if not divisible(size, chunks):
@@ -204,7 +191,7 @@ def chunk(input: Any, chunks: int, dim: int = 0) -> Signature:
 @operators("unbind", "input dim", dtype="same", removal=Removal.PICKED)
 def unbind(input: Any, dim: int = 0) -> Signature:
     axis = _cut_axis(dim, input)
-    return unary(input, parts=[replacing(input, axis)] * _count(input.shape[axis], input))
+    return unary(input, parts=[replacing(input, axis)] * part_count(input.shape[axis], input))
 
 
 @operators("tensor_split hsplit vsplit narrow glu diff pad", "input", removal=Removal.SELECTED)
@@ -224,13 +211,3 @@ def _cut_axis(dim: Any, x: Any) -> int:
     if x.ndim == 0:
         raise ShapeError("a scalar has no axis to split")
     return axis_of(dim, x)
-
-
-def _count(parts: Any, x: Any) -> int:
-    if isinstance(parts, Dim):
-        raise TypeError(
-            f"{format_shape(x.shape)} would split into {parts} parts; that must be fixed"
-        )
-    if parts > MOST_PARTS:
-        raise ShapeError(f"{format_shape(x.shape)} would split into over {MOST_PARTS:,} parts")
-    return int(parts)

@@ -1,7 +1,5 @@
 """What an operator does to axes, written as einsum would: a label for each axis, in and out."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection, Hashable, Sequence
 from enum import Enum, auto

@@ -1,7 +1,5 @@
 """Reads an operator's entry for the shape and dtype of its result, as composing needs."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from typing import Any

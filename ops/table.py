@@ -1,7 +1,5 @@
 """The table of operators, and how a function finds its entry."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -5,8 +5,6 @@ addition rounds the same way, and the output can be off by more than its standar
 the input is centred first, and no float32 sum has more than `_RUN` terms.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

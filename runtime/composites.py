@@ -1,7 +1,5 @@
 """The pass for layers that are made of other layers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from .. import layers as L

@@ -5,8 +5,6 @@ and one thread cannot read the weights as fast as memory supplies them. MKL does
 of products, so the matrix is cut into such a batch.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable
@@ -18,15 +16,12 @@ from torch import Tensor
 from .. import functional as F, layers as L
 from ..shapes.eager import are_plain_float32, is_unwatched_on_cpu
 from .elementwise import identity, unchecked
+from .fused import IN_PLACE
 from .passes import Binder, Kernel, binds
 
 _LARGE = 2**18  # with fewer weights, the extra calls cost more than the threads save
 _FEW = 4  # with more rows, MKL uses several threads by itself
-_IN_PLACE: dict[Any, Callable[[Tensor], Tensor]] = {
-    torch.relu: torch.relu_,
-    torch.tanh: torch.tanh_,
-    torch.sigmoid: torch.sigmoid_,
-}
+_IN_PLACE: dict[Any, Any] = {getattr(torch, name): IN_PLACE[name] for name in ("relu", "tanh")}
 
 
 @binds(L.Dense, L.TiedHead)

@@ -1,7 +1,5 @@
 """The layers that `optimize` makes. Each changes in place only tensors that it made itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Moves feature maps into and out of channels-last, and their gradients the other way."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Passes for normalization layers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ A pass covers the usual input. It leaves any other to the layer itself, so a mod
 refuses the same inputs with or without the passes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 

@@ -128,7 +128,8 @@ class _Schedule:
         if _is_graph(target) and not has_writable_alias(target):
             self._bind.modules[target] = None
             inner = _Schedule(target, self._bind, nested=True, channels_last=channels_last)
-            kernel, channels_last = Kernel(_nested(target, inner.steps)), inner.gives_channels_last
+            kernel = Kernel(lambda *args, **kwargs: target._run(inner.steps, args, kwargs))
+            channels_last = inner.gives_channels_last
         else:
             if isinstance(target, nn.Module):
                 kernel, layout = self._bind(target), layout_of(target)
@@ -184,13 +185,6 @@ def _is_graph(target: Any) -> bool:
     """Whether `target` is a model whose `forward` does nothing but run its steps."""
     declared = vars(type(target)).get("_declared_class")  # None after `__class__` is assigned
     return declared is not None and declared.forward is Model.forward and not is_patched(target)
-
-
-def _nested(layer: Model, steps: Sequence[Step]) -> Callable[..., Tensor]:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return layer._run(steps, args, kwargs)
-
-    return forward
 
 
 def _on_slot(slot: Any, near: Step) -> Step:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,12 +56,6 @@ def are_plain_float32(*tensors: Tensor | None) -> bool:
         x is None or (type(x) in (Tensor, nn.Parameter) and x.dtype == torch.float32)
         for x in tensors
     )
-
-
-def has_full_float32() -> bool:
-    """True unless oneDNN may lower the precision of float32 matmuls or convolutions."""
-    onednn: Any = torch.backends.mkldnn
-    return {onednn.matmul.fp32_precision, onednn.conv.fp32_precision} <= {"none", "ieee"}
 
 
 def is_eager_on_cpu(x: Tensor) -> bool:

@@ -3,8 +3,6 @@
 Only `graph/fake/` and the three files that `tests/test_layout.py` names use any others.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Flag, auto
 
 from ...ops.signature import Role
-from .findings import Place
+from ...shapes.callsite import Site
 
 Shape = tuple[int, ...]
 
@@ -34,7 +34,7 @@ class Event:
     """An operation that has run, with the shapes of its first operand and its result."""
 
     op: str
-    place: Place | None
+    place: Site | None
     before: Shape | None
     after: Shape
     time: int = field(default_factory=_clock.__next__)

@@ -4,27 +4,16 @@ from __future__ import annotations
 
 import ast
 import linecache
-import os
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from ...shapes.callsite import Site
 from ...shapes.errors import unknown_name
 
 RULES = {"error", "nan"}  # and those that the checks say they report
-
-
-class Place(NamedTuple):
-    """A line of the watched program."""
-
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{os.path.basename(self.file)}:{self.line}"
 
 
 @dataclass(frozen=True)
@@ -58,12 +47,12 @@ class Report:
             raise unknown_name("rule", rule, RULES)
         self.quiet = quiet
         self.faults: dict[tuple[str, int | None], str] = {}
-        self.unfollowed: dict[str, Place] = {}
-        self._found: dict[tuple[str, Place], Finding] = {}
-        self._pending: dict[tuple[str, Place], Callable[[], bool]] = {}
-        self._silenced: dict[tuple[str, Place], bool] = {}
+        self.unfollowed: dict[str, Site] = {}
+        self._found: dict[tuple[str, Site], Finding] = {}
+        self._pending: dict[tuple[str, Site], Callable[[], bool]] = {}
+        self._silenced: dict[tuple[str, Site], bool] = {}
 
-    def silences(self, rule: str, place: Place) -> bool:
+    def silences(self, rule: str, place: Site) -> bool:
         """Whether an option or a comment silences `rule` at `place`."""
         if (rule, place) not in self._silenced:
             self._silenced[rule, place] = rule in self.ignore or _comment_silences(rule, place)
@@ -72,9 +61,9 @@ class Report:
     def add(
         self,
         rule: str,
-        place: Place,
+        place: Site,
         message: str,
-        causes: Iterable[Place | None] = (),
+        causes: Iterable[Site | None] = (),
         unless: Callable[[], bool] | None = None,
     ) -> None:
         """Keep a finding. It is dropped if `unless` returns True before the next `settle`."""
@@ -108,7 +97,7 @@ class Report:
             (last.filename, last.lineno), "".join(traceback.format_exception(error))
         )
 
-    def _drop_if_excused(self, key: tuple[str, Place]) -> None:
+    def _drop_if_excused(self, key: tuple[str, Site]) -> None:
         if key in self._pending and self._pending[key]():
             del self._pending[key], self._found[key]
 
@@ -118,7 +107,7 @@ class Report:
             print(finding, file=sys.stderr)
 
 
-def _comment_silences(rule: str, place: Place) -> bool:
+def _comment_silences(rule: str, place: Site) -> bool:
     lines = linecache.getlines(place.file)
     if not any("ranvier:" in line for line in lines):
         return False

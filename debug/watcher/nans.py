@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from .findings import Place, Report
+from ...shapes.callsite import Site
+from .findings import Report
 from .stack import module_path, outward
 from .step import Step, is_readable
 
@@ -77,7 +78,7 @@ class NanFinder:
                 self._hooks.add(hook)
                 pending += [following for following, _ in node.next_functions]
 
-    def announce(self, place: Place, fact: str, hint: str) -> None:
+    def announce(self, place: Site, fact: str, hint: str) -> None:
         self.found = True
         self.report.add("nan", place, f"{fact}\n  hint: {hint}" if hint else fact)
 
@@ -91,7 +92,7 @@ class _Hook:
 
     handle: RemovableHandle
 
-    def __init__(self, finder: NanFinder, place: Place, fact: str, hint: str) -> None:
+    def __init__(self, finder: NanFinder, place: Site, fact: str, hint: str) -> None:
         self.finder = finder
         self.finding = (place, fact, hint)
 

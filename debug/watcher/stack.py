@@ -10,8 +10,8 @@ from types import FrameType
 
 from torch import nn
 
+from ...shapes.callsite import Site
 from ...shapes.torch_internals import DISPATCHING_MODULES
-from .findings import Place
 
 _LIBRARIES = frozenset({"torch", "ranvier", "einops", "typeguard", "contextlib"})
 
@@ -34,11 +34,11 @@ def is_library(frame: FrameType) -> bool:
     return generated or module_name(frame).partition(".")[0] in _LIBRARIES
 
 
-def user_place(frame: FrameType) -> Place:
+def user_place(frame: FrameType) -> Site:
     """The innermost line outside torch and Ranvier."""
     while frame.f_back is not None and is_library(frame):
         frame = frame.f_back
-    return Place(frame.f_code.co_filename, frame.f_lineno)
+    return Site(frame.f_code.co_filename, frame.f_lineno)
 
 
 def swaps_tensors(frame: FrameType) -> bool:

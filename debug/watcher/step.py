@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...ops.signature import Removal, Role, Signature
 from ...ops.table import OPERATORS, Operator
+from ...shapes.callsite import Site
 from ...shapes.torch_internals import are_transforms_active
 from .axes import Axes, Axis, Event
-from .findings import Place, Report
+from .findings import Report
 from .records import Record, Suspicion, Table, pooled
 from .stack import module_path, outward, user_place
 
@@ -152,7 +153,7 @@ class Step:
         unless: Callable[[], bool] | None = None,
     ) -> None:
         """Report a finding at this call, or `at` the earlier one that it shows to be wrong."""
-        place: Place = (at and at.place) or self.place
+        place: Site = (at and at.place) or self.place
         self.flagged = True
         if place == self.place and (path := module_path(outward(self.frame))):
             fact = f"{fact}\n  in {path}"

@@ -96,7 +96,6 @@ class _Rebuilder:
             raise ValueError(f"{cls.__name__} is not an rv.Layer")
         arguments = {k: self._decode(v, layer=self.layer) for k, v in entry["arguments"].items()}
         layer: Layer = construct(cls, _as_written(arguments, cls))
-        limits.layer(layer)
         for path, child in entry["replaced"].items():
             _install(layer, path.split("."), self._decode(child, layer=self.layer))
         return layer
@@ -148,7 +147,6 @@ class _Rebuilder:
         kwargs = {k: self._decode(v, value=values.__getitem__) for k, v in step["kwargs"].items()}
         _require_symbolic(step.get("function", ""), args, kwargs)
         limits.sizes((args, kwargs))
-        limits.parts(target, args, kwargs)
         results = symbols_in(record(target, args, kwargs, _site(step["site"])))
         limits.sizes(results)
         if len(results) != step["results"]:

@@ -6,9 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from ... import functional as F, layers as L
 from ...functional.trees.leaves import leaves_of
-from ...ops.reshaping import MOST_PARTS
 from ...shapes.dims import Dim, Floor
 from ...shapes.patterns import Formula, Pattern
 from ...shapes.spec import Spec
@@ -56,19 +54,6 @@ def sizes(tree: Any) -> None:
     dims = [leaf for leaf in leaves if isinstance(leaf, Dim)]
     at_most(math.prod(map(_terms, set(dims))), TERMS, "terms in a formula")
     at_most(sum(_terms(size) > 1 for size in dims), RANK, "formulas in one call")
-
-
-def parts(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Check how many outputs `F.split` would make. Torch's splits are checked by their rules."""
-    count = args[1] if len(args) > 1 else kwargs.get("parts")
-    if target is F.split and isinstance(count, int):
-        at_most(count, MOST_PARTS, "parts in a split")
-
-
-def layer(made: Any) -> None:
-    """Check the options that are counts, since no tensor in the file bounds them."""
-    if isinstance(made, L.Split) and isinstance(made.parts, int):
-        at_most(made.parts, MOST_PARTS, "parts in a split")
 
 
 def _check_shape(shape: Iterable[Any]) -> None:

@@ -170,13 +170,13 @@ FAMILIES = {
     "cast": lambda d, x: [(x,), (x, torch.float64), (x, 0.0, True)],
     "convert": lambda d, x: [(x, torch.int32), (x, x.double())],
     "elementwise": elementwise,
-    **dict.fromkeys(["softmax", "reduction", "topk", "triangle"], along),
+    **dict.fromkeys(["softmax", "reduction", "topk"], along),
     "shuffle": shuffle,
     "write_at": lambda d, x: [(x, d.dim(x), d.indices(*x.shape[:1]), d.like(x))],
     "bucketize": lambda d, x: [(x, d.any())],
     "multinomial": lambda d, x: [(x, d.size(), d.pick([True, False]))],
     "comparison": lambda d, x: [(x, d.broadcasting(x))],
-    **dict.fromkeys(["diag", "diagonal", "diag_embed"], lambda d, x: [(x,), (d.tensor(2, 2),)]),
+    **dict.fromkeys(["diag", "diag_embed"], lambda d, x: [(x,), (d.tensor(2, 2),)]),
     **dict.fromkeys(["matmul", "outer", "cdist", "linear"], products),
     "tensordot": lambda d, x: [*products(d, x), (x, d.tensor(*x.shape[-1:], None), 1)],
     "einsum": einsum,
@@ -186,7 +186,6 @@ FAMILIES = {
     "unflatten": lambda d, x: [(x, d.dim(x), [d.size(), d.pick([-1, 1, 2])])],
     **dict.fromkeys(["split", "chunk", "unbind", "resize", "repeat_interleave"], cuts),
     "unfold": lambda d, x: [(x, d.dim(x), d.size(), 1)],
-    "broadcast_tensors": lambda d, x: [(x, d.broadcasting(x))],
     **dict.fromkeys(["cat", "stack"], lambda d, x: [([x, d.like(x)], d.dim(x))]),
     "getitem": lambda d, x: [(x, d.maybe(d.size() - 2, None, slice(1, d.size()), ..., 0))],
     **dict.fromkeys(["gather", "index_select"], gather),
@@ -202,7 +201,10 @@ FAMILIES = {
     "attention": lambda d, x: [(d.tensor(2, 3, 4), d.tensor(2, 1, 4), d.tensor(2, 1, 3))],
     **dict.fromkeys(["class_loss", "elementwise_loss"], losses),
     "ctc_loss": lambda d, x: [(torch.ones(4, 2, 3), torch.ones(2, 1).long(), (4, 4), (1, 1))],
-    "pack_padded_sequence": lambda d, x: [(torch.ones(3, 2, 4), torch.tensor([3, 1]), False)],
+    "no_rule": lambda d, x: [
+        (torch.ones(3, 2, 4), torch.tensor([3, 1]), False),
+        (x, d.broadcasting(x)),
+    ],
 }
 
 

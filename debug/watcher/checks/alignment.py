@@ -1,7 +1,5 @@
 """Axes that broadcasting lines up because their sizes agree, though they are different axes."""
 
-from __future__ import annotations
-
 from ....ops.signature import Role
 from ..axes import Axis
 from ..followers.elementwise import by_size

@@ -4,8 +4,6 @@ Pairwise distances and rankings make the same call, so one is reported only when
 are summed away, or reach a loss, with nothing in between that uses them as a matrix of pairs.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

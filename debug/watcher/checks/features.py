@@ -1,7 +1,5 @@
 """Pooling, normalizing or comparing along one axis where the features, on another, were meant."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Layers and losses that take positions for features or classes, because the sizes agree."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import torch

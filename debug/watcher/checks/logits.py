@@ -1,7 +1,5 @@
 """Probabilities where logits belong, and either where log-probabilities do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 One mistake shows in several ways, so the first check here that reports it ends the search.
 """
 
-from __future__ import annotations
-
 from ..axes import Axes, Use
 from ..records import Kind
 from ..step import Step

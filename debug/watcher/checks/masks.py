@@ -1,7 +1,5 @@
 """Attention masks that hide queries instead of keys, or land on the heads."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

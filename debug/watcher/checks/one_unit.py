@@ -4,8 +4,6 @@ That is correct in a gate with one expert, so it is reported only when the resul
 probability, a class or pooling weights.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 

@@ -1,7 +1,5 @@
 """Axes that a product, a join or a loss pairs up because their sizes agree, though they differ."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ....ops.signature import Role

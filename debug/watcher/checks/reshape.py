@@ -4,8 +4,6 @@ Merging and splitting whole axes is never reported. A reshape that cuts across a
 sizes suggest a reordering, marks its axes as scrambled. It is reported when a layer uses one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

@@ -4,8 +4,6 @@ A layer cannot tell `(batch, time)` from `(time, batch)`. The rest of the progra
 a data loader, a shift by one step, a position embedding, or the axis that is left at the loss.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from torch import nn

@@ -1,7 +1,5 @@
 """Softmax and argmax along the wrong axis."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """Which checks run after which operators."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Callable

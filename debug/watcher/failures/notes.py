@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
+from ....shapes.callsite import Site
 from ....shapes.errors import ShapeError, format_dtype
-from ..findings import Place, Report
+from ..findings import Report
 from ..history import change, history, rounded
 from ..records import Table
 from ..stack import is_library, module_name, module_path, outward, running_modules
@@ -60,7 +61,7 @@ class Failures:
 
     def _from_traceback(self, error: Exception) -> _Failure | None:
         entries = list(traceback.walk_tb(error.__traceback__))[::-1]
-        users = (Place(f.f_code.co_filename, line) for f, line in entries if not is_library(f))
+        users = (Site(f.f_code.co_filename, line) for f, line in entries if not is_library(f))
         place = next(users, None)
         if place is None:
             return None
@@ -122,7 +123,7 @@ class _Failure:
     """A failure's report. It does not hold the exception, whose frames hold tensors."""
 
     def __init__(
-        self, error: Exception, place: Place, message: str, causes: list[Place | None]
+        self, error: Exception, place: Site, message: str, causes: list[Site | None]
     ) -> None:
         self.identity = (id(error), error.args)
         self.place = place

@@ -1,7 +1,5 @@
 """Follows what keeps every axis: creation, casts, elementwise functions and softmax."""
 
-from __future__ import annotations
-
 import itertools
 import math
 
@@ -37,7 +35,7 @@ def _cast(step: Step) -> None:
     step.viewed(step.first.axes)
 
 
-@follows("shuffle triangle write_at")
+@follows("shuffle write_at")
 def _shuffle(step: Step) -> None:
     """The values move or are overwritten, so suspicions and merged axes are forgotten."""
     result_axes(step)

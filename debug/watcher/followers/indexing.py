@@ -1,7 +1,5 @@
 """Follows the operators that move, select, copy or join axes without computing anything."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

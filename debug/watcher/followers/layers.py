@@ -1,7 +1,5 @@
 """Follows layers and losses."""
 
-from __future__ import annotations
-
 from ....ops.signature import Removal, Role
 from ....ops.table import OPERATORS
 from ..axes import distinct

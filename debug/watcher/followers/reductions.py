@@ -1,7 +1,5 @@
 """Follows reductions and matrix products."""
 
-from __future__ import annotations
-
 from ....ops.signature import Role
 from ..axes import Axis
 from ..records import Kind, Record
@@ -18,7 +16,7 @@ def _reduction(step: Step) -> None:
         step.result.stay_probabilities([step.first], step.first.over)
 
 
-@follows("diag diagonal")
+@follows("diag")
 def _diagonal(step: Step) -> None:
     by_signature(step)
     if len(axes := step.first.axes) == 2:

@@ -1,7 +1,5 @@
 """Follows the operators that read the same values in the same order under another shape."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterator, Sequence

@@ -4,8 +4,6 @@ That is all that most operators need. A family has a follower of its own only if
 more from it, such as that its result holds probabilities, or if no labels describe it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 
 from torch import Tensor
