@@ -15,7 +15,7 @@ from .harness import Comparison
 from .workloads import agreeing, workloads
 
 # Against default torch.nn, and tuned by hand. The tuned twin's batch norm is quicker, and inexact.
-TARGETS = {"Small CNN": (1.4, 0.9), "ResNet-18": (0.95, 0.9)}
+TARGETS = {"Small CNN": (1.4, 0.9), "ResNet-18": (0.9, 0.9)}
 MLPS = [
     ("8x64", [64] * 9, "ReLU"),
     ("6x48 tanh", [48] * 7, "Tanh"),

@@ -40,8 +40,9 @@ def has_writable_alias(model: Model) -> bool:
         may_write = isinstance(target, nn.Module) and layout_of(target) == "contiguous"
         if may_write and not shared.issubset(step.reads):
             return True
-        group = {*step.writes, *(() if _gives_new_memory(step, target) else shared)}
-        aliases.update(dict.fromkeys(group, group))
+        if not _gives_new_memory(step, target):
+            shared.update(step.writes)
+            aliases.update(dict.fromkeys(shared, shared))
         for slot in step.releases:
             aliases.pop(slot, set()).discard(slot)
     return False

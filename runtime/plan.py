@@ -71,7 +71,8 @@ class Plan:
     def __init__(self, model: Model) -> None:
         binder = Binder()
         schedule = _Schedule(model, binder)
-        is_plain = any(map(has_hooks, binder.modules)) or has_writable_alias(model)
+        copies = "channels_last" in map(layout_of, binder.modules)
+        is_plain = any(map(has_hooks, binder.modules)) or (copies and has_writable_alias(model))
         self.steps = model._graph.steps if is_plain else schedule.steps
         self.is_chain = not is_plain and _is_one_chain(model, self.steps)
         self._class, self._layers = type(model), dict(model._modules)

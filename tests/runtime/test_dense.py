@@ -60,3 +60,15 @@ def test_anything_else_is_left_to_torch(slicings):
         with torch.overrides.BaseTorchFunctionMode():
             model(x)
     assert slicings == []
+
+
+@pytest.mark.parametrize("stem", [L.Chain(), L.Conv(3, 1)])
+@torch.no_grad()
+def test_the_dense_layers_of_cached_transformer_blocks_are_shared_out(slicings, stem):
+    x, outputs = rv.Input("1 3 384"), []
+    y = stem(x)
+    for _ in range(2):
+        y, cache = L.TransformerBlock(L.MultiHeadAttention(2), L.FeedForward(768))(y, cache=())
+        outputs.append(cache)
+    rv.Model(x, (y, outputs))(torch.randn(1, 3, 384))
+    assert slicings == [6] * 4
