@@ -95,6 +95,7 @@ def logsumexp(x: Any, dim: Dims = None, keepdim: bool = False) -> Tensor:
         infinite = peak == math.inf
         peak = torch.where(infinite, values.amax(axes, keepdim=True), peak)
         values = torch.where(infinite, 0, values)
+        peak = peak.masked_fill(peak == -math.inf, -math.inf)  # `make_fx` may drop the `detach`.
     # The total is at least 1, unless the peak is -inf. Then the floor keeps the gradient finite.
     result = sum_of(powers, axes, True, values, shift).clamp(min=0.5).log() + peak
     return _cast(result if keepdim else result.squeeze(axes), dtype)
