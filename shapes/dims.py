@@ -97,6 +97,8 @@ class Dim(Symbolic):
     def __mul__(self, other: Size) -> Size:
         if not self._combines_with(other):
             return NotImplemented
+        if isinstance(other, int) and other:  # the terms keep their order
+            return Dim(tuple([(product, factor * other) for product, factor in self.terms]))
         return _total(
             (tuple(sorted(left + right, key=str)), a * b)
             for left, a in self.terms
