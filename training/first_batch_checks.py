@@ -79,8 +79,11 @@ def inspected(*, watch: bool, warns: bool) -> Iterator[Inspector]:
     watch = watch and not axis_names.listeners  # the user's own watcher reports by itself
     report, inspector = Report((), quiet=True), Inspector()
     tracker = Tracker(report, nan=False, checks=[inspector.check])
-    with tracker.following(), Observer(_refuse_broadcast):
-        yield inspector
+    try:
+        with tracker.following(), Observer(_refuse_broadcast):
+            yield inspector
+    finally:
+        tracker.table.clear()
     if not warns:
         return
     for finding in report.findings() if watch else ():

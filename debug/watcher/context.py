@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 from typing import Any, Self
 
 from .findings import Finding, Report
@@ -15,7 +15,7 @@ class Watcher:
     def __init__(self, report: Report, *, nan: bool) -> None:
         self._report = report
         self._nan = nan
-        self._following: AbstractContextManager[None] | None = None
+        self._following: ExitStack | None = None
 
     @property
     def findings(self) -> list[Finding]:
@@ -40,8 +40,9 @@ class Watcher:
 
         if self._following is not None:
             raise RuntimeError("this watcher is already watching; call watch() again for another")
-        self._following = Tracker(self._report, nan=self._nan).following()
-        self._following.__enter__()
+        tracker, self._following = Tracker(self._report, nan=self._nan), ExitStack()
+        self._following.callback(tracker.table.clear)
+        self._following.enter_context(tracker.following())
         return self
 
     def __exit__(self, *exception: Any) -> None:

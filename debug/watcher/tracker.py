@@ -39,11 +39,19 @@ _QUERIES = frozenset(
 )
 
 
+_following: list[Tracker] = []
+
+
+def current_tracker() -> Tracker | None:
+    """The innermost tracker that is following this thread."""
+    return next((each for each in _following[::-1] if each.thread == threading.get_ident()), None)
+
+
 class Tracker:
     """Follows the axes of one thread's tensors inside `following`.
 
     Args:
-        checks: Are run on every call, besides the watcher's own.
+        checks: Are run after every call that gives tensors, once those have their records.
     """
 
     def __init__(self, report: Report, *, nan: bool, checks: Sequence[Check] = ()) -> None:
@@ -55,6 +63,8 @@ class Tracker:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """Follow the calls in a block. What is known of each tensor lasts into the next block."""
+        _following.append(self)
         axis_names.listeners.append(self._on_names)
         try:
             with Observer(partial(self._guarded, self._before)):
@@ -63,11 +73,11 @@ class Tracker:
             self._guarded(self.failures.escaped, error)
             raise
         finally:
+            _following.remove(self)
             axis_names.listeners.remove(self._on_names)
             self._guarded(self.report.settle)
             if self.nans:
                 self.nans.close()
-            self.table.clear()
 
     def _guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -126,9 +136,11 @@ class Tracker:
             if i not in step.made:
                 known = self.table.find(tensor)
                 step.computed(known.axes if known else fresh(tensor.shape, step.event), (), i)
+        for check in self.checks:
+            check(step)
 
     def _check(self, step: Step) -> None:
-        for check in (*checks_for(step), *self.checks):
+        for check in checks_for(step):
             check(step)
         if not step.flagged:
             for pair in step.pairs:
