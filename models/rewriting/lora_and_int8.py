@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from ...functional.options import positive
 from ...graph import Layer, Model, Weight
 from ..freezing import freeze, unfreeze
 from ..globs import layers_matching
-from .adapted_layers import ADAPTED, QUANTIZED, LowRank
+from ..io.fingerprints import fingerprint, has_adapter, remember_base
+from .adapted_layers import ADAPTED, QUANTIZED, LowRank, as_dense
 from .replay import require_model, variant
 from .rewrite import rewrite
 
@@ -26,6 +27,7 @@ def lora(
 
     Each gains `lora_a` and `lora_b`, and acts as if `alpha / rank * lora_b @ lora_a` were added to
     its weight. `lora_b` starts at zero, so at first the copy gives the same outputs.
+    `save_adapter` writes what it has learned, without the weights of `model`.
 
     Args:
         only: A glob or several that pick the layers, as for `freeze`. By default all are.
@@ -42,17 +44,28 @@ def lora(
     if not 0 < scale < math.inf:
         raise ValueError(f"alpha must be a positive number; got {alpha!r}")
     chosen = layers_matching(model, only, ADAPTED, "Dense or Conv layer to adapt")
+    tuned = with_adapters(model, dict.fromkeys(chosen, (rank, scale)))
+    if not has_adapter(model):
+        remember_base(tuned, fingerprint(model))
+    return unfreeze(freeze(tuned), "*.lora_[ab]")
+
+
+def with_adapters(model: Model, settings: Mapping[str, tuple[int, float]]) -> Model:
+    """A copy of `model` in which the layers at these paths have this rank and `alpha`."""
 
     def adapt(path: str, layer: Any) -> Layer | None:
-        if path not in chosen:
+        if path not in settings:
             return None
-        new = variant(layer, ADAPTED[type(layer)], rank=rank, alpha=scale)
-        new.set_rank(rank, scale)
+        rank, alpha = settings[path]
+        # An adapter may have been trained on a tied head that `quantize` had made a `Dense`.
+        layer = as_dense(layer) if isinstance(layer, L.TiedHead) else layer
+        new = variant(layer, ADAPTED[type(layer)], rank=rank, alpha=alpha)
+        new.set_rank(rank, alpha)
         weight = layer._parameters.get("weight_int8", layer._parameters.get("weight"))
         new.declare_update(weight.shape)
         return new
 
-    return unfreeze(freeze(rewrite(model, adapt)), "*.lora_[ab]")
+    return rewrite(model, adapt)
 
 
 def merge_lora(model: Model) -> Model:
@@ -81,7 +94,7 @@ def merged(layer: LowRank) -> Layer:
     new._parameters = {"weight": nn.Parameter(weight, old is not None and old.requires_grad)}
     if bias is not None:
         new._parameters["bias"] = bias
-    del new._weights["lora_a"], new._weights["lora_b"], new.rank, new.alpha
+    del new._weights["lora_a"], new._weights["lora_b"], new.rank, new.alpha, new.lora_alpha
     return new
 
 
@@ -105,7 +118,7 @@ def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
     def shrink(path: str, layer: Any) -> Layer | None:
         if path not in chosen:
             return None
-        layer = _as_dense(layer) if isinstance(layer, L.TiedHead) else layer
+        layer = as_dense(layer) if isinstance(layer, L.TiedHead) else layer
         new = variant(layer, QUANTIZED[type(layer)])
         try:
             new.shrink(done)
@@ -114,11 +127,3 @@ def quantize(model: Model, *, only: str | Sequence[str] = ()) -> Model:
         return new
 
     return rewrite(model, shrink)
-
-
-def _as_dense(head: L.TiedHead) -> L.Dense:
-    """The same head as a `Dense` that shares the weight, and so needs no `Embedding`."""
-    dense = L.Dense(len(head.weight), bias=head.bias is not None, name=head.name)
-    dense.weight, dense.bias, dense._declared = head.weight, head.bias, True
-    dense._weights, dense._site = dict(head._weights), head._site
-    return dense
