@@ -23,14 +23,16 @@ from .compiler import Function, with_own_code
 from .dims import Dim, Size, is_size
 from .dtypes import dtype_name, has_dtype
 from .errors import ShapeError, format_shape
-from .matching import Shape, Sizes, match
+from .matching import Mismatch, Shape, Sizes, match
 from .messages import explain, wrong_dtype
-from .patterns import PatternLike, parse
+from .patterns import Axis, Pattern, PatternLike, parse
 from .requirements import agree, at_least, divisible, required_of
 from .spec import Spec
 from .torch_internals import assert_async, pytree
 
 _CACHE_SIZE = 4096
+
+KnownSizes = Mapping[str, Any]
 
 
 def _assertion(function: Function) -> Function:
@@ -57,20 +59,26 @@ def _cached(assertion: Function) -> Function:
     passed: dict[Any, Sizes] = {}
 
     @functools.wraps(assertion)
-    def check(x: Any, pattern: Any, *, caller: str | None = None, name: str | None = None) -> Any:
+    def check(
+        x: Any, pattern: Any, *, sizes: Any = None, caller: Any = None, name: Any = None
+    ) -> Any:
         if is_dynamo_compiling() or type(x) is not Tensor or type(pattern) is not str or listeners:
-            return assertion(x, pattern, caller=caller, name=name)
-        key = (pattern, x.shape, x.dtype)
+            return assertion(x, pattern, sizes=sizes, caller=caller, name=name)
+        key: Any = (pattern, x.shape, x.dtype)
+        if sizes is not None:
+            if type(sizes) is not dict or not {int}.issuperset(map(type, sizes.values())):
+                return assertion(x, pattern, sizes=sizes, caller=caller, name=name)
+            key = (key, *sizes.items())
         try:
             return passed[key].copy()
         except (KeyError, TypeError) as miss:
             hashable = isinstance(miss, KeyError)  # symbolic sizes are not hashable
-        sizes = assertion(x, pattern, caller=caller, name=name)
+        found = assertion(x, pattern, sizes=sizes, caller=caller, name=name)
         if len(passed) >= _CACHE_SIZE:
             passed.clear()
         if hashable:
-            passed[key] = sizes.copy()
-        return sizes
+            passed[key] = found.copy()
+        return found
 
     return cast(Function, check)
 
@@ -78,29 +86,51 @@ def _cached(assertion: Function) -> Function:
 @_cached
 @_assertion
 def assert_shape(
-    x: Any, pattern: PatternLike, *, caller: str | None = None, name: str | None = None
+    x: Any,
+    pattern: PatternLike,
+    *,
+    sizes: KnownSizes | None = None,
+    caller: str | None = None,
+    name: str | None = None,
 ) -> Sizes:
     """Check `x` against a pattern, and return the sizes of the pattern's names.
+
+    `sizes` gives names that are known already, such as an earlier assertion's result. It is not
+    changed, and the result includes it.
 
     Examples:
         >>> rv.assert_shape(torch.ones(8, 12, 64), "batch seq 64: float")
         {'batch': 8, 'seq': 12}
+        >>> rv.assert_shape(torch.ones(8, 10), "batch classes", sizes={"batch": 8, "seq": 12})
+        {'batch': 8, 'seq': 12, 'classes': 10}
     """
-    return _match([x], [pattern], name and [name])
+    return _match([x], [pattern], name and [name], sizes)
 
 
 @_assertion
-def assert_shapes(*, caller: str | None = None, **pairs: tuple[Any, PatternLike]) -> Sizes:
+def assert_shapes(
+    *, caller: str | None = None, **pairs: tuple[Any, PatternLike] | KnownSizes | None
+) -> Sizes:
     """Check `name=(value, pattern)` pairs whose axis names must agree, and return their sizes.
+
+    A mapping given as `sizes=` holds known sizes, as for `assert_shape`. A pair given as `sizes=`
+    is checked like any other.
 
     Examples:
         >>> rv.assert_shapes(q=(torch.ones(2, 5), "t d"), k=(torch.ones(3, 5), "s d"))
         {'t': 2, 'd': 5, 's': 3}
     """
+    values, patterns, labels, sizes = [], [], [], None
     for label, pair in pairs.items():
-        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        if isinstance(pair, (tuple, list)) and len(pair) == 2:
+            values.append(pair[0])
+            patterns.append(pair[1])
+            labels.append(label)
+        elif label == "sizes" and (pair is None or isinstance(pair, Mapping)):
+            sizes = pair
+        else:
             raise TypeError(f'assert_shapes takes pairs, as in {label}=({label}, "batch 3")')
-    return _match([p[0] for p in pairs.values()], [p[1] for p in pairs.values()], list(pairs))
+    return _match(values, patterns, labels, sizes)
 
 
 @_assertion
@@ -268,11 +298,13 @@ def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
     return [leaf for key, child in items for leaf in _leaves(child, f"{path}[{key!r}]")]
 
 
-def _match(values: list[Any], texts: list[PatternLike], names: Any) -> Sizes:
+def _match(
+    values: list[Any], texts: list[PatternLike], names: Any, known: KnownSizes | None
+) -> Sizes:
     shapes, patterns = [_shape(value) for value in values], [parse(text) for text in texts]
-    sizes: Sizes = {}
+    sizes: Sizes = {} if known is None else _validated(known)
     if (mismatch := match(shapes, patterns, sizes)) is not None:
-        raise explain(mismatch, _labels(names, len(values)), shapes, patterns, sizes)
+        raise _explain(mismatch, _labels(names, len(values)), shapes, patterns, sizes, known or {})
     for index, pattern in enumerate(patterns):
         if pattern.dtype is not None and not has_dtype(_dtype(values[index]), pattern.dtype):
             label = _labels(names, len(values))[index]
@@ -282,6 +314,37 @@ def _match(values: list[Any], texts: list[PatternLike], names: Any) -> Sizes:
     return sizes
 
 
+def _validated(known: KnownSizes) -> Sizes:
+    if not isinstance(known, Mapping):
+        raise TypeError(f'sizes takes a mapping such as {{"batch": 8}}, not {type(known).__name__}')
+    sizes = {}
+    for name, size in known.items():
+        is_run = isinstance(size, (tuple, list))
+        if not isinstance(name, str) or not all(map(is_size, size if is_run else [size])):
+            raise TypeError(f"sizes maps names to integers or shapes, not {name!r} to {size!r}")
+        sizes[name] = tuple(size) if is_run else size
+    return sizes
+
+
+def _explain(
+    mismatch: Mismatch,
+    labels: Sequence[str],
+    shapes: list[Shape],
+    patterns: list[Pattern],
+    sizes: Sizes,
+    known: KnownSizes,
+) -> ShapeError:
+    """Put a shape for each known size first, so that the message cites it and a hint keeps it."""
+    for name in known:
+        is_run = isinstance(sizes[name], tuple)
+        labels = ["sizes", *labels]
+        shapes = [sizes[name] if is_run else (sizes[name],), *shapes]
+        patterns = [Pattern((Axis(name, name, is_run=is_run),), 0 if is_run else None), *patterns]
+    return explain(
+        Mismatch(mismatch.item + len(known), *mismatch[1:]), labels, shapes, patterns, sizes
+    )
+
+
 def _symbolic(values: Any) -> list[Spec | Dim]:
     found = []
     for value in values:
@@ -289,6 +352,8 @@ def _symbolic(values: Any) -> list[Spec | Dim]:
             found.append(value)
         elif type(value) is tuple or type(value) is list:
             found += _symbolic(value)
+        elif type(value) is dict:
+            found += _symbolic(value.values())
     return found
 
 

@@ -124,7 +124,9 @@ def _match_formulas(
 def _is_linear(formula: Formula, name: str) -> bool:
     if not isinstance(formula, tuple) or name not in names_of(formula):
         return True
-    return formula[0] != "//" and _is_linear(formula[1], name) and _is_linear(formula[2], name)
+    if not isinstance(formula[0], str) or formula[0] == "//":
+        return False
+    return _is_linear(formula[1], name) and _is_linear(formula[2], name)
 
 
 def _solve(formula: Formula, name: str, size: Any, sizes: Sizes) -> bool:

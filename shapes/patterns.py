@@ -19,7 +19,8 @@ from .spec import Spec
 
 PatternLike: TypeAlias = "str | Sequence[Any] | Spec | EllipsisType"
 
-# An integer, a name, or (operator, left, right). Plain tuples trace under torch.compile.
+# An integer, a name, (operator, left, right), or in a jaxtyping annotation (function, *names).
+# Plain tuples trace under torch.compile.
 Formula: TypeAlias = Any
 
 MAX_LENGTH = 500
@@ -73,7 +74,7 @@ def parse(pattern: PatternLike, *, references: bool = False) -> Pattern:
 def names_of(formula: Formula) -> list[str]:
     """The names in a formula, once for each use."""
     if isinstance(formula, tuple):
-        return names_of(formula[1]) + names_of(formula[2])
+        return [name for operand in formula[1:] for name in names_of(operand)]
     return [formula] if isinstance(formula, str) else []
 
 
@@ -83,18 +84,20 @@ def compute(formula: Formula, sizes: Mapping[str, Any]) -> Any:
         return sizes[formula]
     if not isinstance(formula, tuple):
         return formula
+    if not isinstance(formula[0], str):
+        return formula[0](*[compute(operand, sizes) for operand in formula[1:]])
     sign, left, right = formula[0], compute(formula[1], sizes), compute(formula[2], sizes)
     if sign == "//":
         return left // right
     return left * right if sign == "*" else left + right if sign == "+" else left - right
 
 
-def renamed(pattern: Pattern, names: Mapping[str, str]) -> Pattern:
-    """`pattern` with other names for some of its sizes. It prints as it was written."""
+def renamed(pattern: Pattern, names: Mapping[str, Any]) -> Pattern:
+    """`pattern` with other names, or numbers, in place of some names. It prints as written."""
 
     def rename(formula: Formula) -> Formula:
         if isinstance(formula, tuple):
-            return formula[0], rename(formula[1]), rename(formula[2])
+            return formula[0], *[rename(operand) for operand in formula[1:]]
         return names.get(formula, formula) if isinstance(formula, str) else formula
 
     axes = [Axis(a.text, rename(a.name), rename(a.size), a.or_one, a.is_run) for a in pattern.axes]

@@ -1,1 +1,5 @@
-"""Checks `Annotated` tensors in function signatures, alone or under typeguard."""
+"""Checks the shapes in function signatures: `Shape` annotations, and jaxtyping's."""
+
+from .lookup import pattern_in
+
+__all__ = ["pattern_in"]

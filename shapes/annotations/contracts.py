@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from inspect import Parameter
 from types import FrameType
 from typing import Any, NamedTuple, Unpack, get_args, get_origin
@@ -12,6 +13,7 @@ from ..errors import unknown_name
 from ..signatures import signature_of
 from .bindings import Binding, require_all_bound
 from .expectations import UNCACHED, Call, Expectation
+from .expressions import Expression
 from .forward_references import defining_frames, hints_of, is_postponed, names_own_class, scope_of
 from .type_hints import Translator
 
@@ -31,6 +33,10 @@ class Slot(NamedTuple):
     keyword: str | None = None
     default: Any = _ABSENT
     stars: int = 0
+
+
+# Expressions, each with the parameters that it reads.
+Inputs = list[tuple[Expression, list[Slot]]]
 
 
 class PassedCall(NamedTuple):
@@ -72,7 +78,7 @@ class Contract:
         scope = scope_of(self.target, frames, self.owner)
         hints = hints_of(self.target, scope, self.who)
         slots = {slot.name: slot for slot in _slots(self.target, hints)}
-        translator = Translator(scope, self.target)
+        translator = Translator(scope, self.target, jaxtyping=True)
 
         self.keywords = frozenset(slot.keyword for slot in slots.values())
         self.expected = [
@@ -84,8 +90,12 @@ class Contract:
             (_NO_POSITION if slot.stars else slot.position, slot, expectation.key)
             for slot, expectation in self.expected
         ]
+        # jaxtyping evaluates the braces of a result after the call, which may have changed them.
+        self.expressions, translator.expressions = self._inputs(translator.expressions, slots), []
         self.result: Expectation = translator.expect(hints.get("return", Any))
+        self.result_expressions = self._inputs(translator.expressions, slots)
         self.references = [self._path(name, slots) for name in translator.references]
+        translator.finish()
         return not translator.unresolved
 
     def check_arguments_cached(self, args: Arguments, kwargs: Keywords) -> PassedCall:
@@ -102,9 +112,8 @@ class Contract:
                 else:
                     value = self._value(slot, args, kwargs)
                     keys.append(value if value is _ABSENT else key_of(value))
-            if self.references:
-                sizes = self._follow_references(args, kwargs).values()
-                keys += [size if type(size) is int or size is None else UNCACHED for size in sizes]
+            if self.references or self.expressions:
+                keys += _keys_of_sizes(self._follow_references(args, kwargs).values())
             key = tuple(keys)
             passed = self.passed.get(key)
         except TypeError:  # a key that cannot be hashed: see UNCACHED
@@ -117,15 +126,20 @@ class Contract:
                 self.passed[key] = passed
         return passed
 
-    def check_result_cached(self, passed: PassedCall, args: Arguments, result: Any) -> None:
+    def check_result_cached(
+        self, passed: PassedCall, args: Arguments, kwargs: Keywords, result: Any
+    ) -> None:
         """Check the result, unless one of the same types and shapes passed with these arguments."""
         try:
             key = self.result.key(result)
+            if self.result_expressions:
+                sizes = self._evaluate(self.result_expressions, args, kwargs).values()
+                key = key, *_keys_of_sizes(sizes)
             if key in passed.results:
                 return
         except TypeError:
             key = UNCACHED
-        self.check_result(passed, args, result)
+        self.check_result(passed, args, kwargs, result)
         if key is not UNCACHED and len(passed.results) < 64:
             passed.results.add(key)
 
@@ -139,9 +153,12 @@ class Contract:
                 bindings = expectation.check(value, slot.name, bindings, call)
         return PassedCall(bindings, references, set())
 
-    def check_result(self, passed: PassedCall, args: Arguments, result: Any) -> None:
+    def check_result(
+        self, passed: PassedCall, args: Arguments, kwargs: Keywords, result: Any
+    ) -> None:
         if result is not NotImplemented:
-            call = Call(self.who, passed.references, _owner(args))
+            values = self._evaluate(self.result_expressions, args, kwargs)
+            call = Call(self.who, {**passed.references, **values}, _owner(args))
             require_all_bound(self.result.check(result, "the result", passed.bindings, call)[0])
 
     def _value(self, slot: Slot, args: Arguments, kwargs: Keywords) -> Any:
@@ -155,18 +172,37 @@ class Contract:
 
     def _path(self, reference: str, slots: dict[str, Slot]) -> tuple[str, Slot, list[str]]:
         root, *attributes = reference[1:-1].split(".")
-        if root not in slots:
-            problem = unknown_name("argument", root, slots)
+        return reference, self._slot(root, reference, slots), attributes
+
+    def _inputs(self, expressions: list[Expression], slots: dict[str, Slot]) -> Inputs:
+        return [
+            (each, [self._slot(name, f"{{{each.text}}}", slots) for name in each.names])
+            for each in dict.fromkeys(expressions)
+        ]
+
+    def _slot(self, name: str, reference: str, slots: dict[str, Slot]) -> Slot:
+        if name not in slots:
+            problem = unknown_name("argument", name, slots)
             raise ValueError(f"{self.who}: a shape refers to {reference}: {problem}")
-        return reference, slots[root], attributes
+        return slots[name]
+
+    def _value_or_default(self, slot: Slot, args: Arguments, kwargs: Keywords) -> Any:
+        value = self._value(slot, args, kwargs)
+        value = slot.default if value is _ABSENT else value
+        if value is _ABSENT:
+            raise TypeError(f"{self.who}() is missing the argument {slot.name!r}")
+        return value
+
+    def _evaluate(self, inputs: Inputs, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
+        return {
+            each.text: each.evaluate([self._value_or_default(slot, args, kwargs) for slot in slots])
+            for each, slots in inputs
+        }
 
     def _follow_references(self, args: Arguments, kwargs: Keywords) -> dict[str, Any]:
-        found = {}
+        found = self._evaluate(self.expressions, args, kwargs) if self.expressions else {}
         for reference, slot, attributes in self.references:
-            value = self._value(slot, args, kwargs)
-            value = slot.default if value is _ABSENT else value
-            if value is _ABSENT:
-                raise TypeError(f"{self.who}() is missing the argument {slot.name!r}")
+            value = self._value_or_default(slot, args, kwargs)
             for attribute in attributes:
                 owner, value = value, getattr(value, attribute, _ABSENT)
                 if value is _ABSENT:
@@ -176,6 +212,10 @@ class Contract:
                     )
             found[reference] = value
         return found
+
+
+def _keys_of_sizes(sizes: Iterable[Any]) -> list[Any]:
+    return [size if type(size) is int or size is None else UNCACHED for size in sizes]
 
 
 def _slots(target: Any, hints: dict[str, Any]) -> list[Slot]:

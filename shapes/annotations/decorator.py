@@ -31,8 +31,9 @@ _CACHED: Any = type(functools.cache(len))
 def checked(target: Target) -> Target:
     """Check the arguments and the result of each call against their annotations.
 
-    An axis name means one size throughout a call. Annotations with no `Shape` in them are checked
-    as typeguard does. On a class, this checks each method and property, and a dataclass's fields.
+    Shapes are written with `Shape`, or as jaxtyping's `Float[Tensor, "b t"]`. An axis name means
+    one size throughout a call, in both. Annotations with no shape in them are checked as typeguard
+    does. On a class, this checks each method and property, and a dataclass's fields.
 
     Raises:
         ShapeError: From the call, for a wrong shape or dtype.
@@ -103,11 +104,11 @@ def _function(function: Callable[..., Any], contract: Contract) -> Any:
             _resolve(serial)
             passed = contract.check_arguments(args, kwargs)
             result = function(*args, **kwargs)
-            contract.check_result(passed, args, result)
+            contract.check_result(passed, args, kwargs, result)
             return result
         passed = contract.check_arguments_cached(args, kwargs)
         result = function(*args, **kwargs)
-        contract.check_result_cached(passed, args, result)
+        contract.check_result_cached(passed, args, kwargs, result)
         return result
 
     wrapper = functools.wraps(function)(with_own_code(call, function.__name__))
@@ -127,7 +128,7 @@ def _coroutine(function: Callable[..., Any], contract: Contract) -> Any:
             return await function(*args, **kwargs)
         passed = contract.check_arguments_cached(args, kwargs)
         result = await function(*args, **kwargs)
-        contract.check_result_cached(passed, args, result)
+        contract.check_result_cached(passed, args, kwargs, result)
         return result
 
     return call

@@ -14,11 +14,12 @@ from ..dims import is_size
 from ..dtypes import has_dtype
 from ..errors import ShapeError
 from ..messages import wrong_dtype
-from ..patterns import parse, renamed
+from ..patterns import Pattern, parse, renamed
 from ..requirements import required_of
 from ..spec import Spec
 from .annotation import Annotation
-from .bindings import Binding, Constraint, contradiction, distinct, extended
+from .bindings import Binding, Constraint, contradiction, distinct, extended, require_all_bound
+from .expressions import Expression
 
 # A list is unhashable, so any cache key that contains this is never stored.
 UNCACHED: Any = []
@@ -30,7 +31,8 @@ _ITERATED = (list, tuple, set, frozenset, deque)
 class Call(NamedTuple):
     """The call being checked. A `quiet` check fails by returning no bindings, not by raising.
 
-    Inside a dataclass, `references` are read from its fields, and `holder` is its label.
+    `references` has the value of each `{name}` of a `Shape`, and of each jaxtyping `Expression` by
+    its text. Inside a dataclass they are read from its fields, and `holder` is its label.
     """
 
     who: str
@@ -38,6 +40,9 @@ class Call(NamedTuple):
     owner: type | None = None
     quiet: bool = False
     holder: str = ""
+
+    def quietly(self) -> Call:
+        return Call(self.who, self.references, self.owner, True, self.holder)
 
 
 class Expectation:
@@ -98,10 +103,11 @@ class Instance(Expectation):
 
 
 class Shaped(Expectation):
-    """`Annotated[base, Shape(...)]`."""
+    """`Annotated[base, Shape(...)]`. Listeners hear the names in `labelled`."""
 
     def __init__(self, base: Expectation, shape: Annotation) -> None:
         self.base, self.pattern, self.dtypes = base, shape._pattern, shape._dtypes
+        self.labelled = self.pattern
         self.references = [(name, parse(name, references=True)) for name in shape._references]
 
     def key(self, value: Any) -> Any:
@@ -117,18 +123,7 @@ class Shaped(Expectation):
         if not hasattr(value, "shape"):
             return _wrong_type(value, label, "a tensor or an array", call)
 
-        constraints = [
-            Constraint("this call", (_size(n, call),), pattern) for n, pattern in self.references
-        ]
-        constraints.append(Constraint(label, tuple(value.shape), self.pattern))
-        if call.holder and self.references:  # Each instance has its own value for `{field}`.
-            own = {
-                name: f"{{{call.holder}.{name[1:].removeprefix('self.')}"
-                for name, _ in self.references
-            }
-            constraints = [
-                Constraint(c.label, c.shape, renamed(c.pattern, own)) for c in constraints
-            ]
+        constraints = self.constraints(value, label, call)
         if isinstance(value, Spec):
             with required_of([value], call.who):
                 outcomes = [extended(binding, constraints) for binding in bindings]
@@ -136,16 +131,42 @@ class Shaped(Expectation):
             outcomes = [extended(binding, constraints) for binding in bindings]
         allowed = [outcome for outcome in outcomes if outcome is not None]
 
-        if allowed and (not self.dtypes or any(has_dtype(value.dtype, d) for d in self.dtypes)):
+        if allowed and self.has_dtype(value):
             if listeners:
-                announce(value, self.pattern)
+                announce(value, self.labelled)
             return allowed
         if call.quiet:
             return []
         error = contradiction(bindings[0], constraints) if not allowed else None
         if error is None:
-            error = wrong_dtype(label, value.dtype, *self.dtypes)
+            error = self.dtype_error(value, label)
         raise error.within(call.who)
+
+    def constraints(self, value: Any, label: str, call: Call) -> list[Constraint]:
+        constraints = [
+            Constraint("this call", (_size(n, call),), pattern) for n, pattern in self.references
+        ]
+        constraints.append(Constraint(label, tuple(value.shape), self.pattern))
+        if not call.holder or not self.references:
+            return constraints
+        own = {  # Each instance has its own value for `{field}`.
+            name: f"{{{call.holder}.{name[1:].removeprefix('self.')}" for name, _ in self.references
+        }
+        return [Constraint(c.label, c.shape, renamed(c.pattern, own)) for c in constraints]
+
+    def has_dtype(self, value: Any) -> bool:
+        return not self.dtypes or any(has_dtype(value.dtype, name) for name in self.dtypes)
+
+    def dtype_error(self, value: Any, label: str) -> ShapeError:
+        return wrong_dtype(label, value.dtype, *self.dtypes)
+
+    def separate_run(self) -> None:
+        """Make `*batch` another name than `batch`."""
+        axes = [
+            axis._replace(name=f"*{axis.name}") if axis.is_run and axis.name else axis
+            for axis in self.pattern.axes
+        ]
+        self.pattern = Pattern(tuple(axes), self.pattern.run)
 
 
 class OneOf(Expectation):
@@ -158,7 +179,7 @@ class OneOf(Expectation):
         return None if value is None else tuple([arm.key(value) for arm in self.arms])
 
     def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
-        quietly = Call(call.who, call.references, call.owner, True, call.holder)
+        quietly = call.quietly()
         allowed = [r for arm in self.arms for r in arm.check(value, label, bindings, quietly)]
         if allowed or call.quiet:
             return distinct(allowed)
@@ -255,10 +276,21 @@ class Record(Expectation):
 
 
 class Fields(Expectation):
-    """A dataclass, of whose fields only those with a shape are checked."""
+    """A dataclass, of whose fields only those with a shape are checked.
 
-    def __init__(self, cls: type, fields: dict[str, Expectation], references: list[str]) -> None:
+    Unless `shares_names`, the fields must agree with each other, and not with the rest of the call.
+    """
+
+    def __init__(
+        self,
+        cls: type,
+        fields: dict[str, Expectation],
+        references: list[str],
+        expressions: list[Expression],
+        shares_names: bool,
+    ) -> None:
         self.kind, self.fields = Instance(cls), fields
+        self.expressions, self.shares_names = expressions, shares_names
         self.paths = {name: name[1:-1].removeprefix("self.").split(".") for name in references}
 
     def key(self, value: Any) -> Any:
@@ -272,9 +304,13 @@ class Fields(Expectation):
     def check(self, value: Any, label: str, bindings: list[Binding], call: Call) -> list[Binding]:
         bindings = self.kind.check(value, label, bindings, call)
         inside = Call(call.who, self._references(value), self.kind.cls, call.quiet, label)
+        own = bindings if self.shares_names or not bindings else [Binding((), {})]
         for name, field in self.fields.items():
-            if bindings and hasattr(value, name):
-                bindings = field.check(getattr(value, name), f"{label}.{name}", bindings, inside)
+            if own and hasattr(value, name):
+                own = field.check(getattr(value, name), f"{label}.{name}", own, inside)
+        if self.shares_names or not own:
+            return own
+        require_all_bound(own[0])
         return bindings
 
     def _references(self, instance: Any) -> dict[str, Any]:
@@ -283,6 +319,9 @@ class Fields(Expectation):
             found[reference] = instance
             for attribute in path:
                 found[reference] = getattr(found[reference], attribute, None)
+        for each in self.expressions:
+            values = [instance if n == "self" else getattr(instance, n, None) for n in each.names]
+            found[each.text] = each.evaluate(values)
         return found
 
 

@@ -17,7 +17,16 @@ from ..dims import Dim
 from ..spec import Spec
 from .annotation import Annotation
 from .expectations import Each, Expectation, Fields, Fixed, Instance, OneOf, Record, Shaped, Typed
+from .expressions import Expression
 from .forward_references import evaluated, field_hint, scope_for
+from .jaxtyping_hints import (
+    JaxtypingArray,
+    JaxtypingTree,
+    cannot_enforce,
+    holds_array_hint,
+    is_array_hint,
+    is_tree_hint,
+)
 
 # Python's numeric tower, and the symbolic types that stand in for values while tracing.
 _ALSO_ACCEPTED: dict[type, tuple[type, ...]] = {
@@ -35,6 +44,10 @@ _MAPPINGS = (
     *(dict, collections.OrderedDict, collections.defaultdict, collections.ChainMap),
     *(containers.Mapping, containers.MutableMapping, MappingProxyType),
 )
+_UNSUPPORTED = (  # a tuple gets this far only if it has an unpacked part
+    *(tuple, collections.Counter, containers.Container, containers.Reversible),
+    *(containers.KeysView, containers.ValuesView, containers.ItemsView),
+)
 # By name, because `typing_extensions` has its own where Python is too old for one.
 _QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final")
 _MAX_DEPTH = 16  # A generic alias can name itself with ever longer arguments.
@@ -46,17 +59,20 @@ class Translator:
     Args:
         scope: The names that postponed annotations can see.
         inside: The dataclass whose fields are being read, if they are.
+        jaxtyping: Whether to check jaxtyping's annotations, or leave them to `isinstance`.
 
     Attributes:
         references: The `{references}` that the shapes make.
-        shapes: How many shapes have been met.
+        expressions: What jaxtyping's annotations have in braces.
+        shapes: The checks of the shapes that have been met.
         unresolved: Whether something was skipped because it uses a name that is not defined.
     """
 
-    def __init__(self, scope: dict[str, Any], inside: Any = None) -> None:
-        self.scope = scope
+    def __init__(self, scope: dict[str, Any], inside: Any = None, *, jaxtyping: bool) -> None:
+        self.scope, self.jaxtyping = scope, jaxtyping
         self.references: dict[str, None] = {}
-        self.shapes = 0
+        self.expressions: list[Expression] = []
+        self.shapes: list[Shaped] = []
         self.unresolved = False
         self._open: list[Any] = [inside]
 
@@ -87,13 +103,34 @@ class Translator:
                 self._open.pop()
         if is_named(hint) and dataclasses.is_dataclass(origin or hint):
             return self._shaped(Instance(origin or hint), shapes)
+        if self.jaxtyping and (is_array_hint(hint) or is_tree_hint(hint)):
+            return self._jaxtyping(hint, shapes)
+        if self.jaxtyping and origin in _UNSUPPORTED and holds_array_hint(hint):
+            raise cannot_enforce(hint, "use a list, a mapping, or a tuple with no unpacked part")
         return self._shaped(Expectation() if hint is Any else self._typed(hint), shapes)
+
+    def finish(self) -> None:
+        """Call this last. Beside jaxtyping's annotations, `*b` and `b` are two names, as there."""
+        if any(isinstance(shape, JaxtypingArray) for shape in self.shapes):
+            for shape in self.shapes:
+                shape.separate_run()
+
+    def _jaxtyping(self, hint: Any, shapes: tuple[Annotation, ...]) -> Expectation:
+        if is_tree_hint(hint):
+            if hint.structure is not None:
+                raise cannot_enforce(hint, "a named structure is not supported")
+            return JaxtypingTree(self.expect(hint.leaftype, shapes))
+        base = Expectation() if hint.array_type is Any else self._typed(hint.array_type)
+        array = JaxtypingArray(base, hint)
+        self.shapes.append(array)
+        self.expressions += array.expressions
+        return self._shaped(array, shapes)
 
     def _shaped(self, expectation: Expectation, shapes: tuple[Annotation, ...]) -> Expectation:
         for shape in shapes:
-            self.shapes += 1
             self.references.update(dict.fromkeys(shape._references))
             expectation = Shaped(expectation, shape)
+            self.shapes.append(expectation)
         return expectation
 
     def _definition(self, hint: Any, shapes: tuple[Annotation, ...]) -> Expectation:
@@ -131,22 +168,26 @@ class Translator:
 
     def _dataclass(self, cls: type, hint: Any) -> Expectation:
         """Any library's dataclass may be an argument, so a field that cannot be read is skipped."""
-        outer, self.references = self.references, {}
+        outer, first = (self.references, self.expressions), len(self.shapes)
+        self.references, self.expressions = {}, []
         fields = {}
         for field in dataclasses.fields(cls):
-            before = self.shapes
+            before = len(self.shapes)
             try:
                 expectation = self.expect(_substituted(field_hint(cls, field, self.scope), hint))
             except (NameError, AttributeError, TypeError, SyntaxError):
                 self.unresolved = True
                 continue
-            if self.shapes > before:
+            if len(self.shapes) > before:
                 optional = field.default is None
                 fields[field.name] = (
                     OneOf([expectation, self.expect(None)]) if optional else expectation
                 )
-        own, self.references = list(self.references), outer
-        return Fields(cls, fields, own) if fields else self._typed(cls)
+        own = list(self.references), self.expressions
+        self.references, self.expressions = outer
+        # To jaxtyping, each instance of a dataclass has names of its own.
+        shares_names = not all(isinstance(shape, JaxtypingArray) for shape in self.shapes[first:])
+        return Fields(cls, fields, *own, shares_names) if fields else self._typed(cls)
 
     def _typed(self, hint: Any) -> Typed:
         # Other metaclasses may answer `isinstance` from more than the value's type.

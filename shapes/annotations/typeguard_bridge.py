@@ -62,7 +62,7 @@ def _lookup(
         hint = (Union if origin is UnionType else origin)[args] if args else origin
     except TypeError:
         return None
-    translator = Translator({})
+    translator = Translator({}, jaxtyping=False)
     expectation = translator.expect(Annotated[hint, *extras] if extras else hint)
     if isinstance(expectation, Typed):  # such as a `Callable`, whose shapes only document it
         return None
@@ -81,10 +81,10 @@ def _holds_shape(parts: tuple[Any, ...]) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _defines_shape(named: Any) -> bool:
     """Whether an alias or a class has a shape inside. If not, typeguard checks it."""
-    translator = Translator({})
+    translator = Translator({}, jaxtyping=False)
     with contextlib.suppress(NameError, AttributeError, TypeError, SyntaxError):
         translator.expect(named)
-        return translator.shapes > 0
+        return bool(translator.shapes)
     return False
 
 

@@ -22,6 +22,11 @@ CALLS = {
         lambda x: rv.assert_shapes(a=(x, "b d"), b=(x[0], "b")),
         "axis 0 is 4, but b is 3 in a",
     ),
+    "sizes": (
+        lambda x: rv.assert_shapes(a=(x[:, 0], "*b"), sizes=rv.assert_shape(x, "*b d")),
+        lambda x: rv.assert_shape(x[0], "b", sizes=rv.assert_shape(x, "b d")),
+        "axis 0 is 4, but b is 3 in sizes",
+    ),
     "assert_equal_shape": (
         lambda x: rv.assert_equal_shape(x, x + 1, x.shape),
         lambda x: rv.assert_equal_shape(x, x, x[0]),
@@ -163,6 +168,35 @@ def test_a_simple_fix_is_suggested(shape, pattern, hint):
         rv.assert_shape(shape, pattern)
 
 
+def test_known_sizes_are_held_to_returned_and_left_unchanged():
+    x, known = torch.ones(2, 6), {"b": 2, "h": 13}
+    for _ in range(2):
+        assert rv.assert_shape(x, "b h//2", sizes=known) == known
+        assert rv.assert_shape(x, "b d", sizes=known) == {"b": 2, "h": 13, "d": 6}
+        assert rv.assert_shape(x, "b d") == rv.assert_shapes(x=(x, "b d"), sizes=None)
+        with pytest.raises(rv.ShapeError, match=r"(?s)b is 6 in sizes.*transpose\(0, 1\)"):
+            rv.assert_shape(x, "b d", sizes={"b": 6, "h": 13})
+        with pytest.raises(TypeError, match="not 'b' to 2.0"):
+            rv.assert_shape(x, "b d", sizes={"b": 2.0, "h": 13})
+    assert known == {"b": 2, "h": 13}
+    with pytest.raises(rv.ShapeError, match=r"does not broadcast to \(1, 6\) in sizes"):
+        rv.assert_shapes(x=(x, "*#lead"), sizes={"lead": torch.Size([1, 6])})
+
+
+def test_a_tensor_may_be_called_sizes():
+    found = rv.assert_shapes(a=((2,), "n"), sizes=((3,), "m"), b=((4,), "k"))
+    assert list(found.items()) == [("n", 2), ("m", 3), ("k", 4)]
+    with pytest.raises(rv.ShapeError, match=r"sizes has shape \(3,\).* n is 2 in a"):
+        rv.assert_shapes(a=((2,), "n"), sizes=((3,), "n"))
+
+
+def test_known_sizes_of_symbols_leave_requirements_for_the_model():
+    x = rv.Input("n")
+    rv.assert_shape(x, "2*half", sizes={"half": x.shape[0] // 2})
+    with pytest.raises(rv.ShapeError, match="assert_shape"):
+        rv.Model(x, -x)(torch.ones(3))
+
+
 def test_assert_finite_counts_and_locates():
     rv.assert_finite(torch.arange(3))
     scores = np.array([[0.0, np.inf], [np.nan, np.nan]])
@@ -217,6 +251,8 @@ def test_compiled_assert_finite_checks_each_run():
         lambda: rv.assert_equal_shape([torch.ones(2), torch.ones(3)]),
         lambda: rv.assert_equal_shape((1,), (1,), names=["a"]),
         lambda: rv.assert_shapes(x=torch.ones(2)),
+        lambda: rv.assert_shapes(x=((2,), "n"), sizes=torch.ones(2)),
+        lambda: rv.assert_shape((2,), "n", sizes=[2]),
         lambda: rv.assert_divisible(torch.ones(4), 2),
     ],
 )
