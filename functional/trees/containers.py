@@ -4,17 +4,22 @@ A container is a mapping, list, tuple, named tuple, dataclass, or a class regist
 pytree. `None` is an empty container. Anything else is a leaf: tensors, symbols, numbers, strings,
 slices and `torch.Size` too. Results keep each container's type, key order and attributes. An error
 that a function raises for a leaf gets a note with the leaf's path.
+
+`only=`, a type or a tuple of types, picks the leaves to work on and leaves the others as they are.
+A symbol counts as a tensor.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from ...shapes.errors import format_shape
+from ...shapes.spec import Spec
 from .nodes import (
     COMMON_LEAVES,
     LONG_PATH,
@@ -29,6 +34,7 @@ from .nodes import (
 from .paths import leaves_by_path
 
 Acc = TypeVar("Acc")
+Only: TypeAlias = type | UnionType | tuple[type, ...] | None
 
 # Fewer rows than this are mapped faster one by one.
 _MANY_ROWS = 16
@@ -62,10 +68,11 @@ class Structure:
         return f"Structure({_outline(iter(self._nodes))})"
 
 
-def deep_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
+def deep_map(fn: Callable[..., Any], tree: Any, *others: Any, only: Only = None) -> Any:
     """Call `fn` on each leaf of `tree` and the matching leaf of each of `others`.
 
     Mappings pair by key, whatever their order and type. The result has `tree`'s types and order.
+    With `only`, a leaf of `tree` that has another type is kept, and `fn` is not called for it.
 
     Raises:
         ValueError: If the containers differ, or hold themselves. The message gives the path.
@@ -74,53 +81,66 @@ def deep_map(fn: Callable[..., Any], tree: Any, *others: Any) -> Any:
         >>> F.deep_map(lambda a, b, c: a * b + c, [1, {"w": 2}], [3, {"w": 4}], [5, {"w": 6}])
         [8, {'w': 14}]
     """
+    if only is not None:
+        fn = _restricted(fn, only)
     if len(others) == 1:
         return _map_two(fn, tree, others[0], (), tree)
     return _map(fn, tree, others, (), tree)
 
 
-def deep_new(tree: Any, fn: Callable[[Any], Any]) -> Any:
+def deep_new(tree: Any, fn: Callable[[Any], Any], *, only: Only = None) -> Any:
     """Make a container like `tree` that holds `fn(leaf)` for each leaf.
+
+    With `only`, a type or a tuple of types, leaves of other types are kept as they are.
 
     Examples:
         >>> F.deep_new({"w": 1, "b": (2, None)}, lambda x: 10 * x)
         {'w': 10, 'b': (20, None)}
+        >>> batch = {"image": torch.ones(1), "file": "cat.png"}
+        >>> F.deep_new(batch, lambda x: x.half(), only=torch.Tensor)
+        {'image': tensor([1.], dtype=torch.float16), 'file': 'cat.png'}
     """
-    return _map(fn, tree, (), (), tree)
+    return _map(fn if only is None else _restricted(fn, only), tree, (), (), tree)
 
 
-def deep_merge(left: Any, right: Any, fn: Callable[[Any, Any], Any]) -> Any:
+def deep_merge(left: Any, right: Any, fn: Callable[[Any, Any], Any], *, only: Only = None) -> Any:
     """Make a container like `left` that holds `fn(a, b)` for each pair of leaves, as `deep_map`.
 
     Examples:
         >>> F.deep_merge({"w": 1, "b": 2}, {"b": 20, "w": 10}, lambda a, b: a + b)
         {'w': 11, 'b': 22}
     """
-    return _map_two(fn, left, right, (), left)
+    return _map_two(fn if only is None else _restricted(fn, only), left, right, (), left)
 
 
-def deep_reduce(tree: Any, acc: Acc, fn: Callable[[Any, Acc], Acc]) -> Acc:
+def deep_reduce(tree: Any, acc: Acc, fn: Callable[[Any, Acc], Acc], *, only: Only = None) -> Acc:
     """Fold the leaves in order with `acc = fn(leaf, acc)`, and return the last `acc`.
+
+    With `only`, leaves of other types are skipped.
 
     Examples:
         >>> F.deep_reduce({"w": 1, "b": (2, 3)}, 0, lambda leaf, total: total + leaf)
         6
     """
+    types = None if only is None else _leaf_types(only)
     for path, leaf in leaves_by_path(tree).items():
-        acc = _call(fn, (leaf, acc), path)
+        if types is None or isinstance(leaf, types):
+            acc = _call(fn, (leaf, acc), path)
     return acc
 
 
 def deep_map_reduce(
-    tree: Any, acc: Acc, fn: Callable[[Any, Acc], tuple[Any, Acc]]
+    tree: Any, acc: Acc, fn: Callable[[Any, Acc], tuple[Any, Acc]], *, only: Only = None
 ) -> tuple[Any, Acc]:
     """Map and fold at once with `leaf, acc = fn(leaf, acc)`. Return the new container and `acc`.
+
+    With `only`, leaves of other types are kept as they are.
 
     Examples:
         >>> F.deep_map_reduce([1, (2, 3)], 0, lambda leaf, total: (total, total + leaf))
         ([0, (1, 3)], 6)
     """
-    leaves, structure = deep_flatten(tree)
+    leaves, structure = deep_flatten(tree, only=only)
     mapped = []
     for path, leaf in leaves.items():
         result, acc = _call(fn, (leaf, acc), path)
@@ -128,10 +148,11 @@ def deep_map_reduce(
     return deep_unflatten(structure, mapped), acc
 
 
-def deep_flatten(tree: Any) -> tuple[dict[Path, Any], Structure]:
+def deep_flatten(tree: Any, *, only: Only = None) -> tuple[dict[Path, Any], Structure]:
     """Return the leaves by path, and the structure that `deep_unflatten` needs to restore them.
 
-    A path is a tuple of keys, indices and field names. A bare leaf has the path `()`.
+    A path is a tuple of keys, indices and field names. A bare leaf has the path `()`. With `only`,
+    leaves of other types stay in the structure, and `deep_unflatten` puts them back.
 
     Examples:
         >>> F.deep_flatten({"w": 1, "b": (2, None)})
@@ -140,6 +161,13 @@ def deep_flatten(tree: Any) -> tuple[dict[Path, Any], Structure]:
     leaves: dict[Path, Any] = {}
     nodes: list[Node | None] = []
     _flatten(tree, leaves, nodes, (), tree)
+    if only is not None:
+        types, items = _leaf_types(only), iter(list(leaves.items()))
+        for index, node in enumerate(nodes):
+            if node is None:
+                path, leaf = next(items)
+                if not isinstance(leaf, types):
+                    nodes[index] = Node("constant", type(leaf), (), leaves.pop(path))
     return leaves, Structure(tuple(nodes), tuple(leaves.keys()))
 
 
@@ -164,6 +192,22 @@ def deep_unflatten(structure: Structure, leaves: Mapping[Path, Any] | Iterable[A
     if len(ordered) != len(paths):
         raise ValueError(f"deep_unflatten: expected {len(paths)} leaves, got {len(ordered)}")
     return _build(iter(structure._nodes), iter(ordered))
+
+
+def _leaf_types(only: Any) -> tuple[type, ...]:
+    if not isinstance(only, tuple):
+        only = only.__args__ if isinstance(only, UnionType) else (only,)
+    for cls in only:
+        if not isinstance(cls, type):
+            raise TypeError(f"only takes a type or a tuple of types, not {cls!r}")
+        if cls is tuple or issubclass(cls, (list, Mapping)):
+            raise TypeError(f"only picks among leaves, and {cls.__name__} is a container")
+    return (*only, Spec) if torch.Tensor in only else tuple(only)
+
+
+def _restricted(fn: Callable[..., Any], only: Only) -> Callable[..., Any]:
+    types = _leaf_types(only)
+    return lambda leaf, *others: fn(leaf, *others) if isinstance(leaf, types) else leaf
 
 
 def _call(fn: Callable[..., Any], args: Sequence[Any], path: Path) -> Any:
@@ -295,8 +339,8 @@ def _outline(nodes: Iterator[Node | None]) -> str:
     if node is None:
         return "*"
     children = [_outline(nodes) for _ in node.keys]
-    if node.kind == "none":
-        return "None"
+    if node.kind == "constant":
+        return repr(node.context)
     if node.cls is list:
         return f"[{', '.join(children)}]"
     if node.cls is tuple:

@@ -26,22 +26,26 @@ LONG_PATH = 12
 class Node(NamedTuple):
     """One level of a container, without its children.
 
+    A `"constant"` is `None` or a leaf that `only=` passes over. Its value is the `context`.
+
     Attributes:
         attributes: What else a mapping, list or named tuple holds, by name.
     """
 
-    kind: Literal["none", "sequence", "mapping", "namedtuple", "dataclass", "registered"]
+    kind: Literal["constant", "sequence", "mapping", "namedtuple", "dataclass", "registered"]
     cls: Any
     keys: tuple[Any, ...]
     context: Any = None
     attributes: tuple[tuple[str, Any], ...] = ()
 
     def is_like(self, other: Node | None) -> bool:
-        """Whether the two are equal, ignoring their attributes."""
+        """Whether the two are equal, ignoring their attributes and the value of a constant."""
         return (
             other is not None
             and self.cls is other.cls
-            and (self.keys, self.context) == (other.keys, other.context)
+            and (
+                self.kind == "constant" or (self.keys, self.context) == (other.keys, other.context)
+            )
         )
 
     def build(self, children: list[Any]) -> Any:
@@ -79,7 +83,7 @@ class Node(NamedTuple):
             for name, child in zip(keys, children, strict=True):
                 object.__setattr__(instance, name, child)
             return instance
-        return None
+        return context
 
 
 def _rebuilt(cls: Any, items: list[Any] | dict[Any, Any]) -> Any:
@@ -150,7 +154,7 @@ def split(tree: Any) -> tuple[Node, Sequence[Any]] | None:
     if cls is dict:
         return Node("mapping", cls, tuple(tree.keys())), list(tree.values())
     if tree is None:
-        return Node("none", cls, ()), ()
+        return Node("constant", cls, ()), ()
     if cls is not OrderedDict and cls is not defaultdict and cls in pytree.SUPPORTED_NODES:
         return _split_registered(tree)
     if isinstance(tree, Mapping):

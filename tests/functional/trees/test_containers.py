@@ -16,7 +16,7 @@ import torch
 from hypothesis import given, strategies as st
 from torch.utils import _pytree as pytree
 
-from ranvier import ShapeError, functional as F
+from ranvier import Input, Model, ShapeError, functional as F
 from ranvier.functional.trees.paths import leaves_by_path, with_leaves
 from ranvier.shapes.symbolic import Symbolic
 
@@ -473,3 +473,42 @@ def test_an_error_at_a_leaf_gets_one_note_with_its_path(tree, path):
         with pytest.raises(ZeroDivisionError) as caught:
             call()
         assert caught.value.__notes__ == [f"at the leaf {path}"]
+
+
+@pytest.mark.parametrize("make", CONTAINERS.values(), ids=CONTAINERS)
+@pytest.mark.parametrize("only", [float, (torch.Tensor, float), float | bytes])
+def test_only_keeps_leaves_of_other_types(make, only):
+    tree, doubled = make("name", [1.5, 2]), repr(make("name", [3.0, 2]))
+    other = make("other", [1.5, 7])
+    assert repr(F.deep_new(tree, lambda x: 2 * x, only=only)) == doubled
+    assert repr(F.deep_merge(tree, other, operator.add, only=only)) == doubled
+    assert repr(F.deep_map(lambda *xs: sum(xs[1:]), tree, other, other, only=only)) == doubled
+    assert F.deep_reduce(tree, 1, operator.add, only=only) == 2.5
+    mapped, count = F.deep_map_reduce(tree, 0, lambda x, n: (2 * x, n + 1), only=only)
+    assert (repr(mapped), count) == (doubled, 1)
+    leaves, structure = F.deep_flatten(tree, only=only)
+    assert list(leaves.values()) == [1.5] and structure.paths == tuple(leaves)
+    assert repr(F.deep_unflatten(structure, [3.0])) == doubled
+
+
+def test_structures_compare_without_the_leaves_that_they_keep():
+    a, b = (F.deep_flatten([1, np.arange(n)], only=int)[1] for n in (2, 3))
+    assert a == b != F.deep_flatten([1, 2], only=int)[1]
+    assert repr(a) == "Structure([*, array([0, 1])])"
+
+
+def test_only_tensors_takes_symbols_and_compiles():
+    def negated(tree):
+        leaves, structure = F.deep_flatten(tree, only=torch.Tensor)
+        return F.deep_new(F.deep_unflatten(structure, leaves), torch.neg, only=torch.Tensor)
+
+    x, batch = Input("n"), {"x": torch.ones(()), "file": "cat.png"}
+    model = Model(x, negated({**batch, "x": x})["x"])
+    assert model(torch.ones(1)) == -1
+    assert torch.compile(negated, fullgraph=True, backend="eager")(batch) == {**batch, "x": -1}
+
+
+@pytest.mark.parametrize("only", ["tensor", torch.tensor, [int], dict, (int, list)])
+def test_only_refuses_what_no_leaf_can_be(only):
+    with pytest.raises(TypeError, match="^only "):
+        F.deep_new([], abs, only=only)
