@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..shapes.torch_internals import remove_function_mode
+
 
 class TorchCall(NamedTuple):
     """A call that is about to be made from `frame`."""
@@ -31,6 +33,9 @@ class Observer(TorchFunctionMode):
     def __init__(self, listener: Listener) -> None:
         super().__init__()
         self.listener = listener
+
+    def __exit__(self, *exception: Any) -> None:
+        remove_function_mode(self)  # a fixture or a notebook's cell may leave its own mode open
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -60,6 +60,12 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Leave `mode`, and keep the modes entered since. A mode's own exit pops whichever is last."""
+    for later in reversed(list(iter(torch.overrides._pop_mode, mode))):
+        torch.overrides._push_mode(later)
+
+
 def constant(function: Function) -> Function:
     """Have the compiler call `function` while it traces, and keep only the result.
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from ...shapes.callsite import Site
-from ...shapes.errors import unknown_name
+from ...shapes.errors import printable, unknown_name
 
 RULES = {"error", "nan"}  # and those that the checks say they report
 
@@ -35,7 +35,8 @@ class Finding:
     causes: list[tuple[str, int]] = field(default_factory=list, hash=False)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: [{self.rule}] {self.message}"
+        text = f"{self.file}:{self.line}: [{self.rule}] {self.message}"
+        return "\n".join(map(printable, text.split("\n")))
 
 
 class Report:
@@ -48,6 +49,7 @@ class Report:
         self.quiet = quiet
         self.faults: dict[tuple[str, int | None], str] = {}
         self.unfollowed: dict[str, Site] = {}
+        self.skipped: dict[type, Site] = {}  # the classes of the tensors that are not followed
         self._found: dict[tuple[str, Site], Finding] = {}
         self._pending: dict[tuple[str, Site], Callable[[], bool]] = {}
         self._silenced: dict[tuple[str, Site], bool] = {}
@@ -97,6 +99,14 @@ class Report:
             (last.filename, last.lineno), "".join(traceback.format_exception(error))
         )
 
+    def add_note(self, error: BaseException, note: str) -> None:
+        """Explain a failure on its exception. The pytest plugin and the notebook override this."""
+        error.add_note(note)
+
+    def show(self, text: str) -> None:
+        """Print a finding. The notebook overrides this."""
+        print(text, file=sys.stderr)
+
     def _drop_if_excused(self, key: tuple[str, Site]) -> None:
         if key in self._pending and self._pending[key]():
             del self._pending[key], self._found[key]
@@ -104,7 +114,7 @@ class Report:
     def _announce(self, finding: Finding) -> None:
         # A warning would become an exception under `-W error`. A failure has its own note.
         if not self.quiet and finding.rule != "error":
-            print(finding, file=sys.stderr)
+            self.show(str(finding))
 
 
 def _comment_silences(rule: str, place: Site) -> bool:

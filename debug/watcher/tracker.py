@@ -52,11 +52,14 @@ class Tracker:
 
     Args:
         checks: Are run after every call that gives tensors, once those have their records.
+        table: What an earlier tracker knew of the tensors, to carry on from.
     """
 
-    def __init__(self, report: Report, *, nan: bool, checks: Sequence[Check] = ()) -> None:
+    def __init__(
+        self, report: Report, *, nan: bool, checks: Sequence[Check] = (), table: Table | None = None
+    ) -> None:
         self.report, self.checks = report, checks
-        self.table = Table()
+        self.table = table or Table()
         self.failures = Failures(self.table, report)
         self.nans = NanFinder(report) if nan else None
         self.thread = threading.get_ident()
@@ -100,6 +103,8 @@ class Tracker:
         operator = operator_for(function, args, kwargs)
         step = Step(name, operator, args, kwargs, frame, self.table, self.report)
         if not all(map(_is_plain, step.tensors)):
+            skipped = next(tensor for tensor in step.tensors if not _is_plain(tensor))
+            self.report.skipped.setdefault(type(skipped), step.place)
             return None
         if name == "backward" and not kwargs.get("retain_graph"):
             self.report.settle()

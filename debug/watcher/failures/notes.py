@@ -106,7 +106,7 @@ class Failures:
         lines += [f"hint: {diagnosis.hint}"] if diagnosis.hint else []
         note = "\n  ".join(lines)
         if not (self.report.silences("error", step.place) or _is_explained(error)):
-            error.add_note(_HEADING + note)
+            self.report.add_note(error, _HEADING + note)
 
         roundings = [each.born for each in map(rounded, diagnosis.axes) if each]
         origins = [axis.born for axis in diagnosis.axes]
