@@ -30,6 +30,7 @@ if TYPE_CHECKING:
         cut,
         freeze,
         load,
+        load_adapter,
         load_weights,
         lora,
         merge_lora,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         quantize,
         rewrite,
         save,
+        save_adapter,
         unfreeze,
     )
     from .training import evaluate, fit, predict
@@ -79,6 +81,7 @@ __all__ = [
     "initializers",
     "layers",
     "load",
+    "load_adapter",
     "load_weights",
     "lora",
     "merge_lora",
@@ -88,6 +91,7 @@ __all__ = [
     "quantize",
     "rewrite",
     "save",
+    "save_adapter",
     "shapes",
     "summary",
     "training",

@@ -1,6 +1,7 @@
 """Saving, loading, rewriting and optimizing whole models."""
 
 from .freezing import freeze, unfreeze
+from .io.adapter_files import load_adapter, save_adapter
 from .io.model_files import load, save
 from .io.weights import load_weights
 from .rewriting.cut import cut
@@ -12,6 +13,7 @@ __all__ = [
     "cut",
     "freeze",
     "load",
+    "load_adapter",
     "load_weights",
     "lora",
     "merge_lora",
@@ -19,5 +21,6 @@ __all__ = [
     "quantize",
     "rewrite",
     "save",
+    "save_adapter",
     "unfreeze",
 ]

@@ -20,10 +20,12 @@ from ...shapes.eager import is_sharded
 from ...shapes.errors import format_dtype, format_shape
 from ...shapes.torch_internals import swappable
 from ..freezing import keep_statistics, keeps_statistics
+from ..rewriting.adapted_layers import without_alphas
 from ..rewriting.replay import keep_dtype, require_model
 from . import limits
 from .comparison import first_difference, unsaved_buffers
 from .filesystem import PathLike, local_path
+from .fingerprints import remember_base, remembered_base
 from .from_json import rebuild
 from .json_values import MissingClassError
 from .safetensors_files import TensorFile, write_tensors
@@ -76,6 +78,8 @@ def save(model: Model, path: PathLike) -> None:
             for name, buffer in unsaved_buffers(module).items()
         },
     }
+    if base := remembered_base(model):
+        document["lora_base"] = base
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
     tensors = {names[0]: state[names[0]].detach() for names in groups}
     try:
@@ -120,6 +124,8 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
     if is_torch_file(path):
         raise ValueError(f"{path} is a torch file, not a saved model; see rv.load_weights")
     file = TensorFile(path)
+    if "ranvier.adapter" in file.metadata:
+        raise ValueError(f"{path} is an adapter, not a whole model; see rv.load_adapter")
     if _KEY not in file.metadata:
         raise ValueError(
             f"{path} holds tensors but no architecture, so rv.save did not write it; compose "
@@ -168,6 +174,7 @@ def _on_meta(
     """Rebuild the model on the meta device: everything except its weights' values."""
     with _seeded() if classes else nullcontext():
         model = rebuild(document["layers"], read, classes)
+    remember_base(model, document.get("lora_base"))
     modules = dict(model.named_modules(remove_duplicate=False))
     state = model.state_dict(keep_vars=True)
     for alias, name in document["tied"].items():
@@ -200,7 +207,8 @@ def _seeded() -> Iterator[None]:
 
 def _first_mismatch(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
     """How the sizes that the architecture claims differ from those of the tensors, if they do."""
-    state = model.state_dict(keep_vars=True)
+    state = without_alphas(model, model.state_dict(keep_vars=True))
+    tensors = without_alphas(model, tensors)
     claimed = {names[0]: state[names[0]] for names in tied_names(state)}
     for name in (*claimed, *tensors):
         if name not in tensors:

@@ -14,6 +14,7 @@ from ...graph.allocation import declared_weights, draw, replace_contents
 from ...graph.layer import Layer
 from ...shapes.errors import format_dtype, format_shape
 from ...shapes.torch_internals import swappable
+from ..rewriting.adapted_layers import without_alphas, wrong_alphas
 from .filesystem import PathLike, local_path
 from .load_hooks import upgraded
 from .weight_files import read_weights
@@ -68,7 +69,9 @@ def load_weights(
         stored = convert(given)
         given = _as_dict(stored, "the result of convert")
 
-    wanted = model.state_dict(keep_vars=True)
+    alphas = list(wrong_alphas(model, given))
+    given = without_alphas(model, given)
+    wanted = without_alphas(model, model.state_dict(keep_vars=True))
     groups = tied_names(wanted)
     refusals, versions = [], getattr(stored, "_metadata", {})
     try:
@@ -77,6 +80,7 @@ def load_weights(
         refusals = [line.strip() for line in str(error).splitlines()]
     unmatched = _unmatched(groups, given)
     problems = [line for names in groups for line in _mismatches(names, wanted, given)] or refusals
+    problems += alphas
     if strict or problems or given.keys().isdisjoint(wanted):
         problems += [f"missing: {_listed(name, wanted)}" for name in unmatched.missing_keys]
         problems += [f"extra: {_listed(name, given)}" for name in unmatched.unexpected_keys]

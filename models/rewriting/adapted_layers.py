@@ -35,6 +35,10 @@ class LowRank(Layer):
         if name == "alpha":
             self.lora_alpha = torch.tensor(value, dtype=torch.float32, device="cpu")
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *args)
+        destination[f"{prefix}lora_alpha"] = self.lora_alpha
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         key, errors = f"{prefix}lora_alpha", args[-1]
         if problem := self.wrong_alpha(key, state.pop(key, None)):

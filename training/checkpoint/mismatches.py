@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...models.io.weights import out_of_range, tied_names
+from ...models.rewriting.adapted_layers import without_alphas, wrong_alphas
 from ...optimizers import GradientTransformation, identity
 from ...optimizers.arguments import factory_of, steps
 from ...shapes.errors import format_dtype, format_shape
@@ -40,7 +41,10 @@ def identity_of(loop: Loop) -> dict[str, Any]:
 
 def mismatches(state: Mapping[str, Any], loop: Loop) -> Iterator[str]:
     """Describe how `state` differs from this run. Fields that an older format lacks are skipped."""
-    yield from _model_mismatches(state["model"], loop.run.model.state_dict(keep_vars=True))
+    model, saved = loop.run.model, state["model"]
+    current = without_alphas(model, model.state_dict(keep_vars=True))
+    yield from _model_mismatches(without_alphas(model, saved), current)
+    yield from wrong_alphas(model, saved)
     now = identity_of(loop)
     then = {**now, **state}
     if any(then[key] != now[key] for key in ("optimizer_kind", "transformation")):
