@@ -177,3 +177,26 @@ def test_composing_under_autocast_gives_ordinary_weights():
     with torch.autocast("cpu", torch.bfloat16):
         model = rv.Sequential("b 4", nn.Linear(4, 4), L.Dense(2))
     assert model.dense_0.weight.dtype == torch.float32
+
+
+def patches(x):
+    b, c, h, w = x.shape
+    return x.reshape(b, c, h // 4, 4, w // 4, 4).permute(0, 2, 4, 3, 5, 1).flatten(3)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        (Calls(patches), "(b, h//4, w//4, 48)"),
+        (Calls(lambda x: x.view(*x.shape[:3], -1, 4)), "(b, 3, h, w//4, 4)"),
+        (nn.Unflatten(-1, (-1, 4)), "(b, 3, h, w//4, 4)"),
+    ],
+)
+def test_a_wrapped_module_splits_a_named_axis_into_parts_of_a_fixed_size(module, shape):
+    x = rv.Input("b 3 h w")
+    y = L.Wrap(module)(x)
+    assert str(y.shape) == shape
+    model, data = rv.Model(x, y), torch.randn(1, 3, 12, 4)
+    assert torch.equal(model(data), module(data))
+    with pytest.raises(rv.ShapeError, match="for w are 4 and 8"):
+        model(torch.ones(1, 3, 12, 6))
