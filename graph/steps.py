@@ -16,6 +16,7 @@ from ..functional.trees.leaves import leaves_of
 from ..shapes.callsite import Site
 from ..shapes.dims import Dim, evaluate
 from ..shapes.errors import printable
+from ..shapes.expressions import Expression
 
 
 class Slot:
@@ -30,6 +31,8 @@ class Slot:
 
 # The first slots hold the sizes of the named axes, the input's device and the model's dtype.
 SIZES, DEVICE, DTYPE, FIRST_VALUE = range(4)
+
+_FILLED = (Slot, Dim, Expression, slice)
 
 
 @dataclass(frozen=True)
@@ -124,13 +127,13 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
         return kind([fill(item, values) for item in template])
     if kind is dict:
         return {key: fill(item, values) for key, item in template.items()}
-    if kind is Dim:
+    if kind is Dim or kind is Expression:
         return evaluate(template, values[SIZES])
     if kind is slice:
         return slice(*fill([template.start, template.stop, template.step], values))
     if template is None or kind in (int, float, bool, str):
         return template
-    return deep_new(template, lambda v: fill(v, values) if type(v) in (Slot, Dim, slice) else v)
+    return deep_new(template, lambda v: fill(v, values) if type(v) in _FILLED else v)
 
 
 def _take_argument(step: Step, values: list[Any]) -> Any:

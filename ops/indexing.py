@@ -8,7 +8,7 @@ from ..shapes.dims import Dim, evaluate, names_in
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.requirements import at_least
 from ..shapes.spec import Spec
-from .signature import New, Removal, Role, Signature, axis_of, replacing, unary
+from .signature import New, Removal, Role, Signature, as_sizes, axis_of, replacing, unary
 from .table import operators
 
 
@@ -86,7 +86,8 @@ def index_select(input: Any, dim: int, index: Any) -> Signature | None:
 
 def _slice_length(item: slice, size: Any) -> Any:
     """Python clips a slice to fit. With named sizes that has no formula, so the slice must fit."""
-    step = 1 if item.step is None else item.step
+    start, stop, step = map(_as_index, (item.start, item.stop, item.step))
+    item, step = slice(start, stop, step), 1 if step is None else step
     if not isinstance(step, int) or step < 1:
         raise ShapeError(f"a slice's step must be a positive integer, not {step}", hint="see .flip")
     if not any(isinstance(value, Dim) for value in (item.start, item.stop, size)):
@@ -105,6 +106,10 @@ def _slice_length(item: slice, size: Any) -> Any:
     if item.start is not None and item.stop is not None and not at_least(stop, start):
         return 0
     return (stop - start + step - 1) // step
+
+
+def _as_index(part: Any) -> Any:
+    return part if part is None or isinstance(part, Dim) else as_sizes([part], least=None)[0]
 
 
 def _is_negative(size: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..shapes.broadcasting import axis_index
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError, format_shape
+from ..shapes.expressions import Expression
 from ..shapes.requirements import agree, at_least
 
 Labels: TypeAlias = Sequence[Hashable]
@@ -139,7 +140,8 @@ def as_sizes(sizes: Any, *, least: int | None = 0) -> tuple[Any, ...]:
     given = sizes if isinstance(sizes, Sequence) else (sizes,)
     for size in given:
         if not isinstance(size, Dim) and not hasattr(size, "__index__"):
-            raise TypeError(f"a size is an integer, not {size!r}")
+            fix = "; divide with //" * isinstance(size, Expression)
+            raise TypeError(f"a size is an integer, not {size!r}{fix}")
     found = tuple(size if isinstance(size, Dim) else int(size) for size in given)
     if least is not None and not all(at_least(size, least) for size in found):
         problem = f"a size below {least}" if least > 0 else "a negative size"

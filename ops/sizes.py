@@ -10,6 +10,7 @@ from ..functional.trees.containers import deep_new
 from ..functional.trees.leaves import tensors_in
 from ..shapes.dims import Dim
 from ..shapes.errors import ShapeError
+from ..shapes.expressions import Expression
 from ..shapes.spec import Spec
 from ..shapes.torch_internals import no_autocast, no_torch_function
 from .signature import Signature
@@ -45,7 +46,7 @@ def _on_one_element(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     def miniature(leaf: Any) -> Any:
         if isinstance(leaf, Spec | torch.Tensor):
             return torch.ones((1,) * leaf.ndim, dtype=leaf.dtype)
-        return 1 if isinstance(leaf, Dim) else leaf
+        return 1 if isinstance(leaf, Dim) else 1.0 if isinstance(leaf, Expression) else leaf
 
     # A variance of one element warns.
     with no_torch_function(), no_autocast(), warnings.catch_warnings():

@@ -10,22 +10,26 @@ import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from .callsite import is_library
-from .symbolic import Symbolic
+from .expressions import ARITHMETIC, Expression, NamedNumber, combine
 
 _SEARCH_LIMIT = 4096
 
 Size: TypeAlias = "int | Dim"
 Product: TypeAlias = "tuple[str | Floor, ...]"
 Term: TypeAlias = "tuple[Product, int]"
+Number = TypeVar("Number", bound="float | NamedNumber")
+
+# To a type checker, arithmetic with a float gives a float through `Number`, and so adds no type.
+_float: Callable[[Any, str, Any], Dim] = combine
 
 
 @dataclass(frozen=True)
@@ -45,16 +49,17 @@ class Floor:
 
 
 @dataclass(frozen=True, repr=False)
-class Dim(Symbolic):
+class Dim(NamedNumber):
     """A size known only by name or formula, as found in a symbol's shape.
 
-    It supports `+`, `-`, `*`, `//` and `%`. `==` compares formulas, and refuses a question such as
-    `n % 2 == 0` that only the data can answer.
+    `+`, `-`, `*`, `//` and `%` with integers give sizes. `/`, `**` and arithmetic with floats give
+    a float that the model computes when it runs. `==` compares formulas, and refuses a question
+    such as `n % 2 == 0` that only the data can answer.
 
     Examples:
         >>> batch, h = rv.Input("batch h").shape
-        >>> (h - 1) // 2 + 1
-        (h+1)//2
+        >>> (h - 1) // 2 + 1, 1 / h
+        ((h+1)//2, 1/h)
     """
 
     terms: tuple[Term, ...]
@@ -89,14 +94,14 @@ class Dim(Symbolic):
     def __hash__(self) -> int:
         return hash(self.terms)
 
-    def __add__(self, other: Size) -> Size:
-        if not self._combines_with(other):
-            return NotImplemented
+    def __add__(self, other: Number) -> Size | Number:
+        if not isinstance(other, int | Dim):
+            return _float(self, "+", other)
         return _total([*self.terms, *_terms(other)])
 
-    def __mul__(self, other: Size) -> Size:
-        if not self._combines_with(other):
-            return NotImplemented
+    def __mul__(self, other: Number) -> Size | Number:
+        if not isinstance(other, int | Dim):
+            return _float(self, "*", other)
         if isinstance(other, int) and other:  # the terms keep their order
             return Dim(tuple([(product, factor * other) for product, factor in self.terms]))
         return _total(
@@ -111,43 +116,33 @@ class Dim(Symbolic):
     def __neg__(self) -> Size:
         return self * -1
 
-    def __sub__(self, other: Size) -> Size:
-        return self + -other if self._combines_with(other) else NotImplemented
+    def __sub__(self, other: Number) -> Size | Number:
+        return self + -other if isinstance(other, int | Dim) else _float(self, "-", other)
 
-    def __rsub__(self, other: int) -> Size:
-        return -self + other
+    def __rsub__(self, other: Number) -> Size | Number:
+        return -self + other if isinstance(other, int) else _float(other, "-", self)
 
-    def __floordiv__(self, other: Size) -> Size:
-        return _divide(self, other) if self._combines_with(other) else NotImplemented
+    def __floordiv__(self, other: Number) -> Size | Number:
+        return _divide(self, other) if isinstance(other, int | Dim) else _float(self, "//", other)
 
-    def __rfloordiv__(self, other: int) -> Size:
-        return _divide(other, self) if self._combines_with(other) else NotImplemented
+    def __rfloordiv__(self, other: Number) -> Size | Number:
+        return _divide(other, self) if isinstance(other, int) else _float(other, "//", self)
 
-    def __mod__(self, other: Size) -> Size:
-        return self - self // other * other
+    def __mod__(self, other: Number) -> Size | Number:
+        if not isinstance(other, int | Dim):
+            return _float(self, "%", other)
+        size: Size = other
+        return self - self // size * size
 
-    def __rmod__(self, other: int) -> Size:
-        return other - other // self * self
+    def __rmod__(self, other: Number) -> Size | Number:
+        return other - other // self * self if isinstance(other, int) else _float(other, "%", self)
 
-    def __pow__(self, exponent: int) -> Size:
-        if not isinstance(exponent, int) or exponent < 0:
-            self._not_a_number()
-        return product([self] * exponent)
+    def __pow__(self, exponent: Number) -> Size | Number:
+        if isinstance(exponent, int) and exponent >= 0:
+            return product([self] * exponent)
+        return _float(self, "**", exponent)
 
-    def _combines_with(self, other: object) -> bool:
-        if isinstance(other, float):
-            self._not_a_number()
-        return isinstance(other, int | Dim)
-
-    def _not_a_number(self, *_: object) -> NoReturn:
-        raise TypeError(
-            f"{self} is not known until the model runs, so it cannot be compared or used as a "
-            "number here. It supports +, -, *, // and %, and torch functions take it inside a "
-            "tuple. Give the axis a size in rv.Input, or move this code into a layer's forward."
-        )
-
-    __bool__ = __index__ = __float__ = __truediv__ = __rtruediv__ = _not_a_number
-    __lt__ = __le__ = __gt__ = __ge__ = _not_a_number
+    __index__ = NamedNumber._not_a_number
 
     def __repr__(self) -> str:
         text = ""
@@ -161,9 +156,11 @@ class Dim(Symbolic):
         return text.removeprefix("+")
 
 
-def evaluate(size: Size, sizes: Mapping[str, Any]) -> Any:
+def evaluate(size: float | NamedNumber, sizes: Mapping[str, Any]) -> Any:
     """Put `sizes` (integers, torch's symbolic integers or other formulas) in place of the names."""
     if not isinstance(size, Dim):
+        if isinstance(size, Expression):
+            return ARITHMETIC[size.sign](evaluate(size.left, sizes), evaluate(size.right, sizes))
         return size
     total = 0
     for product, factor in size.terms:
@@ -191,7 +188,7 @@ def is_size(value: Any) -> bool:
 
 def names_in(sizes: Iterable[object]) -> frozenset[str]:
     """The axis names in any of `sizes`."""
-    return frozenset().union(*(size.names for size in sizes if isinstance(size, Dim)))
+    return frozenset().union(*(size.names for size in sizes if isinstance(size, NamedNumber)))
 
 
 def is_nonnegative(size: Size) -> bool:

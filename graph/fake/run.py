@@ -26,8 +26,9 @@ from torch.overrides import TorchFunctionMode
 from ...functional.trees.containers import deep_new
 from ...functional.trees.leaves import leaves_of
 from ...ops.table import is_torchs, operation_name
-from ...shapes.dims import Dim
+from ...shapes.dims import Dim, evaluate
 from ...shapes.errors import ShapeError, format_shape
+from ...shapes.expressions import Expression
 from ...shapes.requirements import collecting, note
 from ...shapes.spec import Spec
 from ...shapes.symbolic import Symbolic
@@ -131,6 +132,8 @@ class FakeRun(TorchFunctionMode):
     def _to_fake(self, leaf: Any) -> Any:
         if isinstance(leaf, Dim):
             return self.sizes.to_torch(leaf)
+        if isinstance(leaf, Expression):
+            return evaluate(leaf, self.sizes.examples)
         if isinstance(leaf, slice):
             return slice(*map(self._to_fake, (leaf.start, leaf.stop, leaf.step)))
         if isinstance(leaf, FakeTensor) or not isinstance(leaf, Spec | torch.Tensor):

@@ -5,13 +5,16 @@ Torch's tracing modules take over a second to import, so import this folder only
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ...functional.trees.containers import deep_new
 from ...functional.trees.leaves import leaves_of
 from ...shapes.dims import Dim, evaluate, names_in
+from ...shapes.expressions import Expression
 from ...shapes.requirements import Requirement, at_least, collecting
 from ...shapes.spec import Spec
 from .run import FakeRun, TracedCall
@@ -20,6 +23,7 @@ from .sizes import NoFormulaError
 # Example sizes are one of these times a different odd number for each name. Code that halves a size
 # five times needs the first, a short position table the second, and a long stride the last.
 _SCALES = (32, 1, 4, 256)
+_STRETCHES = (0.125, 1.1, 7)
 
 
 def trace(call: TracedCall) -> Any:
@@ -40,13 +44,19 @@ def trace(call: TracedCall) -> Any:
         if any(_matters(guard, result, point, rerun(point)) for point in points):
             kept.append(guard)
 
+    # A float such as `1 / w` was traced as a plain number, so no guard shows what depends on it.
+    floats = [v for v in leaves_of((call.args, call.kwargs)) if isinstance(v, Expression)]
+    for name, scale in itertools.product(sorted(names_in(floats)), _STRETCHES):
+        point = {**examples, name: int(scale * examples[name])}
+        if all(guard.holds(point) for guard in kept) and _differs(result, point, rerun(point)):
+            given = " and ".join(map(str, floats))
+            raise NoFormulaError(f"its output's shape depends on {given}, and so has no formula")
+
     # Tracing assumes every size is 2 or more, and so misses what `squeeze()` does to a size of 1.
     for name in examples:
         point = {**examples, name: 1}
-        if all(guard.holds(point) for guard in kept):
-            probe = rerun(point)
-            if probe.error is None and not _predicts(result, point, probe):
-                at_least(Dim.named(name), 2)
+        if all(guard.holds(point) for guard in kept) and _differs(result, point, rerun(point)):
+            at_least(Dim.named(name), 2)
     return result
 
 
@@ -118,6 +128,10 @@ def _with_name_restored(
     return deep_new(result, restore_name)
 
 
+def _differs(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
+    return probe.error is None and not _predicts(result, point, probe)
+
+
 def _predicts(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
     predicted = [tuple(evaluate(size, point) for size in shape) for shape in _shapes(result)]
     return predicted == _shapes(probe.specs())
@@ -139,7 +153,8 @@ def _counterexamples(
         for sizes in (above, range(now - 1, 1, -1), far, range(2, now)):
             for size in sizes:
                 point = {**examples, name: size}
-                if not guard.holds(point) and all(other.holds(point) for other in holding):
-                    points.append(point)
-                    break
+                with suppress(ZeroDivisionError):  # a guard may divide by a size such as `h//4`
+                    if not guard.holds(point) and all(other.holds(point) for other in holding):
+                        points.append(point)
+                        break
     return points

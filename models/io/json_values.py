@@ -23,10 +23,12 @@ from ...initializers.lookup import BUILT_IN
 from ...shapes.dims import Dim
 from ...shapes.dtypes import DTYPES, KINDS
 from ...shapes.errors import format_dtype
+from ...shapes.expressions import ARITHMETIC, Expression, combine
 from ...shapes.patterns import compute, names_of, parse
 from . import allowlist, limits
 
 _MEMORY_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+_OPERATIONS = 100  # in one float, such as `seq ** -0.5`
 
 
 class UnsavableError(Exception):
@@ -81,6 +83,8 @@ class Encoder:
             return "ellipsis", None
         if kind is Dim:  # patterns have no unary minus
             return "size", re.sub(r"(^|\()-", r"\g<1>0-", str(value))
+        if kind is Expression:
+            return "arithmetic", self([value.left, value.sign, value.right])
         if kind in (torch.dtype, torch.device, torch.memory_format):
             return kind.__name__, format_dtype(value)
         if isinstance(value, Initializer):
@@ -133,6 +137,9 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
                 return ...
             case "size", str():
                 return _size(body)
+            case "arithmetic", [left, str(sign), right] if sign in ARITHMETIC:
+                limits.at_most(_operations(item), _OPERATIONS, "operations in a formula")
+                return _arithmetic(one(left), sign, one(right))
             case "dtype", str() if body in DTYPES and body not in KINDS:
                 return DTYPES[body][0]
             case "device", str():
@@ -162,6 +169,20 @@ def _size(text: str) -> Any:
     (axis,) = limits.pattern(parse(text)).axes
     formula = axis.name if axis.size is None else axis.size
     return compute(formula, {name: Dim.named(name) for name in names_of(formula)})
+
+
+def _operations(data: Any) -> int:
+    if not isinstance(data, dict) or "arithmetic" not in data:
+        return 0
+    return 1 + sum(map(_operations, data["arithmetic"]))
+
+
+def _arithmetic(left: Any, sign: str, right: Any) -> Any:
+    """Nothing is computed here, and `combine` refuses an integer, which could grow without end."""
+    result = combine(left, sign, right)
+    if result is NotImplemented or not result.names:
+        raise ValueError("a formula is not arithmetic on named sizes")
+    return result
 
 
 def _fields(cls: type) -> Sequence[str]:

@@ -1,3 +1,4 @@
+import math
 import operator
 import pickle
 
@@ -67,7 +68,7 @@ def test_a_formula_prints_as_it_is_written_in_a_pattern(text):
     assert pickle.loads(pickle.dumps(size)) == size
 
 
-@pytest.mark.parametrize("use", [bool, int, range, float, lambda d: d > 1, lambda d: d**0.5])
+@pytest.mark.parametrize("use", [bool, int, range, float, lambda d: d > 1, math.sqrt])
 def test_a_named_size_is_not_a_number(use):
     with pytest.raises(TypeError, match="h is not known until the model runs"):
         use(h)

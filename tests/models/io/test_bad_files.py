@@ -165,6 +165,34 @@ def test_too_many_parts(file, call):
         file.load()
 
 
+def power_tower(height):
+    return {"arithmetic": [2.0, "**", power_tower(height - 1)]} if height else {"size": "n"}
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ({"arithmetic": [{"size": "n"}, "**", HUGE]}, "is an integer"),
+        ({"arithmetic": [HUGE, "**", {"size": "n"}]}, "is an integer"),
+        ({"arithmetic": [[0], "*", {"size": "n"}]}, "not arithmetic on named sizes"),
+        ({"arithmetic": [2.0, "**", HUGE]}, "not arithmetic on named sizes"),
+        ({"arithmetic": [{"size": "n"}, "<<", HUGE]}, "no value that this release knows"),
+        (power_tower(101), "limit of 100"),
+    ],
+)
+def test_arithmetic_that_could_grow_without_end(file, formula, message):
+    file.call("operator.mul", {"value": 0}, formula)
+    with pytest.raises(ValueError, match=message):
+        file.load()
+
+
+def test_a_float_that_is_too_large_fails_at_once(file):
+    file.call("operator.mul", {"value": 1}, power_tower(100))
+    file.model["outputs"] = {"value": 2}
+    with pytest.raises(OverflowError):
+        file.load()(torch.ones(1, 3, 4))
+
+
 def test_too_many_steps(file):
     file.model["steps"] = [{}] * 100_001
     with pytest.raises(ValueError, match="limit of 100,000"):
