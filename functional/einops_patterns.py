@@ -23,11 +23,9 @@ _REST = "..."
 
 def rearrange_shape(x: Any, pattern: str, /, **sizes: Any) -> tuple[Any, ...]:
     left, right = _sides(pattern, tuple(sizes), x.ndim)
-    if len(left) != x.ndim:
-        raise ShapeError(f"{pattern!r} does not fit the {x.ndim} axes of {format_shape(x.shape)}")
-    for axis, group in enumerate(left):
+    for axis, group in enumerate(left if len(left) == x.ndim else ()):
         _check_names(x, axis, group)
-        _check_size(x, axis, group, sizes)
+    check_input(x, pattern, left, sizes)
     found = _solve(x, left, sizes)
     return tuple([product([found[name] for name in group]) for group in right])
 
@@ -54,6 +52,21 @@ def rearrange(x: Tensor, pattern: str, /, **sizes: Any) -> Tensor:
     return x.reshape(list(found.values())).permute(order).reshape(merged)
 
 
+def check_input(x: Any, pattern: str, left: Side, sizes: Mapping[str, Any]) -> None:
+    """Raise unless `x` has the axes of `left`, which is the left side of `pattern`."""
+    if len(left) != x.ndim:
+        raise ShapeError(f"{pattern!r} does not fit the {x.ndim} axes of {format_shape(x.shape)}")
+    for axis, group in enumerate(left):
+        _check_size(x, axis, group, sizes)
+
+
+def input_axes(pattern: str, sizes: Mapping[str, Any], rank: int) -> tuple[Side, dict[str, Any]]:
+    """The left side of any of einops' patterns, and `sizes` with the numbers that it holds."""
+    left = _parse_side(pattern.partition("->")[0], pattern, numbers=True)
+    numbers = {name: int(name) for group in left for name in group if name.isdecimal()}
+    return _expand(left, rank - len(left) + 1), {**sizes, **numbers}
+
+
 def _solve(x: Any, left: Side, sizes: Mapping[str, Any]) -> dict[str, Any]:
     """The size of every name, in order."""
     found = {}
@@ -72,7 +85,8 @@ def _check_size(x: Any, axis: int, group: tuple[str, ...], sizes: Mapping[str, A
     given = [name for name in group if name in sizes]
     fits = agree(size, known) if len(given) == len(group) else divisible(size, known)
     if not (fits and all(at_least(sizes[name], 0) for name in given)):
-        terms = " ".join([f"{name}={sizes[name]}" if name in sizes else name for name in group])
+        named = [name for name in given if not name.isdecimal()]
+        terms = " ".join([f"{name}={sizes[name]}" if name in named else name for name in group])
         raise ShapeError(
             f"axis {axis} of {format_shape(x.shape)} is {size}, which cannot be ({terms or 1})",
             blame=[(x, axis)],
@@ -101,18 +115,19 @@ def _sides(pattern: str, sized: tuple[str, ...], rank: int) -> tuple[Side, Side]
 def _expanded(pattern: str, sized: tuple[str, ...], rank: int) -> tuple[Side, Side]:
     """Both sides, with a name for each axis that `...` stands for."""
     left, right = parse(pattern, sized)
-    rest = [f"{_REST}{index}" for index in range(rank - len(left) + 1)]
+    count = rank - len(left) + 1
+    return _expand(left, count), _expand(right, count)
 
-    def expand(side: Side) -> Side:
-        axes: list[tuple[str, ...]] = []
-        for group in side:
-            if group == (_REST,):
-                axes += [(name,) for name in rest]
-            else:
-                axes.append(tuple(n for name in group for n in (rest if _REST in name else [name])))
-        return tuple(axes)
 
-    return expand(left), expand(right)
+def _expand(side: Side, count: int) -> Side:
+    rest = [f"{_REST}{index}" for index in range(count)]
+    axes: list[tuple[str, ...]] = []
+    for group in side:
+        if group == (_REST,):
+            axes += [(name,) for name in rest]
+        else:
+            axes.append(tuple(n for name in group for n in (rest if _REST in name else [name])))
+    return tuple(axes)
 
 
 def parse(pattern: str, sized: tuple[str, ...]) -> tuple[Side, Side]:
@@ -140,12 +155,12 @@ def parse(pattern: str, sized: tuple[str, ...]) -> tuple[Side, Side]:
     return left, right
 
 
-def _parse_side(side: str, pattern: str) -> Side:
+def _parse_side(side: str, pattern: str, *, numbers: bool = False) -> Side:
     axes = []
     for grouped, alone in re.findall(r"\(([^()]*)\)|([^\s()]+|\S)", side):
         words = [word for word in (alone or grouped).split() if word != "1"]
         for word in words:
-            if not (word.isidentifier() or word == _REST):
+            if not (word.isidentifier() or word == _REST or (numbers and word.isdecimal())):
                 raise ValueError(f"{word!r} in {pattern!r} is not a name, 1, ... or a (group)")
         # Brackets tell a `...` that is merged from one that stands alone.
         axes.append(tuple(f"({w})" if grouped and w == _REST else w for w in words))

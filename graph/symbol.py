@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 import operator
 import sys
@@ -15,12 +14,14 @@ import torch
 from torch import nn
 
 from ..functional.trees.leaves import leaves_of
+from ..ops.einops_backend import register_with_einops
 from ..shapes.broadcasting import axis_index
 from ..shapes.callsite import Site, is_library, position_of
 from ..shapes.dims import Size, product
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from ..shapes.symbolic import Symbolic
+from .autograd_functions import applied_by, by_forward
 
 # The value of `symbol.device`. Passed as an argument, it means the input's device at run time.
 INPUT_DEVICE = torch.device("cpu")
@@ -82,7 +83,15 @@ def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self: Symbolic.record(function, (self,), {})
 
 
-class Symbol(Spec, Symbolic):
+class _KnownToEinops(type):
+    def __hash__(cls) -> int:
+        # Einops looks a tensor's class up in a dict before it looks for a backend. That is the one
+        # moment that comes after `import einops`, wherever in the program that stands.
+        register_with_einops()
+        return id(cls) // 16
+
+
+class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     """A tensor of a model that is being composed: a shape, a dtype and where it came from.
 
     Layers, operators, tensor methods and torch functions take symbols and give new ones.
@@ -101,6 +110,16 @@ class Symbol(Spec, Symbolic):
         if not composing.stack and not is_library(frame):
             composing.dtype_asked_at = (frame.f_code, *position_of(frame))
         return self._dtype
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(symbol, Tensor)` reads this, and some of torch's code asks nothing else."""
+        frame = sys._getframe(1)
+        if frame.f_code is torch.einsum.__code__:  # to tell whether it was given lists of axes
+            return torch.Tensor
+        if not composing.stack and (function := applied_by(frame)):
+            raise TypeError(_loses_backward(function))
+        return type(self)
 
     def require(self, requirements: Iterable[Requirement]) -> None:
         if not composing.stack:  # otherwise they belong to the layer whose forward asserts
@@ -204,12 +223,11 @@ def refuse_unrecorded_caller() -> None:
         return
     frame, problem = sys._getframe(1), None
     # `Function.apply` turns gradients off. From torch 2.14 it has no frame, so look for `forward`.
-    functions = {} if torch.is_grad_enabled() else _forwards(torch.autograd.Function)
+    functions = {} if torch.is_grad_enabled() else by_forward()
     while frame.f_back is not None:
         code = frame.f_code
         if code in functions:
-            name = functions[code].__name__
-            problem = f"{name} would lose its backward here. Write L.Lambda({name}.apply)(x)."
+            problem = _loses_backward(functions[code])
         elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             problem = (
                 "checkpoint on a symbol would recompute nothing when the model runs. Call it in "
@@ -234,10 +252,6 @@ def refuse_unrecorded_caller() -> None:
         raise TypeError(problem)
 
 
-def _forwards(base: Any) -> dict[Any, type]:
-    """The subclasses of `base`, by the code of their `forward`."""
-    found: dict[Any, type] = {}
-    for subclass in base.__subclasses__():
-        forward = inspect.unwrap(subclass.forward)
-        found |= _forwards(subclass) | {getattr(forward, "__code__", None): subclass}
-    return found
+def _loses_backward(function: type) -> str:
+    name = function.__name__
+    return f"{name} would lose its backward here. Write L.Lambda({name}.apply)(x)."

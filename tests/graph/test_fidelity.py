@@ -29,9 +29,26 @@ class WithSetup(torch.autograd.Function):
         pass
 
 
+class Untouched(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+reverse_gradient = Untouched.apply
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (Untouched.apply, "Untouched would lose its backward"),
+        (lambda x: Untouched.apply(x + 1).sum(), "Untouched would lose its backward"),
+        (lambda x: 2 * reverse_gradient(x), "Untouched would lose its backward"),
+        (lambda x: rv.Sequential(x, Untouched.apply), "Untouched would lose its backward"),
         (WithContext.apply, "WithContext would lose its backward"),
         (WithSetup.apply, "WithSetup would lose its backward"),
         (lambda x: checkpoint(L.Dense(4), x, use_reentrant=False), "would recompute nothing"),
@@ -43,6 +60,13 @@ class WithSetup(torch.autograd.Function):
 def test_a_call_that_is_more_than_its_operations_is_refused(call, message):
     with pytest.raises(TypeError, match=message):
         call(rv.Input("b t 4"))
+
+
+def test_a_function_that_only_changes_the_gradient_works_in_a_lambda_or_on_a_constant():
+    x, data = rv.Input("b"), torch.ones(1, requires_grad=True)
+    y = Untouched.apply(torch.ones(1)).add(L.Lambda(Untouched.apply)(x))
+    rv.Model(x, Untouched.apply(torch.ones(1)) * y)(data).backward()
+    assert data.grad == -1
 
 
 def test_no_grad_around_part_of_a_model_is_refused():

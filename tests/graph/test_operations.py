@@ -48,6 +48,7 @@ DIRECT = [
         x[None, ..., 2],
     ),
     lambda x, i: (torch.einsum("btd,bsd->bts", x, x), torch.bmm(x, x.mT), T.linear(x, TABLE)),
+    lambda x, i: (torch.einsum(x, [0, 1, 2], x, [0, 3, 2], [1, 3]), torch.einsum(x, [..., 1, 0])),
     lambda x, i: (torch.zeros((x.shape[0], 4)), torch.arange(x.shape[1]), torch.eye(x.shape[1])),
     lambda x, i: (torch.full((x.shape[0],), 2), x.new_ones(x.shape[:1]), torch.ones_like(i)),
     lambda x, i: (x * x.shape[1], x.sum() / x.numel(), x.shape[0] + i),
