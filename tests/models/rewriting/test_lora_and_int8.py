@@ -11,6 +11,7 @@ from tests.models.common import (
     EXAMPLES,
     assert_same,
     cnn,
+    images,
     language_model,
     reloaded,
     roughened,
@@ -129,3 +130,57 @@ def test_every_layer_with_a_matrix_is_quantized_closely_and_saves(tmp_path):
         if not any(isinstance(m, L.Wrap | L.Lambda) for m in small.modules()):
             assert_same(reloaded(small, tmp_path)(*x), small(*x))
     assert {"Dense", "ConvTranspose", "Bidirectional", "MultiHeadAttention"} <= done
+
+
+@pytest.mark.parametrize("load", [torch.nn.Module.load_state_dict, rv.load_weights])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rank": 2, "alpha": 4}, "lora_alpha is 0.3, but the model's is 4"),
+        ({"alpha": 0.3}, "lora_a"),
+    ],
+)
+def test_weights_trained_under_another_alpha_or_rank_are_refused(load, options, message):
+    state = roughened(rv.lora(cnn(), rank=2, alpha=0.3)).state_dict()
+    other = rv.lora(cnn(), **options)
+    before = snapshot(other)
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        load(other, {name: x for name, x in state.items() if "lora" in name}, strict=False)
+    assert_same(other.state_dict(), before)
+
+
+@pytest.mark.parametrize("load", [torch.nn.Module.load_state_dict, rv.load_weights])
+@pytest.mark.parametrize("with_alpha", [False, True])
+def test_a_cast_state_dict_loads_with_or_without_its_alpha(load, with_alpha):
+    tuned, other = (roughened(rv.lora(language_model(), alpha=0.3)).bfloat16() for _ in range(2))
+    state = {
+        k: x.bfloat16() for k, x in tuned.state_dict().items() if with_alpha or "alpha" not in k
+    }
+    assert tuple(load(other, state)) == ([], [])
+    assert_same(other.state_dict(), tuned.state_dict())
+
+
+@pytest.mark.parametrize("save", [rv.save, rv.save_adapter])
+def test_a_file_is_not_loaded_by_hand_under_another_alpha(save, tmp_path):
+    save(rv.lora(cnn(), alpha=16), tmp_path / "file")
+    with pytest.raises(ValueError, match=r"wrong alpha.*rv.lora\(..., alpha=16\)"):
+        rv.load_weights(rv.lora(cnn()), tmp_path / "file", strict=False)
+
+
+def test_a_state_dict_with_alphas_still_serves_torchs_functional_call():
+    tuned, other, x = roughened(rv.lora(cnn())).eval(), rv.lora(cnn()).eval(), images()
+    torch.testing.assert_close(torch.func.functional_call(other, tuned.state_dict(), x), tuned(x))
+
+
+def test_a_checkpoint_resumes_only_under_its_own_alpha(tmp_path):
+    def fit(alpha, epochs):
+        model = rv.lora(rv.Sequential("batch 4", L.Dense(4), seed=0), alpha=alpha)
+        options = {"loss": "mean_squared_error", "optimizer": rv.optimizers.sgd(0.1)}
+        options |= {"batch_size": 3, "callbacks": [rv.training.Checkpoint(tmp_path)]}
+        return rv.fit(model, (x, x), **options, epochs=epochs, resume=True)
+
+    x = vectors()
+    fit(2, epochs=1)
+    with pytest.raises(ValueError, match="of another run:\n  wrong alpha"):
+        fit(4, epochs=2)
+    assert len(fit(2, epochs=2)["loss"]) == 2
