@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...functional.trees.nodes import Path, format_path
+from ...functional.trees.nodes import Path
+from ...shapes.broadcasting import axis_index
 from ...shapes.errors import ShapeError, format_shape
-from ..summaries.rows import kind_of
-from .comparison import Change, Leak, differences, following_axes
-from .probe import Probe
+from .comparison import Shape, Tolerance
+from .experiment import Altered, Experiment, Leak
+from .locating import name_of, path_of
+from .probe import Probe, tensors_by_path
+from .problems import FUTURE, MIXING, hint
 
 _MAX_CUTS = 128
 
@@ -38,7 +41,7 @@ def assert_independent(
         tolerance: The relative change that counts as rounding; by default 1e-5 for float32.
 
     Raises:
-        ShapeError: Naming the first module that leaks.
+        ShapeError: Naming the first module that leaks, and the operation in it.
 
     Examples:
         >>> net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
@@ -94,19 +97,33 @@ class _Check:
             raise TypeError(f"{who} takes an nn.Module, not {type(module).__name__}")
         if tolerance is not None and not 0 <= tolerance < 1:
             raise ValueError(f"{who}: tolerance must be at least 0 and below 1, not {tolerance}")
-        self.who, self.item, self.tolerance = who, item, tolerance
-        self.probe = Probe(module, x, dim, kwargs, training)
-        if self.probe.count < 2:
+        self.who, self.item = who, item
+        given = (
+            ((), dict(x)) if isinstance(x, Mapping) else (x if isinstance(x, tuple) else (x,), {})
+        )
+        tensors = tensors_by_path(given)
+        if not tensors:
+            raise TypeError(f"expected a tensor, or a tuple or dict of inputs; got {x!r}")
+        first = next(iter(tensors.values()))
+        count = first.size(axis_index(dim, first.shape))
+        if count < 2:
             raise ValueError(f"{who} needs two or more {item}s along dim {dim} of the input")
-        self.indices = torch.arange(self.probe.count)
-        self.outputs = self.probe.run().outputs
-        self.axes = self._output_axes()
-        if self._moved(self.probe.run().outputs):
+        fixed = dict(kwargs or {})
+        probe = Probe(module, given[0], given[1] | fixed, Tolerance(tolerance), training=training)
+        axes = {
+            path: [dim % t.ndim]
+            for path, t in tensors.items()
+            if -t.ndim <= dim < t.ndim and t.size(dim) == count and path[1] not in fixed
+        }
+        self.experiment = experiment = Experiment(probe, probe.inputs, axes)
+        self.indices = experiment.indices
+        self._choose_outputs(dim)
+        if experiment.moved(probe.run(probe.inputs)):
             raise ValueError(
                 f"{who}: two runs on the same input disagree, though they start from the same "
                 "random state. Reset what the module keeps between calls, or raise tolerance=."
             )
-        if not self._moved(self.probe.run(self.indices >= 0).outputs):
+        if not experiment.moved(probe.run(self._changed(self.indices >= 0).inputs)):
             raise ValueError(
                 f"{who}: the output is the same for another input, so it can show no leak. Are the "
                 "last weights zero, or is the output NaN?"
@@ -114,45 +131,49 @@ class _Check:
 
     def try_all(self, changes: Iterable[Tensor]) -> None:
         for changed in changes:
-            if leak := self._leak(changed):
+            if leak := self._leak(changed, changed):
                 raise self._error(changed, leak)
 
-    def _output_axes(self) -> dict[Path, list[int]]:
-        count, dim, shorter = self.probe.count, self.probe.dim, self.probe.run_shorter()
-        short_outputs = shorter.outputs if shorter else {}
-        found = {}
-        for path, axes in following_axes(self.outputs, short_outputs, count).items():
-            x = self.outputs[path]
-            if shorter is None and -x.ndim <= dim < x.ndim and dim % x.ndim in axes:
-                axes = [dim % x.ndim]
-            if axes and all(x.size(axis) % count == 0 for axis in axes):
-                found[path] = axes
-        if not found:
-            shapes = ", ".join(format_shape(x.shape) for x in self.outputs.values()) or "no tensor"
+    def _choose_outputs(self, dim: int) -> None:
+        experiment, count = self.experiment, self.experiment.count
+        outputs = experiment.outputs
+        experiment.resize([count - 1])
+        compared: dict[Path, Shape | None] = {}
+        for path, x in outputs.items():
+            shorter = experiment.resized_outputs.get(path)
+            if shorter is not None and shorter.ndim == x.ndim:
+                if experiment.following_axes(path):
+                    compared[path] = tuple(shorter.shape)
+            # Equal sizes may be a coincidence, so they decide only without a shorter run.
+            elif axes := [axis for axis in range(x.ndim) if x.size(axis) == count]:
+                if shorter is None and -x.ndim <= dim < x.ndim and dim % x.ndim in axes:
+                    axes = [dim % x.ndim]
+                compared[path] = tuple(size - (a in axes) for a, size in enumerate(x.shape))
+        if not compared:
+            shapes = ", ".join(format_shape(x.shape) for x in outputs.values()) or "no tensor"
             raise ValueError(
                 f"{self.who} needs an output with an entry for each of the {count} {self.item}s, "
                 f"but the module returns {shapes}"
             )
-        return found
+        experiment.compared = compared
 
-    def _moved(self, outputs: dict[Path, Tensor]) -> bool:
-        pairs = [(self.outputs[path], outputs[path]) for path in self.axes]
-        return any(a.shape != b.shape or differences(a, b, self.tolerance).any() for a, b in pairs)
+    def _changed(self, changed: Tensor) -> Altered:
+        return self.experiment.change(changed, self.experiment.others)
 
-    def _leak(self, changed: Tensor) -> Leak | None:
-        outputs = self.probe.run(changed).outputs
-        for path in self.axes:
-            if outputs[path].shape != self.outputs[path].shape:
-                raise ValueError(f"{self.who}: the output's shape depends on the input's values")
-        return Change(changed, self.tolerance).leak(self.outputs, outputs, self.axes)
+    def _leak(self, changed: Tensor, free: Tensor) -> Leak | None:
+        """Change the input at some indices, and look at the outputs where `free` is false."""
+        experiment = self.experiment
+        outputs = experiment.probe.run(self._changed(changed).inputs)
+        if any(outputs[p].shape != experiment.outputs[p].shape for p in experiment.compared):
+            raise ValueError(f"{self.who}: the output's shape depends on the input's values")
+        return experiment.leak(self._changed(free), outputs)
 
     def _narrowed(self, changed: Tensor, leak: Leak) -> tuple[list[int], Leak]:
         """Halve the changed indices for as long as one half alone still leaks."""
         sources = self.indices[changed]
         while len(sources) > 1:
             for half in sources.chunk(2):
-                outputs = self.probe.run(torch.isin(self.indices, half)).outputs
-                if found := Change(changed, self.tolerance).leak(self.outputs, outputs, self.axes):
+                if found := self._leak(torch.isin(self.indices, half), changed):
                     sources, leak = half, found
                     break
             else:
@@ -160,32 +181,18 @@ class _Check:
         return sources.tolist(), leak
 
     def _error(self, changed: Tensor, leak: Leak) -> ShapeError:
-        probe = self.probe
-        runs = probe.run(deep=True), probe.run(changed, deep=True), probe.run_shorter(deep=True)
-        module, next_module = Change(changed, self.tolerance).culprit(*runs)
-        paths = {id(part): path for path, part in probe.module.named_modules()}
-        place = ", ".join(filter(None, [paths[id(module)], kind_of(module)]))
-        if next_module is not None:
-            place += f", in its own code before it calls {paths[id(next_module)]}"
+        root = self.experiment.probe.module
+        location = self.experiment.trace(self._changed(changed)).location(leak.path)
+        module = location.operation.module if location else root
+        place = name_of(module, root)
+        if location and location.operation.next_module is not None:
+            place += (
+                f", in its own code before it calls {path_of(location.operation.next_module, root)}"
+            )
 
         sources, leak = self._narrowed(changed, leak)
         cause = f"{self.item}{'s' * (len(sources) > 1)} {', '.join(map(str, sources))}"
-        output = f"output {format_path(leak.path)}" if leak.path else "the output"
-        fact = f"changing {cause} moved {self.item} {leak.at} of {output} by {leak.amount:.3g}"
-        error = ShapeError(fact, hint=_hint(module, self.item))
-        return error.within(self.who, f"the first module that leaks is {place}")
-
-
-def _hint(module: nn.Module, item: str) -> str | None:
-    name = type(module).__name__
-    if "BatchNorm" in name:
-        return "it normalizes with the statistics of the batch; LayerNorm does not"
-    if item == "sample":
-        if getattr(module, "batch_first", True) is False:
-            return "it takes the batch on axis 1; pass batch_first=True"
-        return "look for a softmax or mean over the batch, or a reshape in place of a transpose"
-    if getattr(module, "bidirectional", False):
-        return "its backward direction reads the future"
-    if "Conv" in name:
-        return "pad on the left only, by dilation * (kernel_size - 1)"
-    return "look for a missing or transposed causal mask, or a statistic over all positions"
+        fact = f"changing {cause} {leak.describe(self.item)}"
+        error = ShapeError(fact, hint=hint(MIXING if self.item == "sample" else FUTURE, module))
+        lines = location.lines() if location else []
+        return error.within(self.who, f"the first module that leaks is {place}", *lines)

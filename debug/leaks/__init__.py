@@ -1,1 +1,0 @@
-"""Finds values that leak between samples or from later positions."""
