@@ -51,7 +51,8 @@ def first_wrong(last: Iterable[Operation], right: Mapping[Hashable, bool]) -> Op
         if operation not in seen and not right.get(operation.key):
             seen.add(operation)
             waiting += operation.parents
-    starts, affected = [], set()
+    starts: list[Operation] = []
+    affected: set[Operation] = set()
     for operation in sorted(seen, key=lambda operation: operation.time):
         if not affected.isdisjoint(operation.parents):
             affected.add(operation)
