@@ -12,7 +12,7 @@ from ..functional.trees.containers import deep_flatten, deep_new
 from ..functional.trees.leaves import leaves_of
 from ..functional.trees.nodes import format_path
 from ..ops.table import operation_name
-from ..shapes.dims import Dim, names_in
+from ..shapes.dims import names_in
 from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
@@ -129,7 +129,7 @@ class Flattener:
                 "can take; give that input a number or a tensor as its default"
             )
         for leaf in leaves_of((node.args, node.kwargs)):
-            if isinstance(leaf, Dim) and not leaf.names <= self._names:
+            if not names_in([leaf]) <= self._names:
                 raise ValueError(f"{name} at {node.site} uses {leaf}, which no input's shape gives")
 
         args, kwargs = deep_new((node.args, node.kwargs), self._template)

@@ -10,7 +10,7 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
-_LIBRARIES = ("ranvier", "torch", "contextlib")
+_LIBRARIES = ("ranvier", "torch", "einops", "contextlib")
 
 
 class Site(NamedTuple):

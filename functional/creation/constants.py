@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...shapes.errors import ShapeError, format_shape
+from ...shapes.expressions import NamedNumber
 from ..trees.containers import deep_new
 from .conversion import NUMERIC, Device, DType, as_dtype, as_tensor, is_tensor_like
 
@@ -102,8 +103,8 @@ def full_like(
     """
 
     def fill(like: Tensor, **options: Any) -> Tensor:
-        if isinstance(fill_value, int | float | complex):
-            return torch.full_like(like, fill_value, **options)
+        if isinstance(fill_value, int | float | complex | NamedNumber):
+            return torch.full_like(like, cast(Any, fill_value), **options)
         if not isinstance(like, Tensor):  # A symbol's sizes are not known yet.
             zero = torch.zeros_like(like, **options)
             return zero + as_tensor(fill_value, dtype=zero.dtype)
@@ -135,8 +136,8 @@ def _plain_size(who: str, size: Any) -> Any:
 def _full(
     who: str, shape: tuple[int, ...], fill_value: Any, dtype: DType, device: Device
 ) -> Tensor:
-    if type(fill_value) in (bool, int, float, complex):
-        return torch.full(shape, fill_value, dtype=as_dtype(dtype), device=device)
+    if type(fill_value) in (bool, int, float, complex) or isinstance(fill_value, NamedNumber):
+        return torch.full(shape, cast(Any, fill_value), dtype=as_dtype(dtype), device=device)
     fill = as_tensor(fill_value, dtype=dtype, device=device)
     aligned = zip(reversed(fill.shape), reversed(shape), strict=False)
     if fill.ndim > len(shape) or any(have != 1 and have != want for have, want in aligned):

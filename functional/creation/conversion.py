@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...shapes.dims import Dim
+from ...shapes.expressions import Expression, NamedNumber
 
 Device = torch.device | str | int | None
 DType = torch.dtype | np.dtype[Any] | type | str | None
@@ -83,7 +83,7 @@ def common_dtype(*values: Any) -> torch.dtype:
     numbers = [value for value in values if is_number(value)]
     if any(isinstance(number, complex) for number in numbers):
         return torch.promote_types(floating(dtype), torch.complex64)
-    if any(isinstance(number, float) for number in numbers):
+    if any(isinstance(number, (float, Expression)) for number in numbers):
         return floating(dtype)
     if dtype == torch.bool and not all(isinstance(number, bool) for number in numbers):
         return torch.int64
@@ -100,4 +100,4 @@ def common_device(*values: Any) -> torch.device | None:
 
 def is_number(value: object) -> bool:
     """Whether `value` is a Python number, or a symbolic size."""
-    return isinstance(value, (int, float, complex, torch.SymInt, Dim))
+    return isinstance(value, (int, float, complex, torch.SymInt, NamedNumber))

@@ -18,6 +18,7 @@ from ...shapes.callsite import Site
 from ...shapes.dims import Dim
 from ...shapes.patterns import parse
 from ...shapes.requirements import Requirement
+from ...shapes.symbolic import Symbolic
 from ..rewriting.replay import TemporaryNames
 from ..rewriting.rewrite import replace_child
 from . import allowlist, limits
@@ -156,7 +157,7 @@ class _Rebuilder:
 
 def _require_symbolic(function: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Reject a step with no symbol, or a file could run Python's arithmetic on any values."""
-    if not any(isinstance(leaf, Symbol | Dim) for leaf in leaves_of((args, kwargs))):
+    if not any(isinstance(leaf, Symbolic) for leaf in leaves_of((args, kwargs))):
         raise ValueError("a step depends on no input")
     if function.startswith("operator.") and not any(isinstance(x, Symbol | Tensor) for x in args):
         raise ValueError(f"{function} is given no tensor")

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NewType, TypeVar, Union, get_args, get_origin
 import torch
 
 from ..dims import Dim
+from ..expressions import NamedNumber
 from ..spec import Spec
 from .annotation import Annotation
 from .expectations import Each, Expectation, Fields, Fixed, Instance, OneOf, Record, Shaped, Typed
@@ -33,7 +34,7 @@ _ALSO_ACCEPTED: dict[type, tuple[type, ...]] = {
     torch.Tensor: (Spec,),
     bool: (torch.SymBool,),
     int: (Dim, torch.SymInt),
-    float: (int, Dim, torch.SymInt, torch.SymFloat),
+    float: (int, NamedNumber, torch.SymInt, torch.SymFloat),
     complex: (int, float),
 }
 _COLLECTIONS = (
