@@ -25,7 +25,7 @@ from .shapes import (
 
 if TYPE_CHECKING:
     from . import debug, optimizers, training
-    from .debug import assert_causal, assert_independent, diagram, summary, watch
+    from .debug import assert_causal, assert_independent, diagnose, diagram, summary, watch
     from .models import (
         cut,
         freeze,
@@ -72,6 +72,7 @@ __all__ = [
     "checks",
     "cut",
     "debug",
+    "diagnose",
     "diagram",
     "evaluate",
     "fit",
@@ -102,7 +103,7 @@ __all__ = [
 # Composing and running a model needs none of these folders, so each loads when it is first used.
 _LAZY_FOLDERS = ("debug", "models", "optimizers", "training")
 _FOLDER_OF = {  # any other name in `__all__` that is not imported above comes from `models`
-    **dict.fromkeys(["assert_causal", "assert_independent"], "debug"),
+    **dict.fromkeys(["assert_causal", "assert_independent", "diagnose"], "debug"),
     **dict.fromkeys(["diagram", "summary", "watch"], "debug"),
     **dict.fromkeys(["evaluate", "fit", "predict"], "training"),
 }

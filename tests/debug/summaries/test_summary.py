@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ranvier as rv
 from ranvier import cli, layers as L
 from ranvier.shapes.dims import evaluate
-from tests.debug.leaks.test_leaks import Apply
+from tests.debug.diagnosis.test_assertions import Apply
 
 
 class Mixer(rv.Layer):
