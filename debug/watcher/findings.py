@@ -100,12 +100,15 @@ class Report:
         )
 
     def add_note(self, error: BaseException, note: str) -> None:
-        """Explain a failure on its exception. The pytest plugin and the notebook override this."""
-        error.add_note(note)
+        """Explain a failure on its exception. The pytest plugin overrides this."""
+        error.add_note(self.worded(note))
+
+    def worded(self, text: str) -> str:
+        """`text` as the user is to see it. The notebook overrides this, to name its cells."""
+        return text
 
     def show(self, text: str) -> None:
-        """Print a finding. The notebook overrides this."""
-        print(text, file=sys.stderr)
+        print(self.worded(text), file=sys.stderr)
 
     def _drop_if_excused(self, key: tuple[str, Site]) -> None:
         if key in self._pending and self._pending[key]():

@@ -135,7 +135,9 @@ class Tracker:
         if step.made:
             self._check(step)
         elif any(record.axes for record in step.records) and any(y.ndim for y in results):
-            self.report.unfollowed.setdefault(step.op, step.place)
+            in_place = results[0] is step.tensors[0] and step.event.after == step.event.before
+            if not in_place:  # as `nn.init`'s functions are, which lose nothing
+                self.report.unfollowed.setdefault(step.op, step.place)
         # Whatever was not followed gets new axes, or if changed in place keeps its own.
         for i, tensor in enumerate(results):
             if i not in step.made:
