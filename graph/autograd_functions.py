@@ -1,4 +1,4 @@
-"""Finds the `torch.autograd.Function` that a symbol is passed to, which no hook of torch's tells."""
+"""Finds the `torch.autograd.Function` that a symbol is passed to. Torch has no hook for it."""
 
 from __future__ import annotations
 
