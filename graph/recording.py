@@ -17,6 +17,7 @@ from ..shapes.signatures import signature_of
 from ..shapes.spec import Spec
 from ..shapes.symbolic import Symbolic
 from .constants import MODEL_DTYPE, copy_arguments, with_default_dtype
+from .data_dependent import add_hint, name_new_sizes
 from .errors.history import locate
 from .errors.unsupported_calls import refuse_fixed_mode, refuse_mutation, refuse_stray_weights
 from .inference import infer
@@ -46,6 +47,7 @@ def record(
             result = infer(target, args, kwargs)
     except ShapeError as error:
         if not error.located:
+            add_hint(error)
             locate(error, composing.stack)
         if all(is_library(frame) for frame, _ in traceback.walk_tb(error.__traceback__)):
             error.__traceback__ = None  # so that the traceback ends near the user's line
@@ -54,6 +56,7 @@ def record(
         composing.stack.pop()
     if composing.stack:
         refuse_stray_weights(node)
+    result = name_new_sizes(node, result)
     for requirement in node.requirements:
         note(requirement)
 

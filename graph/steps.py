@@ -14,9 +14,10 @@ import torch
 from ..functional.trees.containers import deep_new
 from ..functional.trees.leaves import leaves_of
 from ..shapes.callsite import Site
-from ..shapes.dims import Dim, evaluate
-from ..shapes.errors import printable
+from ..shapes.dims import Dim, Size, evaluate, names_in
+from ..shapes.errors import ShapeError, format_shape, printable
 from ..shapes.expressions import Expression
+from ..shapes.requirements import Requirement
 
 
 class Slot:
@@ -36,6 +37,58 @@ _FILLED = (Slot, Dim, Expression, slice)
 
 
 @dataclass(frozen=True)
+class NewSizes:
+    """The data-dependent sizes in a step's results, and what to check once they are known."""
+
+    places: tuple[tuple[str, int, int], ...]  # a name, and the slot and the axis to read it from
+    shapes: tuple[tuple[int, tuple[Size, ...]], ...]  # each result's slot, and its composed shape
+    requirements: tuple[tuple[Requirement, tuple[str, ...]], ...]  # each with its names
+    totals: tuple[tuple[str, int, str], ...]  # a name, and the input that it is the count or sum of
+    assumed: str  # what the composed shapes need of sizes that exist only inside the step
+
+    def bind(self, step: Step, values: list[Any]) -> None:
+        """Add the sizes to those of this call of the model, and check them."""
+        sizes = values[SIZES] = dict(values[SIZES])  # calls on inputs of one shape share the dict
+        for slot, composed in self.shapes:
+            if values[slot].ndim != len(composed):
+                raise self._misshapen(step, values[slot], composed, sizes)
+        for name, slot, axis in self.places:
+            if name not in sizes:
+                sizes[name] = values[slot].shape[axis]
+        for needed, names in self.requirements:
+            if all(name in sizes for name in names) and not needed.is_met(sizes):
+                raise self._unmet(step, needed, values)
+        for slot, composed in self.shapes:
+            for size, formula in zip(values[slot].shape, composed, strict=True):
+                if not Requirement(size, "==", formula).is_met(sizes):
+                    raise self._misshapen(step, values[slot], composed, sizes)
+
+    def rename(self, values: list[Any]) -> None:
+        """When the step is made again on symbols, take the names that its results have now."""
+        for name, slot, axis in self.places:
+            shape = values[slot].shape  # a rewrite may have changed it
+            values[SIZES][name] = shape[axis] if axis < len(shape) else Dim.named(name)
+
+    def _unmet(self, step: Step, needed: Requirement, values: list[Any]) -> ShapeError:
+        slot = next(slot for name, slot, _ in self.places if name in needed.names)
+        known = " and ".join(f"{name} is {values[SIZES][name]}" for name in sorted(needed.names))
+        return ShapeError(
+            f"{step.name} at {step.site} gave shape {format_shape(values[slot].shape)} for these "
+            f"values, so {known}, but {needed.needed_by} needs {needed}"
+        )
+
+    def _misshapen(self, step: Step, y: Any, composed: Sequence[Size], sizes: Any) -> ShapeError:
+        known = "".join(
+            f", where {n} is {sizes[n]}" for n in sorted(names_in(composed)) if n in sizes
+        )
+        return ShapeError(
+            f"{step.name} at {step.site} gave shape {format_shape(y.shape)}, but was composed to "
+            f"give {format_shape(composed)}{known}",
+            hint=f"that needs {self.assumed}, which values decide" if self.assumed else None,
+        )
+
+
+@dataclass(frozen=True)
 class Step:
     """One call of `function`, or if that is None, of the model's current submodule `name`."""
 
@@ -50,6 +103,7 @@ class Step:
     scalars: tuple[tuple[int, Any], ...] = ()  # non-tensor results, by index; must not change
     is_simple: bool = True  # its arguments are exactly the slots in `reads`
     releases: tuple[int, ...] = ()
+    new_sizes: NewSizes | None = None
     # `function` in a tuple: torch 2.11's compiler would bind a tensor method to the step itself.
     boxed: tuple[Callable[..., Any] | None] = field(init=False, repr=False, compare=False)
 
@@ -74,7 +128,7 @@ class Step:
 
 @cache
 def _public_names() -> dict[int, str]:
-    owners = {"Tensor": torch.Tensor, "nn.functional": torch.nn.functional}
+    owners = {name: attrgetter(name)(torch) for name in ("Tensor", "functional", "nn.functional")}
     return {
         id(value): f"{prefix}.{name}"
         for prefix, owner in owners.items()
@@ -114,6 +168,8 @@ def run(steps: Sequence[Step], values: list[Any], layers: Any) -> None:
         else:
             values[step.writes[0]] = result  # type: ignore[index]
         del result
+        if step.new_sizes is not None:
+            step.new_sizes.bind(step, values)
         for slot in step.releases:
             values[slot] = None
 

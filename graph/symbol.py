@@ -13,11 +13,13 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from ..functional.trees.containers import deep_new
 from ..functional.trees.leaves import leaves_of
 from ..ops.einops_backend import register_with_einops
+from ..ops.table import is_torchs, operator_for
 from ..shapes.broadcasting import axis_index
 from ..shapes.callsite import Site, is_library, position_of
-from ..shapes.dims import Size, product
+from ..shapes.dims import Dim, Size, product
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from ..shapes.symbolic import Symbolic
@@ -27,6 +29,11 @@ from .autograd_functions import applied_by, by_forward
 INPUT_DEVICE = torch.device("cpu")
 
 _serials = itertools.count()
+
+# Families of operators that only move values, and others that repeat exactly on the same input.
+_REARRANGING = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose")
+_REPEATABLE = (*_REARRANGING, "elementwise", "reduction", "getitem", "cast")
+_COMPARED_CALLS = 4  # how far back two masks are compared
 
 
 @dataclass(eq=False)
@@ -103,6 +110,7 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     def __init__(self, spec: Spec, node: Node, index: int = 0) -> None:
         super().__init__(spec.shape, spec.dtype)
         self.node, self.index = node, index
+        self._totals: dict[tuple[str, str], tuple[Symbol, Dim]] = {}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -124,6 +132,20 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     def require(self, requirements: Iterable[Requirement]) -> None:
         if not composing.stack:  # otherwise they belong to the layer whose forward asserts
             self.node.asserted.setdefault(self.index, []).extend(requirements)
+
+    def size_from_values(self, what: str) -> Dim:
+        """Masks that were computed alike share a name, as in `x[ids > 0] + y[ids > 0]`."""
+        mask = self
+        while _family(mask) in _REARRANGING and mask.dtype == mask.node.args[0].dtype:
+            mask = mask.node.inputs[0]
+        keeper = mask
+        for _ in range(_COMPARED_CALLS):
+            if _family(keeper) in _REPEATABLE:
+                keeper = keeper.node.inputs[0]
+        key = what, _recipe(mask, _COMPARED_CALLS)
+        if key not in keeper._totals:  # with the mask, so that the ids in the key stay in use
+            keeper._totals[key] = mask, super().size_from_values(what)
+        return keeper._totals[key][1]
 
     def dim(self) -> int:
         refuse_unrecorded_caller()  # torch's modules ask this before they touch their statistics
@@ -203,6 +225,23 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
 
 def symbols_in(tree: Any) -> list[Symbol]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Symbol)]
+
+
+def _family(x: Symbol) -> str | None:
+    """The family of the torch operator that made `x` from a symbol, if it has a shape rule."""
+    node = x.node
+    if not (is_torchs(node.target) and node.args and isinstance(node.args[0], Symbol)):
+        return None
+    entry = operator_for(node.target, node.args, node.kwargs)
+    return entry.family if entry and entry.dtype is not None else None
+
+
+def _recipe(x: Any, depth: int) -> str:
+    """Text that is the same for two values only if they are certainly equal."""
+    if not isinstance(x, Symbol) or depth == 0 or _family(x) not in _REPEATABLE:
+        return f"<{id(x)}>" if isinstance(x, Symbol | torch.Tensor) else repr(x)
+    arguments = deep_new((x.node.args, x.node.kwargs), lambda leaf: _recipe(leaf, depth - 1))
+    return f"{id(x.node.target)}{arguments}[{x.index}]"
 
 
 def ancestry(nodes: Iterable[Node]) -> list[Node]:

@@ -3,6 +3,15 @@
 Composing reads the entries for sizes, the watcher for which axis is which, and summaries for costs.
 """
 
-from . import creation, elementwise, indexing, layers, products, reductions, reshaping  # noqa: F401
+from . import (  # noqa: F401
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    products,
+    reductions,
+    reshaping,
+    selection,
+)
 
 __all__: list[str] = []

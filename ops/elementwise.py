@@ -26,7 +26,7 @@ from .table import operators
     """,
     dtype="asked",
 )
-@operators("where", dtype="asked", least=3)
+@operators("where", dtype="asked", alone="where_indices")
 @operators("rrelu binomial conj_physical pointwise")  # the last is any other that ATen tags so
 def elementwise(operands: list[Any]) -> Signature | None:
     broadcast(*operands)  # for its message

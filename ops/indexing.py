@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ..shapes.broadcasting import broadcast
 from ..shapes.dims import Dim, evaluate, names_in
 from ..shapes.errors import ShapeError, format_shape
-from ..shapes.requirements import at_least
+from ..shapes.requirements import agree, at_least
 from ..shapes.spec import Spec
+from .selection import total_of
 from .signature import New, Removal, Role, Signature, as_sizes, axis_of, replacing, unary
 from .table import operators
 
@@ -16,36 +18,56 @@ from .table import operators
 def getitem(input: Any, index: Any) -> Spec | None:
     x = input
     items = list(index) if isinstance(index, tuple) else [index]
-    gathers = [item for item in items if isinstance(item, Spec | torch.Tensor)]
-    numbers = [item for item in items if type(item) is int or isinstance(item, Dim)]
-    plain = [item for item in items if item is None or item is ... or isinstance(item, slice)]
-    if len(gathers) + len(numbers) + len(plain) < len(items) or (
-        gathers and len(gathers + numbers) > 1
-    ):
+    if not all(map(_is_known, items)):
         return None
-    if gathers and gathers[0].dtype not in (torch.int64, torch.int32):
-        return None
-
-    used = sum(item is not None and item is not ... for item in items)
+    used = sum(map(_axes_indexed_by, items))
     gaps = [at for at, item in enumerate(items) if item is ...] or [len(items)]
     if used > x.ndim or len(gaps) > 1:
         raise ShapeError(f"too many indices for shape {format_shape(x.shape)}")
     items[gaps[0] : gaps[0] + 1] = [slice(None)] * (x.ndim - used)
 
     shape: list[Any] = []
+    indices, places = [], []  # the index tensors or their shapes, and where in `shape` each stood
     axis = 0
     for item in items:
         if item is None:
             shape.append(1)
-            continue
-        if isinstance(item, slice):
+        elif isinstance(item, slice):
             shape.append(_slice_length(item, x.shape[axis]))
-        elif isinstance(item, Spec | torch.Tensor):
-            shape += item.shape
-        else:
+        elif not isinstance(item, Spec | torch.Tensor):
             select(x, axis, item)
-        axis += 1
+        elif item.ndim:
+            indices.append(_selected(x, axis, item) if item.dtype == torch.bool else item)
+            places.append(len(shape))
+        axis += _axes_indexed_by(item)
+    at = places[0] if len(set(places)) == 1 else 0  # those that stand apart go to the front
+    shape[at:at] = broadcast(*indices)
     return Spec(shape, x.dtype)
+
+
+def _is_known(item: Any) -> bool:
+    if isinstance(item, Spec | torch.Tensor):
+        is_mask = item.dtype == torch.bool and item.ndim > 0
+        return is_mask or item.dtype in (torch.int64, torch.int32)
+    return item is None or item is ... or type(item) is int or isinstance(item, Dim | slice)
+
+
+def _axes_indexed_by(item: Any) -> int:
+    if isinstance(item, Spec | torch.Tensor) and item.dtype == torch.bool:
+        return item.ndim
+    return item is not None and item is not ...
+
+
+def _selected(x: Any, axis: int, mask: Any) -> tuple[Any]:
+    """The shape that `mask` leaves of the axes of `x` from `axis`."""
+    for own, size in enumerate(mask.shape):
+        if not agree(size, x.shape[axis + own]):
+            raise ShapeError(
+                f"a mask of shape {format_shape(mask.shape)} has {size} where axis {axis + own} of "
+                f"{format_shape(x.shape)} is {x.shape[axis + own]}",
+                blame=[(x, axis + own), (mask, own)],
+            )
+    return (total_of(mask, "count_nonzero"),)
 
 
 @operators("select", "input dim index", dtype="same", removal=Removal.PICKED)

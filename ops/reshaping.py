@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from ..functional.reshaping import concatenate_shape, part_count, reshaped, stack_shape
-from ..shapes.dims import Dim, product
-from ..shapes.errors import ShapeError, format_shape
-from ..shapes.requirements import agree, divisible
+from ..shapes.dims import Dim, data_dependent_names, product
+from ..shapes.errors import ShapeError, format_dtype, format_shape
+from ..shapes.requirements import Requirement, agree, divisible, note
 from ..shapes.spec import Spec
+from .selection import is_composing, total_of
 from .signature import (
     New,
     Removal,
@@ -36,6 +37,10 @@ def reshape(input: Any, shape: Any = (), other: Any = None) -> Spec | None:
     if isinstance(shape, tuple) and any(isinstance(size, torch.dtype) for size in shape):
         return None
     sizes = as_sizes(shape if other is None else other.shape, least=None)
+    if -1 not in sizes and data_dependent_names(sizes) != data_dependent_names(input.shape):
+        # The call states a size that depends on values, so only the data can contradict it.
+        note(Requirement(product(input.shape), "==", product(as_sizes(sizes))))
+        return Spec(sizes, input.dtype)
     return Spec(reshaped(input.shape, sizes), input.dtype)
 
 
@@ -138,10 +143,21 @@ def _copies(x: Any, sizes: Sequence[Any]) -> Signature:
 
 @operators("repeat_interleave", "input repeats dim", dtype="same")
 def repeat_interleave(input: Any, repeats: Any, dim: int | None = None) -> Signature | None:
-    if not (isinstance(repeats, int | Dim) and input.ndim) or (dim is None and input.ndim > 1):
+    if not input.ndim or (dim is None and input.ndim > 1):
         return None
     axis = axis_of(dim or 0, input)
-    size = input.shape[axis] * as_sizes(repeats)[0]
+    if isinstance(repeats, int | Dim):
+        size = input.shape[axis] * as_sizes(repeats)[0]
+    elif not (hasattr(repeats, "shape") and is_composing([input, repeats])):
+        return None
+    elif repeats.ndim > 1 or repeats.dtype not in (torch.int64, torch.int32):
+        got = f"{format_dtype(repeats.dtype)} {format_shape(repeats.shape)}"
+        raise ShapeError(f"the repeats must be a vector of integers, got {got}")
+    elif tuple(repeats.shape) in ((), (1,)):
+        size = input.shape[axis] * total_of(repeats, "sum")
+    else:
+        Signature([(input, range(input.ndim)), (repeats, [axis])], exact=[axis]).sizes()
+        size = total_of(repeats, "sum")
     return unary(input, replacing(input, axis, Repeated(axis, size, interleaved=True)))
 
 

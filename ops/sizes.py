@@ -1,6 +1,7 @@
 """Reads an operator's entry for the shape and dtype of its result, as composing needs."""
 
 import functools
+import itertools
 import warnings
 from typing import Any
 
@@ -29,11 +30,14 @@ def specs_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return result
     shapes = result.shapes()
     if entry.dtype == "asked":
-        return deep_new(_on_one_element(function, args, kwargs), lambda y: Spec(shapes[0], y.dtype))
+        each = itertools.cycle(shapes)
+        return deep_new(
+            _on_one_element(function, args, kwargs), lambda y: Spec(next(each), y.dtype)
+        )
     dtypes = [x.dtype for x in tensors_in(args, kwargs)]
     dtype = dtypes[0] if entry.dtype == "same" else entry.dtype
     if dtype == "promoted":
-        if not all(each.is_floating_point for each in dtypes):
+        if not all(given.is_floating_point for given in dtypes):
             return None
         dtype = functools.reduce(torch.promote_types, dtypes)
     specs = tuple(Spec(shape, dtype) for shape in shapes)

@@ -36,7 +36,7 @@ class Operator:
         removal: How the axes that the result lacks were removed, such as by a sum.
         cost: Counts multiply-adds. It takes its arguments as `rule` does, and also `output`.
         with_tensor: The operator that this one becomes if its second argument is a tensor.
-        least: With fewer arguments than this, the name means another operator, which has no entry.
+        alone: The operator that this one becomes if it is given only one argument.
     """
 
     name: str
@@ -49,7 +49,7 @@ class Operator:
     removal: Removal | None = None
     cost: Callable[..., Any] | None = None
     with_tensor: str | None = None
-    least: int = 0
+    alone: str | None = None
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """A call's arguments by name. `view(2, 3)` and `view((2, 3))` give the same."""
@@ -108,7 +108,9 @@ def operator_for(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     entry = OPERATORS.get(_key(function)) if getattr(function, "__hash__", None) else None
     if entry and entry.with_tensor and tensors_in(args[1:2], kwargs.get("other")):
         return OPERATORS[entry.with_tensor]
-    return entry if entry and len(args) + len(kwargs) >= entry.least else None
+    if entry and entry.alone and len(args) + len(kwargs) == 1:
+        return OPERATORS[entry.alone]
+    return entry
 
 
 def named(names: str) -> set[str]:

@@ -22,6 +22,7 @@ from .callsite import is_library
 from .expressions import ARITHMETIC, Expression, NamedNumber, combine
 
 _SEARCH_LIMIT = 4096
+_serials = itertools.count(1)
 
 Size: TypeAlias = "int | Dim"
 Product: TypeAlias = "tuple[str | Floor, ...]"
@@ -30,6 +31,34 @@ Number = TypeVar("Number", bound="float | NamedNumber")
 
 # To a type checker, arithmetic with a float gives a float through `Number`, and so adds no type.
 _float: Callable[[Any, str, Any], Dim] = combine
+
+
+class DataDependentName(str):
+    """The name of a size that depends on values, such as `n_3`. It equals no other name.
+
+    Attributes:
+        stem: The name without its number.
+        declared: Whether a shape rule gave it as `Dim.named(stem)`. It may then agree with others
+            of that name, which the model checks.
+        sources: The recorded calls whose results have this size.
+        formulas: Further names, for results whose size is a formula in this one.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.stem, self.declared = text.rpartition("_")[0], False
+        self.sources: list[Any] = []
+        self.formulas: dict[Dim, Dim] = {}
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __ne__(self, other: object) -> bool:
+        return self is not other
+
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 @dataclass(frozen=True)
@@ -66,6 +95,7 @@ class Dim(NamedNumber):
 
     @staticmethod
     def named(name: str) -> Dim:
+        """The size of that name. A shape rule returns a new one for a size that values decide."""
         return Dim((((name,), 1),))
 
     @cached_property
@@ -191,6 +221,25 @@ def names_in(sizes: Iterable[object]) -> frozenset[str]:
     return frozenset().union(*(size.names for size in sizes if isinstance(size, NamedNumber)))
 
 
+def name_of(size: object) -> str | None:
+    """The name of a size that is nothing but a name."""
+    match getattr(size, "terms", None):
+        case (((str() as name,), 1),):
+            return name
+    return None
+
+
+def data_dependent_size(stem: str = "n", *, declared: bool = False) -> Dim:
+    """A new size, which will be known only once some step of a model has run."""
+    name = DataDependentName(f"{stem}_{next(_serials)}")
+    name.declared = declared
+    return Dim.named(name)
+
+
+def data_dependent_names(sizes: Iterable[object]) -> frozenset[DataDependentName]:
+    return frozenset(name for name in names_in(sizes) if isinstance(name, DataDependentName))
+
+
 def is_nonnegative(size: Size) -> bool:
     """Whether `size` is certainly at least zero: no term in it is negative."""
     return all(
@@ -204,13 +253,20 @@ def is_nonnegative(size: Size) -> bool:
     )
 
 
-@lru_cache(maxsize=1024)
-def has_large_root(size: Dim) -> bool:
+def has_large_root(size: Size) -> bool:
     """Whether `size` is zero for some large values of its names that are unrelated to each other.
 
     That rules out coincidences such as `h == w` or `h//2 == 14`. Floor divisions repeat with a
     period, so one period of each name is searched. When in doubt, the answer is yes.
     """
+    if found := data_dependent_names([size]):  # the cache would keep their calls alive
+        plain: dict[str, str] = {name: name.stem if name.declared else str(name) for name in found}
+        size = evaluate(size, {name: Dim.named(plain.get(name, name)) for name in names_in([size])})
+    return _search_for_root(size) if isinstance(size, Dim) else size == 0
+
+
+@lru_cache(maxsize=1024)
+def _search_for_root(size: Dim) -> bool:
     period, names = _period(size), sorted(size.names)
     if period == 0:
         return True

@@ -37,6 +37,10 @@ class Requirement:
             return agree(left, right)
         return at_least(left, right) if self.relation == ">=" else divisible(left, right)
 
+    def is_met(self, sizes: Mapping[str, Any]) -> bool:
+        """`holds`, for sizes that depend on values."""
+        return self.holds(sizes)
+
     def of(self, who: str) -> Requirement:
         """This requirement, as needed by `who`."""
         return replace(self, needed_by=f"{self.needed_by} in {who}" if self.needed_by else who)

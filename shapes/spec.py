@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
-from .dims import Size
+from .dims import Dim, Size, data_dependent_size
 from .errors import format_dtype, format_shape
 from .requirements import Requirement
 
@@ -38,6 +38,10 @@ class Spec:
 
     def require(self, requirements: Iterable[Requirement]) -> None:
         """Attach an assertion's requirements to this value. Only a symbol keeps them."""
+
+    def size_from_values(self, what: str) -> Dim:
+        """A name for its `"count_nonzero"` or `"sum"`. Only a symbol gives the same one again."""
+        return data_dependent_size()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({format_shape(self.shape)}, {format_dtype(self.dtype)})"

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 
-from ...shapes.dims import Dim, Size, evaluate, product
+from ...shapes.dims import Dim, Size, data_dependent_size, evaluate, names_in, product
 from ...shapes.errors import ShapeError
 from ...shapes.requirements import Requirement, at_least
 
@@ -34,11 +34,15 @@ class FakeSizes:
         self._values: dict[str, Any] = dict(examples)
         self._dims: dict[Any, Dim] = {}
         for name, example in examples.items() if symbolic else ():
-            symbol = self.env.create_symbol(example, ConstantSource(name), DimDynamic.DYNAMIC)
+            symbol = self.env.create_symbol(example, ConstantSource(str(name)), DimDynamic.DYNAMIC)
             self._values[name] = self.env.create_symintnode(symbol, hint=example)
             self._dims[symbol] = Dim.named(name)
 
     def to_torch(self, size: Size) -> Any:
+        for name in sorted(names_in([size]) - self._values.keys()):  # a layer has just made it
+            self._values[name] = unknown = self.env.create_unbacked_symint()
+            torch._check(unknown >= 0)
+            self._dims[unknown.node._expr] = Dim.named(name)
         return evaluate(size, self._values)
 
     def from_torch(self, size: Any) -> Any:
@@ -72,9 +76,11 @@ class FakeSizes:
             return int(expr)
         if expr in self._dims:
             return self._dims[expr]
-        if expr.is_Symbol:
-            raise NoFormulaError("the size of a result depends on the input's values")
         kind = type(expr).__name__
+        if expr.is_Symbol or (kind in ("Min", "Max") and free_unbacked_symbols(expr)):
+            if not expr.is_integer:
+                raise NoFormulaError("the size of a result depends on the input's values")
+            return self._dims.setdefault(expr, data_dependent_size())
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
             numerator, divisor = self._ratio(expr.args[0])
             return -(-numerator // divisor) if kind == "CeilToInt" else numerator // divisor

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...functional.trees.containers import deep_new
 from ...functional.trees.leaves import leaves_of
-from ...shapes.dims import Dim, evaluate, names_in
+from ...shapes.dims import DataDependentName, Dim, evaluate, name_of, names_in
 from ...shapes.expressions import Expression
 from ...shapes.requirements import Requirement, at_least, collecting
 from ...shapes.spec import Spec
@@ -37,10 +37,8 @@ def trace(call: TracedCall) -> Any:
         others = [other for other in guards if other is not guard]
         points = _counterexamples(guard, others, examples)
         points = points or _counterexamples(guard, kept, examples)
-        if points and str(guard.left) in examples and guard.relation == "==":
-            result = _with_name_restored(
-                result, str(guard.left), examples, points[0], rerun(points[0])
-            )
+        if points and (name := name_of(guard.left)) and guard.relation == "==":
+            result = _with_name_restored(result, name, examples, points[0], rerun(points[0]))
         if any(_matters(guard, result, point, rerun(point)) for point in points):
             kept.append(guard)
 
@@ -57,6 +55,11 @@ def trace(call: TracedCall) -> Any:
         point = {**examples, name: 1}
         if all(guard.holds(point) for guard in kept) and _differs(result, point, rerun(point)):
             at_least(Dim.named(name), 2)
+        elif isinstance(name, DataDependentName):  # which may well be 0
+            point[name] = 0
+            with suppress(ZeroDivisionError):
+                if all(g.holds(point) for g in kept) and _differs(result, point, rerun(point)):
+                    at_least(Dim.named(name), 1)
     return result
 
 
@@ -133,8 +136,17 @@ def _differs(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
 
 
 def _predicts(result: Any, point: dict[str, int], probe: FakeRun) -> bool:
-    predicted = [tuple(evaluate(size, point) for size in shape) for shape in _shapes(result)]
-    return predicted == _shapes(probe.specs())
+    def at_point(tree: Any) -> list[list[int | None]]:  # None for a size that values decide
+        return [
+            [evaluate(size, point) if names_in([size]) <= point.keys() else None for size in shape]
+            for shape in _shapes(tree)
+        ]
+
+    predicted, found = at_point(result), at_point(probe.specs())
+    if [*map(len, predicted)] != [*map(len, found)]:
+        return False
+    pairs = zip(itertools.chain(*predicted), itertools.chain(*found), strict=True)
+    return all(ours is None or ours == theirs for ours, theirs in pairs)
 
 
 def _shapes(result: Any) -> list[tuple[Any, ...]]:

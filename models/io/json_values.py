@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from ... import initializers
 from ...functional.trees.nodes import Node
 from ...graph.constants import MODEL_DTYPE
-from ...graph.steps import Slot
+from ...graph.steps import Slot, Step
 from ...graph.symbol import INPUT_DEVICE
 from ...initializers.base import Initializer, Request
 from ...initializers.lookup import BUILT_IN
-from ...shapes.dims import Dim
+from ...shapes.dims import Dim, name_of
 from ...shapes.dtypes import DTYPES, KINDS
 from ...shapes.errors import format_dtype
 from ...shapes.expressions import ARITHMETIC, Expression, combine
@@ -157,6 +157,23 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
         raise ValueError(f"{str(item)[:100]} is no value that this release knows")
 
     return one(data)
+
+
+def encode_new_sizes(step: Step) -> dict[str, Any]:
+    """The part of a step's record that says where its results show data-dependent sizes."""
+    if step.new_sizes is None or not step.new_sizes.places:
+        return {}
+    slots = [slot for slot in step.writes if slot is not None]
+    places = step.new_sizes.places
+    return {"new_sizes": [[name, slots.index(slot), axis] for name, slot, axis in places]}
+
+
+def decode_new_sizes(step: Mapping[str, Any], results: Sequence[Any]) -> dict[str, Any]:
+    """What the `results` of a step that was composed again have for the names in its record."""
+    sizes = {name: results[index].shape[axis] for name, index, axis in step.get("new_sizes", ())}
+    if not all(isinstance(size, int) or name_of(size) for size in sizes.values()):
+        raise ValueError("a step names a formula as its new size")  # which others could multiply
+    return sizes
 
 
 def users_class(name: str, classes: Mapping[str, type]) -> type:

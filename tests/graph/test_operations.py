@@ -119,7 +119,7 @@ def test_other_operations_are_traced(call):
         (lambda x: torch.einsum("btd,bds->bts", x, x), "'d' is 4 .* but t"),
         (lambda x: x.long().mean(), "floating point"),
         (lambda x: T.softmax(x), "pass dim="),
-        (lambda x: x[x > 0], "depends on .* values"),
+        (lambda x: x[x.mT > 0], r"a mask of shape \(b, 4, t\) has 4 where axis 1"),
         (lambda x: T.pixel_shuffle(x[None, :, :, :3].permute(1, 3, 2, 0), 2), "pixel_shuffle"),
     ],
 )

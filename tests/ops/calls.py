@@ -17,6 +17,7 @@ SPELLED = {
     "rmatmul": torch.Tensor.__rmatmul__,
     "getitem": operator.getitem,
     "setitem": torch.Tensor.__setitem__,
+    "where_indices": torch.where,
     "unfold": torch.Tensor.unfold,
     **{name: getattr(operator, f"{name}_") for name in ("and", "or")},
     **{name: operator.attrgetter(name) for name in ("T", "H", "mT", "mH", "data")},
@@ -162,6 +163,19 @@ def gather(d, x):
     return [(x, dim, index), (x, index, dim), (x, dim, d.indices(None))]
 
 
+def getitem(d, x):
+    items, axis = [], 0
+    while axis < x.ndim and d.random.random() < 0.85:
+        mask = d.tensor(*x.shape[axis : axis + d.pick([1, 2])]) > 0.5
+        indices = [d.indices(), d.indices(2), d.indices(2, 1)]
+        is_first = not any(torch.is_tensor(item) and item.ndim for item in items)
+        items.append(d.pick([0, None, slice(None), slice(1, 3), *indices, *[mask] * 2 * is_first]))
+        if items[-1] is mask:  # its count would have to match any other index
+            return [(x, (*items, *d.maybe(None, 0))), (x, (*items, *d.maybe(..., d.indices(1))))]
+        axis += items[-1] is not None
+    return [(x, d.maybe(d.size() - 2, None, slice(1, d.size()), ..., 0)), (x, tuple(items))]
+
+
 FAMILIES = {
     "factory": lambda d, x: [(x.shape,), (x.shape, 1), (x, [2, d.size() - 2]), (x, [2], 1.0)],
     "like": lambda d, x: [(x,), (x, 2)],
@@ -187,8 +201,13 @@ FAMILIES = {
     **dict.fromkeys(["split", "chunk", "unbind", "resize", "repeat_interleave"], cuts),
     "unfold": lambda d, x: [(x, d.dim(x), d.size(), 1)],
     **dict.fromkeys(["cat", "stack"], lambda d, x: [([x, d.like(x)], d.dim(x))]),
-    "getitem": lambda d, x: [(x, d.maybe(d.size() - 2, None, slice(1, d.size()), ..., 0))],
+    "getitem": getitem,
     **dict.fromkeys(["gather", "index_select"], gather),
+    "nonzero": lambda d, x: [(x,), (x > 0.5,)],
+    "masked_select": lambda d, x: [(x, d.broadcasting(x) > 0.5), (x, x)],
+    # Torch's `unique_consecutive` mixes up its flags when they are given by position.
+    "unique": lambda d, x: [(x, *d.maybe(True, True, True, d.dim(x)) * (d.name == "unique"))],
+    "bincount": lambda d, x: [(x.long(),), (x.long(), d.like(x)), (x,)],
     "cell": cell,
     "embedding": lambda d, x: [(x.long(), d.tensor(3, 2))],
     "one_hot": lambda d, x: [(x.long(), d.size()), (x, 2)],

@@ -2,6 +2,7 @@
 
 import random
 import re
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -48,8 +49,11 @@ def spec(x):
     return rv.Spec(x.shape, x.dtype) if torch.is_tensor(x) else x
 
 
-def described(result):
-    return [(tuple(y.shape), y.dtype) for y in tensors_in(result)]
+def described(result, named=None):
+    """Shapes and dtypes, with `named` in place of a size that depends on values."""
+    return [
+        ([n if isinstance(n, int) else named for n in y.shape], y.dtype) for y in tensors_in(result)
+    ]
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if OPERATORS[name].dtype])
@@ -63,7 +67,7 @@ def test_composing_gives_and_refuses_what_torch_does(name):
         if isinstance(expected, Exception):
             assert found is None or isinstance(found, Exception), (described(args), args, expected)
         elif found is not None and not (name.endswith("softmax") and len(args) == 1):
-            assert described(found) == described(expected), (described(args), args, found)
+            assert described(found, ANY) == described(expected), (described(args), args, found)
             agreed += 1
     assert agreed
 
