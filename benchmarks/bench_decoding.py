@@ -1,4 +1,4 @@
-"""Greedy decoding of SmolLM2-135M-Instruct in float32, against transformers' `generate`."""
+"""Greedy decoding of SmolLM2-135M-Instruct in float32, against `generate` and the growing cache."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -27,6 +27,7 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
         llama.REPOSITORY, dtype=torch.float32
     )
     peer, model = peer.to(device).eval(), llama.pretrained().to(device)
+    growing = llama.pretrained(preallocated=False).to(device)
     stop = tokenizer.eos_token_id
 
     for work, texts in {"one prompt": PROMPTS[:1], "4 padded prompts": PROMPTS}.items():
@@ -37,3 +38,6 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
         torch.testing.assert_close(ours(), theirs()[:, -STEPS:])
         work = f"SmolLM2, {STEPS} greedy tokens, {work}"
         yield Comparison(work, "transformers' generate", ours, theirs, 1.2)
+        copying = partial(generate, growing, batch.input_ids, STEPS, mask=mask, stop=stop)
+        torch.testing.assert_close(ours(), copying())
+        yield Comparison(work, "the growing cache", ours, copying, 1.0)

@@ -15,14 +15,19 @@ REPOSITORY = "distilbert/distilgpt2"
 
 
 def gpt2(
-    vocabulary: int = 50257, width: int = 768, depth: int = 6, heads: int = 12, **options: Any
+    vocabulary: int = 50257,
+    width: int = 768,
+    depth: int = 6,
+    heads: int = 12,
+    preallocated: bool = False,
+    **options: Any,
 ) -> rv.Model:
     """Gives `(logits, caches)`."""
-    tokens, caches, mask, positions = inputs = decoder_inputs(depth, heads, width // heads)
+    inputs = decoder_inputs(depth, heads, width // heads, preallocated)
+    tokens, caches, mask, positions = inputs
     words, extended = L.Embedding(vocabulary, width, name="words"), []
-    x = L.LearnedPositions(1024, name="positions")(
-        words(tokens), positions, start=caches[0][0].shape[2]
-    )
+    start = caches[0][2] if preallocated else caches[0][0].shape[2]
+    x = L.LearnedPositions(1024, name="positions")(words(tokens), positions, start=start)
     x = L.Dropout(0.1)(x)
     for index, cache in enumerate(caches):
         attention = L.MultiHeadAttention(heads, causal=True, dropout=0.1)
@@ -61,8 +66,8 @@ def from_transformers(weights: Weights) -> Weights:
     return converted
 
 
-def pretrained() -> rv.Model:
-    return load(gpt2(device="meta"), REPOSITORY, from_transformers)
+def pretrained(preallocated: bool = True) -> rv.Model:
+    return load(gpt2(preallocated=preallocated, device="meta"), REPOSITORY, from_transformers)
 
 
 if __name__ == "__main__":

@@ -35,10 +35,12 @@ def llama(
     hidden: int = 1536,
     rotary: float = 100_000,
     tied: bool = True,
+    preallocated: bool = False,
     **options: Any,
 ) -> rv.Model:
     """Gives `(logits, caches)`. For a larger one, try `llama(**LLAMA_2_70B, device="meta")`."""
-    tokens, caches, mask, positions = inputs = decoder_inputs(depth, kv_heads, width // heads)
+    inputs = decoder_inputs(depth, kv_heads, width // heads, preallocated)
+    tokens, caches, mask, positions = inputs
     words, extended = L.Embedding(vocabulary, width, name="words"), []
     x = words(tokens)
     for index, cache in enumerate(caches):
@@ -70,8 +72,8 @@ def from_transformers(weights: Weights) -> Weights:
     return renamed(weights, RENAMES)
 
 
-def pretrained() -> rv.Model:
-    return load(llama(device="meta"), REPOSITORY, from_transformers)
+def pretrained(preallocated: bool = True) -> rv.Model:
+    return load(llama(preallocated=preallocated, device="meta"), REPOSITORY, from_transformers)
 
 
 if __name__ == "__main__":

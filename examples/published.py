@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import ranvier as rv
 
 Weights = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 def renamed(weights: Weights, renames: Mapping[str, str | None]) -> Weights:
@@ -20,7 +22,7 @@ def renamed(weights: Weights, renames: Mapping[str, str | None]) -> Weights:
     return weights
 
 
-def load(model: rv.Model, repository: str, convert: Callable[[Weights], Weights]) -> rv.Model:
+def load(model: Module, repository: str, convert: Callable[[Weights], Weights]) -> Module:
     """Fill `model` from a repository's safetensors file, and put it in eval mode."""
     from huggingface_hub import hf_hub_download
 

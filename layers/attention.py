@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -11,8 +11,15 @@ from torch import Tensor
 from .. import functional as F, initializers
 from ..functional.options import positive, probability
 from ..functional.sequences import require_sequence, require_sizes
-from ..functional.transformer.attention import Cache, cached_length, extend_cache, split_heads
+from ..functional.transformer.attention import (
+    Cache,
+    cached_length,
+    extend_cache,
+    preallocated_length,
+    split_heads,
+)
 from ..functional.transformer.masks import clear_padding
+from ..functional.transformer.preallocated import read
 from ..graph import Layer, Weight
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError, axis_index
@@ -96,6 +103,29 @@ class MultiHeadAttention(Layer):
         for name, units in zip(_PROJECTIONS, widths, strict=True):
             self.add_module(name, Dense(units, bias=name in self.biased, **inits))
 
+    def new_cache(self, batch: int, capacity: int, *, dtype: torch.dtype | None = None) -> Cache:
+        """An empty preallocated cache, `(keys, values, length)`, on the device of the weights.
+
+        Args:
+            dtype: By default, that of the weights. Under autocast, pass autocast's.
+
+        Examples:
+            >>> attention = rv.build(L.MultiHeadAttention(2, causal=True), "batch seq 8")
+            >>> cache = attention.new_cache(1, 16)
+            >>> y, (keys, values, length) = attention(torch.ones(1, 3, 8), cache=cache)
+            >>> keys.shape, length
+            (torch.Size([1, 2, 16, 4]), tensor(3))
+        """
+        if not self._declared:
+            raise ValueError("this layer has not seen an input yet; call rv.build first")
+        weight = self.k_proj.weight
+        batch, capacity = positive("batch", batch), positive("capacity", capacity)
+        keys = weight.new_zeros(
+            (batch, self.kv_heads, capacity, len(weight) // self.kv_heads), dtype=dtype
+        )
+        return keys, torch.zeros_like(keys), keys.new_zeros((), dtype=torch.int64)
+
+    @overload
     def forward(
         self,
         x: Tensor,
@@ -104,24 +134,50 @@ class MultiHeadAttention(Layer):
         mask: Tensor | None = None,
         bias: Tensor | None = None,
         positions: Tensor | None = None,
-        cache: Cache | None = None,
-    ) -> Any:
+        cache: None = None,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Sequence[Tensor],
+    ) -> tuple[Tensor, Cache]: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Sequence[Tensor] | None = None,
+    ) -> Tensor | tuple[Tensor, Cache]:
         """Returns the output, or `(output, cache)` if given a cache.
 
         Args:
             context: `(batch, key, any)`, the source of the keys and values in place of `x`.
             mask: True where a key is kept: `(batch, key)`, `(batch, query, key)` or
-                `(batch, heads, query, key)`. The key axis starts with what is cached.
+                `(batch, heads, query, key)`. The key axis starts with what is cached. With a
+                preallocated cache, it covers every slot.
             bias: Added to the scores, and broadcast to `(batch, heads, query, key)`.
             positions: `(batch, seq)` or `(seq,)`, for `rotary`. By default they follow the cache.
             cache: Earlier `(keys, values)`, each `(batch, kv_heads, past, head_dim)`, or `()`.
+                Or a preallocated `(keys, values, length)`, as `new_cache` gives, which is written
+                in place. Pass the returned cache to the next call, since it has the new length.
         """
         require_sequence(x)
         if context is not None:
             _check_context(context, x)
         source = x if context is None else context
         if mask is not None or bias is not None:
-            source = clear_padding(source, mask, bias)
+            source = clear_padding(source, mask, bias, preallocated_length(cache))
             x = source if context is None else x
         query = split_heads(self.q_proj(x), self.heads)
         key = split_heads(self.k_proj(source), self.kv_heads)
@@ -129,27 +185,29 @@ class MultiHeadAttention(Layer):
         query = query if self.q_norm is None else self.q_norm(query)
         key = key if self.k_norm is None else self.k_norm(key)
 
-        past, rotary = cached_length(cache), self.rotary
+        past, rotary = read(cached_length(cache)), self.rotary
         if rotary is not None:
-            query = rotary(query, positions, start=past + source.shape[1] - x.shape[1])
+            start = past if context is None else past + source.shape[1] - x.shape[1]
+            query = rotary(query, positions, start=start)
             key = rotary(key, positions, start=past)
         elif positions is not None:
             raise ValueError("positions have no effect without rotary=; see L.LearnedPositions")
-        if cache:
-            key, value = extend_cache(cache, key, value)
+        extended = extend_cache(cache, key, value) if cache else (key, value)
+        in_use = {"length": extended[2]} if len(extended) == 3 else {}
 
         y = F.attention(
             query,
-            key,
-            value,
+            extended[0],
+            extended[1],
             mask=mask,
             bias=bias,
             causal=self.causal,
             scale=self.scale,
             dropout=self.dropout if self.training else 0.0,
+            **in_use,
         )
         y = self.out_proj(y.transpose(1, 2).flatten(2))
-        return y if cache is None else (y, (key, value))
+        return y if cache is None else (y, extended)
 
 
 def fixed_features(x: Any) -> int:

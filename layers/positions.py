@@ -38,7 +38,9 @@ class SinusoidalPositions(Layer):
         check_frequencies(base)
         self.base, self.interleaved = base, interleaved
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, *, start: int = 0) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, *, start: int | Tensor = 0
+    ) -> Tensor:
         return F.sinusoidal_positions(
             x, positions, start=start, base=self.base, interleaved=self.interleaved
         )
@@ -70,7 +72,9 @@ class LearnedPositions(Layer):
         require_sequence(x)
         self.weight = Weight((self.max_length, x.shape[2]), self.weight_init)
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, *, start: int = 0) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, *, start: int | Tensor = 0
+    ) -> Tensor:
         return F.learned_positions(x, self.weight, positions, start=start)
 
 
@@ -103,7 +107,9 @@ class Rotary(Layer):
         self.base, self.interleaved = base, interleaved
         self.features = None if features is None else positive("features", features)
 
-    def forward(self, x: Tensor, positions: Tensor | None = None, *, start: int = 0) -> Tensor:
+    def forward(
+        self, x: Tensor, positions: Tensor | None = None, *, start: int | Tensor = 0
+    ) -> Tensor:
         return F.rotary(
             x,
             positions,

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
 from .. import functional as F, initializers
 from ..functional.activations import ActivationLike, resolve
 from ..functional.options import positive, probability
-from ..functional.transformer.attention import Cache
+from ..functional.sequences import require_sequence
+from ..functional.transformer.attention import Cache, cached_length, preallocated_length
 from ..functional.transformer.masks import clear_padding
 from ..graph import Layer
 from ..initializers.lookup import InitializerLike
 from ..shapes.errors import ShapeError, unknown_name
+from ..shapes.requirements import at_least
 from .attention import fixed_features
 from .linear import Dense
 from .normalization import LayerNorm, RMSNorm
@@ -120,6 +123,7 @@ class TransformerBlock(Layer):
         self.cross_attention = cross_attention
         self.feed_forward_norm, self.feed_forward = _NORMS[norm](eps=eps), feed_forward
 
+    @overload
     def forward(
         self,
         x: Tensor,
@@ -129,24 +133,89 @@ class TransformerBlock(Layer):
         context_mask: Tensor | None = None,
         bias: Tensor | None = None,
         positions: Tensor | None = None,
-        cache: Cache | None = None,
+        cache: None = None,
+        context_cache: None = None,
         **options: Any,
-    ) -> Any:
-        """Returns the output, or `(output, cache)` if given a cache.
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Sequence[Tensor],
+        context_cache: None = None,
+        **options: Any,
+    ) -> tuple[Tensor, Cache]: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: None = None,
+        context_cache: Sequence[Tensor],
+        **options: Any,
+    ) -> tuple[Tensor, Cache]: ...
+
+    @overload
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Sequence[Tensor],
+        context_cache: Sequence[Tensor],
+        **options: Any,
+    ) -> tuple[Tensor, Cache, Cache]: ...
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        bias: Tensor | None = None,
+        positions: Tensor | None = None,
+        cache: Sequence[Tensor] | None = None,
+        context_cache: Sequence[Tensor] | None = None,
+        **options: Any,
+    ) -> Tensor | tuple[Tensor, Cache] | tuple[Tensor, Cache, Cache]:
+        """Returns the output, followed by each cache that is given: `cache`, then `context_cache`.
 
         Args:
             mask: Passed to the self-attention, as are `bias`, `positions`, `cache` and any
                 `options` that an attention layer of your own takes.
             context_mask: The cross-attention's mask.
+            context_cache: The `(keys, values)` of the context, or `()` at first. Pass the same
+                context to every call: the positions that the cache holds are not projected again.
         """
         cross_attention = self.cross_attention
         if cross_attention is None and (context is not None or context_mask is not None):
             raise TypeError("this block has no cross_attention for a context; a mask goes in mask=")
+        if cross_attention is None and context_cache is not None:
+            raise TypeError("this block has no cross_attention for a context_cache; see cache=")
         if cross_attention is not None and context is None:
             raise TypeError("this block has cross_attention, so call it with a context")
 
         if (mask is not None or bias is not None) and x.ndim == 3:
-            x = clear_padding(x, mask, bias)  # for the norms and the feed-forward too
+            # Attention does this too, but the norms and the feed-forward also need it.
+            x = clear_padding(x, mask, bias, preallocated_length(cache))
 
         norm: Any = self.attention_norm
         given = {"mask": mask, "bias": bias, "positions": positions, "cache": cache}
@@ -157,18 +226,27 @@ class TransformerBlock(Layer):
             if _masks_the_context(mask, x, context):
                 error.hint = "mask= is the self-attention's; pass the context's as context_mask="
             raise
+        caches = []
         if cache is not None:
-            y, cache = y
+            y, extended = y
+            caches.append(extended)
         x = self._add_branch(x, y, norm)
         del y
         if cross_attention is not None:
             norm = self.cross_attention_norm
-            x = self._add_branch(
-                x, cross_attention(self._pre_norm(x, norm), context, mask=context_mask), norm
-            )
+            if context_cache is None:
+                y = cross_attention(self._pre_norm(x, norm), context, mask=context_mask)
+            else:
+                new = _not_cached(context, context_cache)
+                y, extended = cross_attention(
+                    self._pre_norm(x, norm), new, mask=context_mask, cache=context_cache
+                )
+                caches.append(extended)
+            x = self._add_branch(x, y, norm)
+            del y
         norm = self.feed_forward_norm
         x = self._add_branch(x, self.feed_forward(self._pre_norm(x, norm)), norm)
-        return x if cache is None else (x, cache)
+        return (x, *caches) if caches else x
 
     def _pre_norm(self, x: Tensor, norm: Layer) -> Any:
         return norm(x) if self.norm_first else x
@@ -177,6 +255,20 @@ class TransformerBlock(Layer):
         if self.dropout:
             branch = F.dropout(branch, self.dropout, training=self.training)
         return x + branch if self.norm_first else norm(x + branch)
+
+
+def _not_cached(context: Any, cache: Sequence[Tensor]) -> Any:
+    """The positions of the context that come after those in the cache."""
+    if preallocated_length(cache) is not None:
+        raise TypeError("a context_cache has a fixed size already: pass (keys, values), or ()")
+    require_sequence(context, "the context")
+    held = cached_length(cache)
+    if not at_least(context.shape[1], held):
+        raise ShapeError(
+            f"the context has {context.shape[1]} positions, but its cache holds {held}",
+            hint="pass the whole context to every call, and start another with context_cache=()",
+        )
+    return context.narrow(1, held, context.shape[1] - held)
 
 
 def _masks_the_context(mask: Any, x: Any, context: Any) -> bool:

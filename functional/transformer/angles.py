@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...shapes.eager import is_constant, is_eager_on_cpu
+from .preallocated import read
 
 # A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
 Frequencies: TypeAlias = float | Sequence[float]
@@ -42,7 +43,7 @@ def rotation(
 def table_for(
     x: Tensor,
     positions: Tensor | None,
-    start: int,
+    start: int | Tensor,
     make: Callable[..., Any],
     base: Frequencies,
     interleaved: bool,
@@ -54,13 +55,16 @@ def table_for(
     """
     length, features = x.shape[-2:]
     scheme = tuple(base) if isinstance(base, list) else base, features, interleaved, x.dtype
+    first = read(start)
+    if positions is None and isinstance(first, Tensor):
+        positions = torch.arange(length, device=x.device) + first
     if is_eager_on_cpu(x):  # so a tensor made now can be cached
         if positions is None:
-            return _cached_table(make, range(start, start + length), *scheme)
+            return _cached_table(make, range(first, first + length), *scheme)
         if length == 1 and is_constant(positions):  # a step of decoding
             return _cached_table(make, tuple(zip(positions.flatten().tolist())), *scheme)
     if positions is None:
-        positions = torch.arange(start, start + length, device=x.device)
+        positions = torch.arange(first, first + length, device=x.device)
     return make(positions, *scheme)
 
 

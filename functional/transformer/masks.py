@@ -15,12 +15,13 @@ from ...shapes.errors import ShapeError, format_dtype, format_shape
 from ...shapes.symbolic import Symbolic
 from ..nonfinite import is_known_finite, norm
 from ..sequences import require_boolean, require_sizes
+from .preallocated import slots
 
 _SCORES = ("batch", "heads", "query", "key")
 _MASKS = {2: (0, 3), 3: (0, 2, 3), 4: (0, 1, 2, 3)}  # by rank, the axes of the scores
 
 
-def check_mask(mask: Any, scores: tuple[Any, ...]) -> None:
+def check_mask(mask: Any, scores: tuple[Any, ...], *, is_preallocated: bool) -> None:
     require_boolean(mask, "; pass scores to be added as bias=")
     if mask.ndim not in _MASKS:
         raise ShapeError(
@@ -35,6 +36,8 @@ def check_mask(mask: Any, scores: tuple[Any, ...]) -> None:
         # Compared only on failure, since `torch.export` would keep each comparison as a guard.
         if tuple(mask.shape) == scores[2:]:
             error.hint = "a (query, key) mask needs its batch axis: pass mask[None]"
+        elif is_preallocated and mask.shape[-1] != scores[3]:
+            error.hint = "a mask covers every slot of a preallocated cache, in use or not"
         elif mask.shape[-1] == scores[2] and scores[2] != scores[3]:
             error.hint = (
                 "a mask covers the keys: the context if there is one, and all that is cached"
@@ -109,12 +112,14 @@ def _is_nonfinite(x: Tensor) -> Tensor:
     return ~(x.detach().abs().amax(-1, keepdim=True) < torch.inf)
 
 
-def clear_padding(x: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor:
+def clear_padding(
+    x: Tensor, mask: Tensor | None, bias: Tensor | None, start: Tensor | None
+) -> Tensor:
     """Zero the positions of `(batch, seq, features)` that no query sees, unless they are finite.
 
     They would put NaN in the gradient of every weight that reads them. `x` holds the last keys,
-    after any cached ones. A mask or bias of the wrong shape is left for `attention` to refuse. A
-    symbol is returned unchanged, so a layer that `optimize` has inlined skips this.
+    or those from `start` in a preallocated cache. A mask or bias of the wrong shape is left for
+    `attention` to refuse. A symbol is returned unchanged, so an inlined layer skips this.
     """
     if isinstance(x, Symbolic) or is_known_finite(x):
         return x
@@ -124,6 +129,10 @@ def clear_padding(x: Tensor, mask: Tensor | None, bias: Tensor | None) -> Tensor
         masks.append(bias[(None,) * (4 - bias.ndim)] != -torch.inf)
     for visible in masks:
         if visible.ndim > 1 and visible.shape[0] in (1, batch) and visible.shape[-1] >= length:
-            seen = visible.unsqueeze(1).flatten(1, -2).any(1)[:, visible.shape[-1] - length :]
+            seen, keys = visible.unsqueeze(1).flatten(1, -2).any(1), visible.shape[-1]
+            if start is None:
+                seen = seen[:, keys - length :]
+            else:
+                seen = seen.index_select(1, slots(start, length, keys, x.device))
             x = torch.where((seen | (norm(x, -1) < torch.inf))[..., None], x, 0)
     return x

@@ -15,6 +15,7 @@ from ..operation import operation
 from ..options import positive
 from ..sequences import require_axes, require_sequence, require_sizes
 from .angles import Frequencies, check_frequencies, rotation, table_for, waves
+from .preallocated import check_count, read
 
 
 def sinusoids_shape(
@@ -77,7 +78,7 @@ def sinusoidal_positions(
     x: Tensor,
     positions: Tensor | None = None,
     *,
-    start: int = 0,
+    start: int | Tensor = 0,
     base: float = 10_000.0,
     interleaved: bool = True,
 ) -> Tensor:
@@ -106,14 +107,14 @@ def learned_positions_shape(
             f"expected int64 or int32 positions, got {format_dtype(positions.dtype)}",
             hint="convert them with .long()",
         )
-    if positions is None:
+    if positions is None and not isinstance(start, (Tensor, Spec)):
         _require_rows(weight, start, x)
     return tuple(x.shape)
 
 
 @operation(learned_positions_shape)
 def learned_positions(
-    x: Tensor, weight: Tensor, positions: Tensor | None = None, *, start: int = 0
+    x: Tensor, weight: Tensor, positions: Tensor | None = None, *, start: int | Tensor = 0
 ) -> Tensor:
     """Add to `(batch, seq, features)` its positions' rows of a `(max_length, features)` table.
 
@@ -125,8 +126,10 @@ def learned_positions(
         tensor([[[0., 0., 1.]]])
     """
     if positions is None:
-        _require_rows(weight, start, x)  # a model with optional positions has not checked this
-        return x + weight.narrow(0, start, x.shape[1])
+        if not isinstance(start := read(start), Tensor):
+            _require_rows(weight, start, x)  # a model with optional positions has not checked this
+            return x + weight.narrow(0, start, x.shape[1])
+        positions = torch.arange(x.shape[1], device=x.device) + start
     return x + embedding(positions, weight)
 
 
@@ -158,7 +161,7 @@ def rotary(
     x: Tensor,
     positions: Tensor | None = None,
     *,
-    start: int = 0,
+    start: int | Tensor = 0,
     base: Frequencies = 10_000.0,
     features: int | None = None,
     interleaved: bool = False,
@@ -203,7 +206,11 @@ def _require_rows(weight: Any, start: Any, x: Any) -> None:
 
 def _check_positions(positions: Any, start: Any, x: Any) -> None:
     if isinstance(start, (Tensor, Spec)):
-        raise TypeError("start is a size, such as a cache's length; pass a tensor as positions")
+        if start.ndim:
+            raise TypeError(
+                "start is one number, such as a cache's length; pass a tensor as positions"
+            )
+        check_count("start", start)
     if positions is None:
         return
     if positions.dtype == torch.bool:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from torch.testing import assert_close
 import ranvier as rv
 from examples import bert, gpt2, llama
 from examples.generation import generate
+from tests.models.common import roughened
 
 TOLERANCE = {"atol": 1e-3, "rtol": 1e-4}
 TEXTS = ["The capital of France is", "Once upon a time, in a village by the sea, there lived a"]
@@ -18,10 +20,15 @@ SMALL = {"vocabulary": 50, "width": 16, "depth": 2, "heads": 4, "seed": 0}
 
 
 @pytest.fixture(params=["gpt2", "llama"])
-def decoder(request):
+def make(request):
     if request.param == "gpt2":
-        return gpt2.gpt2(**SMALL).eval()
-    return llama.llama(**SMALL, kv_heads=2, hidden=24, tied=False).eval()
+        return partial(gpt2.gpt2, **SMALL)
+    return partial(llama.llama, **SMALL, kv_heads=2, hidden=24, tied=False)
+
+
+@pytest.fixture
+def decoder(make):
+    return make().eval()
 
 
 def test_the_cache_gives_the_logits_of_a_whole_pass(decoder):
@@ -36,6 +43,24 @@ def test_padding_does_not_change_what_is_generated(decoder):
     tokens, mask = torch.randint(50, (2, 6)), torch.arange(6) >= torch.tensor([[0], [4]])
     alone = [generate(decoder, row[kept][None], 5) for row, kept in zip(tokens, mask, strict=True)]
     assert_close(generate(decoder, tokens, 5, mask=mask), torch.cat(alone))
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("padded", [False, True])
+def test_preallocated_caches_give_the_same_tokens_and_compile_once(make, padded):
+    growing, model, graphs = roughened(make()).eval(), make(preallocated=True).eval(), []
+    model.load_state_dict(growing.state_dict())
+    step = torch.compile(model, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
+    for length, steps in ((6, 5), (4, 9)):
+        tokens = torch.randint(50, (2, length))
+        mask = torch.arange(length) >= torch.tensor([[0], [3]]) if padded else None
+        assert_close(model(tokens, mask=mask)[0], growing(tokens, mask=mask)[0])
+        expected = generate(growing, tokens, steps, mask=mask)
+        assert_close(generate(model, tokens, steps, mask=mask), expected)
+        assert_close(generate(model, tokens, steps, mask=mask, capacity=12, step=step), expected)
+    assert len(graphs) == 1
+    with pytest.raises(ValueError, match="4 tokens and 10 steps do not fit in 12"):
+        generate(model, tokens, 10, capacity=12)
 
 
 def test_a_mask_that_is_too_long_does_not_invent_a_cache(decoder):
