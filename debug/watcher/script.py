@@ -7,12 +7,13 @@ import runpy
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import TracebackType
 
-from .context import Watcher
 
-
-def run_watched(watcher: Watcher, target: str, arguments: Sequence[str], *, module: bool) -> int:
+def run_watched(
+    watcher: AbstractContextManager[object], target: str, arguments: Sequence[str], *, module: bool
+) -> int:
     """Run `target` as `__main__`, and return the status with which Python would exit."""
     argv, path = sys.argv, sys.path[:]
     sys.argv = [target, *arguments]
