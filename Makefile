@@ -39,7 +39,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 
 types: $(VENV)/with-lint $(VENV)/with-test linked
-	cd build/linked && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p ranvier
+	cd build/linked && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml -p ranvier -m pytest_ranvier
 
 docs: $(VENV)/with-docs linked
 	$(BIN)/mkdocs build
@@ -47,7 +47,8 @@ docs: $(VENV)/with-docs linked
 # Static tools cannot follow setuptools' folder mapping, so they read the package through links.
 linked:
 	rm -rf build/linked/ranvier && mkdir -p build/linked/ranvier
-	ln -s $(abspath $(FOLDERS) $(wildcard api/*.py)) build/linked/ranvier
+	ln -s $(abspath $(FOLDERS) api/cli $(wildcard api/*.py)) build/linked/ranvier
+	ln -sf $(abspath pytest_ranvier.py) build/linked
 
 wheel: $(VENV)/with-lint
 	$(BIN)/python -m build --quiet

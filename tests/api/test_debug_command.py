@@ -40,8 +40,38 @@ def test_strict_fails_on_a_finding_but_keeps_a_failing_status(debug, ending, pla
 
 
 def test_strict_passes_without_findings(debug):
-    assert debug("", "--strict", "program.py") == (0, "", "ranvier: no findings\n")
+    healthy = "import torch\ntorch.ones(2) + 1"
+    assert debug(healthy, "--strict", "program.py") == (0, "", "ranvier: no findings\n")
     assert debug(SLIP, "--strict", "--ignore", "reshape,keepdim", "program.py")[0] == 0
+
+
+def test_strict_does_not_pass_a_program_that_it_could_not_check(debug):
+    said = "ranvier: saw no torch call, so nothing was checked\n"
+    assert debug("import torch") == (0, "", said)
+    assert debug("import torch", "--strict", "program.py") == (1, "", said)
+
+
+def test_compiled_code_is_checked(debug):
+    source = "import torch\ntorch.compile(lambda x: x / x.sum(1), fullgraph=True)(torch.rand(3, 3))"
+    status, _, err = debug(source, "--strict", "program.py")
+    assert status == 1
+    assert "program.py:2: [keepdim]" in err
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_it_ends_by_saying_what_it_did_not_see(debug, options):
+    source = """import threading, torch
+thread = threading.Thread(target=lambda: torch.ones(2))
+thread.start(), thread.join()
+torch.ops.aten.kron(torch.ones(2, 2), torch.ones(2, 2))
+"""
+    _, out, err = debug(source, *options, "program.py")
+    assert out == "[]\n" * len(options)
+    assert err.splitlines() == [
+        "ranvier: no findings",
+        "ranvier: not watched: other threads, first at program.py:2",
+        "ranvier: not followed: kron, first at program.py:4",
+    ]
 
 
 def test_json_is_alone_on_standard_output(debug):
