@@ -125,7 +125,7 @@ def attention(
     elif used is not None:
         key, value = key.narrow(2, 0, used), value.narrow(2, 0, used)
         mask = None if mask is None else mask.narrow(-1, 0, used)
-        bias = None if bias is None else bias.narrow(-1, 0, used)
+        bias = bias if bias is None or not bias.ndim else bias.narrow(-1, 0, used)
         if not used:
             attention_shape(query, key, value)  # which refuses queries that have no keys
     if used is not None and key.dtype != query.dtype:

@@ -66,8 +66,9 @@ def save_adapter(model: Model, path: PathLike, *, base: Model | None = None) -> 
     """
     require_model(model, "save_adapter")
     path = local_path(path, "rv.save_adapter")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    adapters = {where: layer for where, layer in modules.items() if isinstance(layer, LowRank)}
+    adapters = {
+        where: layer for where, layer in model.named_modules() if isinstance(layer, LowRank)
+    }
     if not adapters:
         raise ValueError("the model has no adapter to save; see rv.lora, or save it with rv.save")
     weights = distinct_weights(model)

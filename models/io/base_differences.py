@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -36,8 +35,9 @@ def differences(base: Model, document: Mapping[str, Any], held: Iterable[str]) -
 
 
 def ties(model: Model) -> dict[str, str]:
-    """Each further name of a tied weight, and its first name."""
-    groups = tied_names(model.state_dict(keep_vars=True))
+    """Each further name of a tied weight, and its first name. An adapter's own are left out."""
+    state, own = model.state_dict(keep_vars=True), (".lora_a", ".lora_b", ".lora_alpha")
+    groups = tied_names({name: x for name, x in state.items() if not name.endswith(own)})
     return {unquantized_name(k): unquantized_name(names[0]) for names in groups for k in names[1:]}
 
 
@@ -54,7 +54,8 @@ def _layer_differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> It
                 if now != (then := theirs[path]["options"].get(name, now)):
                     yield f"{path} has {name}={_shown(now)}, and had {name}={_shown(then)}"
     for path, layer in ours.items():
-        steps = zip_longest(layer.get("steps", ()), theirs[path].get("steps", ()), fillvalue="??")
+        # Both end with "return", so lists of two lengths differ before the shorter one ends.
+        steps = zip(layer.get("steps", ()), theirs[path].get("steps", ()), strict=False)
         for index, (now, then) in enumerate(steps):
             if now != then:
                 how = "had other arguments" if now[0] == then[0] else f"was {then[0]}"

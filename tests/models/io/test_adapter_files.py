@@ -151,6 +151,36 @@ def test_a_trained_tied_table_stays_tied(path):
         rv.load_adapter(base, path)
 
 
+def test_a_layer_at_two_paths_has_one_adapter(path):
+    shared, x = L.Dense(4), vectors()
+    base = rv.Sequential("batch 4", L.Residual(shared, name="a"), L.Residual(shared, name="b"))
+    tuned = trained(rv.lora(base), x)
+    rv.save_adapter(tuned, path)
+    loaded = rv.load_adapter(base, path)
+    assert len(trainable(loaded)) == 2
+    assert_same(loaded(x), tuned(x))
+
+
+def test_a_custom_layer_is_compared_by_its_arguments_and_keeps_its_changed_buffer(path):
+    class Centre(rv.Layer):
+        def __init__(self, rate):
+            super().__init__()
+            self.rate, self.mean = rate, rv.Weight((4,), "zeros", buffer=True)
+
+        def forward(self, x):
+            return x - self.rate * self.mean
+
+    def make(rate):
+        return rv.Sequential("batch 4", Centre(rate), L.Dense(2), seed=0)
+
+    tuned, x = rv.lora(make(0.5)), vectors()
+    tuned.centre_0.mean += 3
+    rv.save_adapter(tuned, path)
+    assert_same(rv.load_adapter(make(0.5), path)(x), tuned(x))
+    with pytest.raises(ValueError, match="centre_0 has rate=0.1, and had rate=0.5"):
+        rv.load_adapter(make(0.1), path)
+
+
 CONVERSIONS = {
     "float32": copy.deepcopy,
     "float64": lambda model: copy.deepcopy(model).double(),
