@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,8 @@ from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from .steps import NewSizes, Slot, Step, fill, with_releases
 from .symbol import Node, Symbol, ancestry, composing
+
+_CHOICES = 16
 
 
 class Renaming(dict[str, Any]):
@@ -106,17 +109,19 @@ def with_size_sources(nodes: list[Node]) -> list[Node]:
     while waiting:
         user = waiting.pop()
         for name in sorted(_borrowed_by(user)):
+            if any(source in known and source.serial < user.serial for source in name.sources):
+                continue
             earlier = [source for source in name.sources if source.serial < user.serial]
             if not earlier:
                 raise ValueError(
                     f"the call at {user.site} uses {name}, a number that a layer works out from "
                     "values; have that layer return it as a tensor"
                 )
-            if known.isdisjoint(earlier):
-                missing = ([n for n in ancestry([each]) if n not in known] for each in earlier)
-                added = min(missing, key=lambda more: sum(n.target is None for n in more))
-                known.update(added)
-                waiting += added
+            # Prefer a source that needs no further input.
+            choices = (ancestry([source], known) for source in earlier[-_CHOICES:])
+            added = min(choices, key=lambda more: sum(node.target is None for node in more))
+            known.update(added)
+            waiting += added
     return nodes if len(known) == len(nodes) else ancestry(known)
 
 
@@ -128,48 +133,61 @@ def with_new_sizes(graph: Any, nodes: Sequence[Node], inputs: Sequence[Symbol]) 
     """`graph` with plain names for its data-dependent sizes, and steps that bind them."""
     calls = [node for node in nodes if node.target is not None]
     known = names_made_by(calls)
-    assumed = {node: _assumed_by(node, known) for node in calls}
-    if not known and not any(assumed.values()):
+    if not known and not any(_assumed_by(node, known) for node in calls):
         return graph
-
-    plain = PlainNames(inputs)
-    specs = tuple(spec and plain.spec(spec) for spec in graph.specs)
-    early = [r for r in graph.requirements if known.isdisjoint(r.names)]
-    late = [r for r in graph.requirements if not known.isdisjoint(r.names)]
-    totals = {
-        name_of(x.size_from_values(what)): (index, what)
-        for index, x in enumerate(inputs)
-        for what in ("count_nonzero", "sum")
-    }
-    unchanged = [plain, *map(Slot, range(1, len(specs)))]
-    makers: dict[str, int] = {}
-    steps = []
-    for node, step in zip(calls, graph.steps, strict=True):
-        slots = [slot for slot in step.writes if slot is not None]
-        made = _made(node, [graph.specs[slot] for slot in slots])
-        places = {name: (slots[index], axis) for name, (index, axis) in made.items()}
-        args, kwargs = fill((step.args, step.kwargs), unchanged)
-        reads = (*step.reads, *(makers[name] for name in sorted(_borrowed_by(node))))
-        step = replace(step, args=args, kwargs=kwargs, reads=reads)
-        if made or assumed[node]:
-            needed = [plain.requirement(r) for r in late if not r.names.isdisjoint(made)]
-            new_sizes = NewSizes(
-                tuple((str(plain[name]), *place) for name, place in places.items()),
-                tuple((slot, specs[slot].shape) for slot in slots),
-                tuple((r, tuple(sorted(r.names))) for r in needed),
-                tuple((str(plain[name]), *totals[name]) for name in made if name in totals),
-                " and ".join(str(plain.requirement(r)) for r in assumed[node]),
-            )
-            step = replace(step, new_sizes=new_sizes, is_simple=False)
-            makers |= {name: slot for name, (slot, _) in places.items()}
-        steps.append(step)
+    binder = _Binder(graph, inputs, known)
+    steps = [*map(binder.step, calls, graph.steps)]
+    rename = binder.plain.requirement
     return replace(
         graph,
         steps=with_releases(steps, graph.output_slots),
-        specs=specs,
-        requirements=tuple(early),
-        asserted={slot: tuple(map(plain.requirement, rs)) for slot, rs in graph.asserted.items()},
+        specs=binder.specs,
+        requirements=tuple(r for r in graph.requirements if known.isdisjoint(r.names)),
+        asserted={slot: tuple(map(rename, claims)) for slot, claims in graph.asserted.items()},
     )
+
+
+class _Binder:
+    """Rewrites a graph's steps, in order."""
+
+    def __init__(self, graph: Any, inputs: Sequence[Symbol], known: frozenset[str]) -> None:
+        self.plain = PlainNames(inputs)
+        self.specs = tuple(spec and self.plain.spec(spec) for spec in graph.specs)
+        self._known, self._composed = known, graph.specs
+        self._values = [self.plain, *map(Slot, range(1, len(graph.specs)))]  # as `fill` takes them
+        self._slots: dict[str, int] = {}  # for each name, the latest result that it is read from
+        self._totals = {
+            name_of(x.size_from_values(what)): (index, what)
+            for index, x in enumerate(inputs)
+            for what in ("count_nonzero", "sum")
+        }
+        self._requirements = defaultdict[str, list[Any]](list)
+        for needed in graph.requirements:
+            for name in needed.names & known:
+                renamed = self.plain.requirement(needed)
+                self._requirements[name].append((renamed, tuple(sorted(renamed.names))))
+
+    def step(self, node: Node, step: Step) -> Step:
+        args, kwargs = fill((step.args, step.kwargs), self._values)
+        # To read the result that gives a size keeps its step in the model, and ahead of this one.
+        reads = (*step.reads, *(self._slots[name] for name in sorted(_borrowed_by(node))))
+        step = replace(step, args=args, kwargs=kwargs, reads=reads)
+
+        slots = [slot for slot in step.writes if slot is not None]
+        made = _made(node, [self._composed[slot] for slot in slots])
+        assumed = _assumed_by(node, self._known)
+        if not made and not assumed:
+            return step
+        self._slots |= {name: slots[index] for name, (index, _) in made.items()}
+        plain = {name: str(self.plain[name]) for name in made}
+        new_sizes = NewSizes(
+            tuple((plain[name], slots[index], axis) for name, (index, axis) in made.items()),
+            tuple((slot, self.specs[slot].shape) for slot in slots),
+            {plain[name]: self._requirements[name] for name in made},
+            tuple((plain[name], *self._totals[name]) for name in made if name in self._totals),
+            " and ".join(str(self.plain.requirement(needed)) for needed in assumed),
+        )
+        return replace(step, new_sizes=new_sizes, is_simple=False)
 
 
 def sizes_for_a_call(steps: Iterable[Step], given: Sequence[Any]) -> dict[str, Dim]:

@@ -42,7 +42,7 @@ class NewSizes:
 
     places: tuple[tuple[str, int, int], ...]  # a name, and the slot and the axis to read it from
     shapes: tuple[tuple[int, tuple[Size, ...]], ...]  # each result's slot, and its composed shape
-    requirements: tuple[tuple[Requirement, tuple[str, ...]], ...]  # each with its names
+    requirements: dict[str, list[tuple[Requirement, tuple[str, ...]]]]  # by name; with all names
     totals: tuple[tuple[str, int, str], ...]  # a name, and the input that it is the count or sum of
     assumed: str  # what the composed shapes need of sizes that exist only inside the step
 
@@ -55,9 +55,9 @@ class NewSizes:
         for name, slot, axis in self.places:
             if name not in sizes:
                 sizes[name] = values[slot].shape[axis]
-        for needed, names in self.requirements:
-            if all(name in sizes for name in names) and not needed.is_met(sizes):
-                raise self._unmet(step, needed, values)
+                for needed, names in self.requirements[name]:
+                    if all(each in sizes for each in names) and not needed.is_met(sizes):
+                        raise _unmet(step, values[slot], needed, sizes)
         for slot, composed in self.shapes:
             for size, formula in zip(values[slot].shape, composed, strict=True):
                 if not Requirement(size, "==", formula).is_met(sizes):
@@ -68,14 +68,6 @@ class NewSizes:
         for name, slot, axis in self.places:
             shape = values[slot].shape  # a rewrite may have changed it
             values[SIZES][name] = shape[axis] if axis < len(shape) else Dim.named(name)
-
-    def _unmet(self, step: Step, needed: Requirement, values: list[Any]) -> ShapeError:
-        slot = next(slot for name, slot, _ in self.places if name in needed.names)
-        known = " and ".join(f"{name} is {values[SIZES][name]}" for name in sorted(needed.names))
-        return ShapeError(
-            f"{step.name} at {step.site} gave shape {format_shape(values[slot].shape)} for these "
-            f"values, so {known}, but {needed.needed_by} needs {needed}"
-        )
 
     def _misshapen(self, step: Step, y: Any, composed: Sequence[Size], sizes: Any) -> ShapeError:
         known = "".join(
@@ -190,6 +182,14 @@ def fill(template: Any, values: Sequence[Any]) -> Any:
     if template is None or kind in (int, float, bool, str):
         return template
     return deep_new(template, lambda v: fill(v, values) if type(v) in _FILLED else v)
+
+
+def _unmet(step: Step, y: Any, needed: Requirement, sizes: Any) -> ShapeError:
+    known = " and ".join(f"{name} is {sizes[name]}" for name in sorted(needed.names))
+    return ShapeError(
+        f"{step.name} at {step.site} gave shape {format_shape(y.shape)} for these values, so "
+        f"{known}, but {needed.needed_by} needs {needed}"
+    )
 
 
 def _take_argument(step: Step, values: list[Any]) -> Any:

@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -29,11 +29,13 @@ from .autograd_functions import applied_by, by_forward
 INPUT_DEVICE = torch.device("cpu")
 
 _serials = itertools.count()
+_EINSUM = torch.functional.einsum.__code__
 
 # Families of operators that only move values, and others that repeat exactly on the same input.
 _REARRANGING = ("reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose")
 _REPEATABLE = (*_REARRANGING, "elementwise", "reduction", "getitem", "cast")
 _COMPARED_CALLS = 4  # how far back two masks are compared
+_COMPARED_ARGUMENTS = 32
 
 
 @dataclass(eq=False)
@@ -123,7 +125,7 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     def __class__(self) -> type:
         """`isinstance(symbol, Tensor)` reads this, and some of torch's code asks nothing else."""
         frame = sys._getframe(1)
-        if frame.f_code is torch.einsum.__code__:  # to tell whether it was given lists of axes
+        if frame.f_code is _EINSUM:  # to tell whether it was given lists of axes
             return torch.Tensor
         if not composing.stack and (function := applied_by(frame)):
             raise TypeError(_loses_backward(function))
@@ -136,12 +138,13 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     def size_from_values(self, what: str) -> Dim:
         """Masks that were computed alike share a name, as in `x[ids > 0] + y[ids > 0]`."""
         mask = self
-        while _family(mask) in _REARRANGING and mask.dtype == mask.node.args[0].dtype:
-            mask = mask.node.inputs[0]
+        for _ in range(_COMPARED_CALLS):
+            if _family(mask) in _REARRANGING and mask.dtype == mask.node.args[0].dtype:
+                mask = mask.node.args[0]
         keeper = mask
         for _ in range(_COMPARED_CALLS):
             if _family(keeper) in _REPEATABLE:
-                keeper = keeper.node.inputs[0]
+                keeper = keeper.node.args[0]
         key = what, _recipe(mask, _COMPARED_CALLS)
         if key not in keeper._totals:  # with the mask, so that the ids in the key stay in use
             keeper._totals[key] = mask, super().size_from_values(what)
@@ -228,9 +231,11 @@ def symbols_in(tree: Any) -> list[Symbol]:
 
 
 def _family(x: Symbol) -> str | None:
-    """The family of the torch operator that made `x` from a symbol, if it has a shape rule."""
+    """The family of the torch operator that made `x` from a few symbols, if it has a rule."""
     node = x.node
     if not (is_torchs(node.target) and node.args and isinstance(node.args[0], Symbol)):
+        return None
+    if len(leaves_of((node.args, node.kwargs))) > _COMPARED_ARGUMENTS or len(node.inputs) > 3:
         return None
     entry = operator_for(node.target, node.args, node.kwargs)
     return entry.family if entry and entry.dtype is not None else None
@@ -244,13 +249,13 @@ def _recipe(x: Any, depth: int) -> str:
     return f"{id(x.node.target)}{arguments}[{x.index}]"
 
 
-def ancestry(nodes: Iterable[Node]) -> list[Node]:
-    """`nodes` and all that they depend on, in the order in which they were made."""
+def ancestry(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """`nodes` and all that they depend on, back to `known`, in the order that they were made."""
     seen = set(nodes)
     waiting = list(seen)
     while waiting:
         for symbol in waiting.pop().inputs:
-            if symbol.node not in seen:
+            if symbol.node not in seen and symbol.node not in known:
                 seen.add(symbol.node)
                 waiting.append(symbol.node)
     return sorted(seen, key=lambda node: node.serial)

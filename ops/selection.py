@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..shapes.broadcasting import broadcast
+from ..shapes.broadcasting import axis_index, broadcast
 from ..shapes.dims import Size, data_dependent_size, product
 from ..shapes.errors import ShapeError, format_shape
 from ..shapes.spec import Spec
-from .signature import New, Signature, axis_of, broadcasting, from_right, replacing, unary
+from .signature import New, Signature, broadcasting, from_right, replacing, unary
 from .table import operators
 
 
@@ -51,7 +51,8 @@ def unique(
     values: Any = [found]
     inverse: Any = range(input.ndim)
     if dim is not None:
-        values, inverse = replacing(input, axis_of(dim, input), found), [axis_of(dim, input)]
+        axis = axis_index(dim, input.shape)
+        values, inverse = replacing(input, axis, found), [axis]
     return unary(input, parts=[values, *[inverse] * return_inverse, *[[found]] * return_counts])
 
 
