@@ -17,6 +17,7 @@ from ..shapes.errors import format_shape
 from ..shapes.requirements import Requirement
 from ..shapes.spec import Spec
 from .constants import MODEL_DTYPE
+from .data_dependent import names_made_by, with_new_sizes, with_size_sources
 from .errors.history import label_of
 from .errors.unsupported_calls import refuse_partial_no_grad
 from .inputs import Input
@@ -64,6 +65,8 @@ class Graph:
             for slot, leaf in zip(step.writes, leaves, strict=True):
                 if slot is not None:
                     values[slot] = leaf
+            if step.new_sizes is not None:
+                step.new_sizes.rename(values)
         return values
 
 
@@ -71,7 +74,7 @@ class Flattener:
     """Makes the `graph`, and gathers the `layers` and `constants` that it refers to by name."""
 
     def __init__(self, inputs: list[Input], outputs: Any) -> None:
-        nodes = ancestry([*(x.node for x in inputs), *_output_nodes(outputs)])
+        nodes = with_size_sources(ancestry([*(x.node for x in inputs), *_output_nodes(outputs)]))
         refuse_partial_no_grad(nodes)
         self.layers = name_layers(node.target for node in nodes)
         self.constants: dict[str, torch.Tensor] = {}
@@ -79,6 +82,7 @@ class Flattener:
         self._specs: list[Spec | None] = [None] * FIRST_VALUE
         self._slots: dict[Any, int] = {}
         self._constant_slots: dict[int, str] = {}
+        self._names |= names_made_by(nodes)
         self._absent = {x.node for x in inputs if x.default is None}
 
         for x in inputs:
@@ -111,6 +115,7 @@ class Flattener:
             self._checkable(requirements),
             asserted,
         )
+        self.graph = with_new_sizes(self.graph, nodes, inputs)
 
     def _checkable(self, requirements: list[Requirement]) -> tuple[Requirement, ...]:
         """The requirements on this model's own axes, without duplicates."""

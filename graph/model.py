@@ -17,6 +17,7 @@ from ..shapes.eager import is_tracing
 from ..shapes.matching import Sizes
 from ..shapes.spec import Spec
 from .allocation import allocate
+from .data_dependent import sizes_for_a_call
 from .entry import Entry, default_value, inputs_in
 from .graph import Flattener
 from .layer import ABOUT_FORWARD, Layer
@@ -132,6 +133,7 @@ class Model(Layer):
     def _bind(self, given: Sequence[Any]) -> tuple[Sizes, Callable[[Any], Spec]]:
         """Check symbolic inputs. Returns the named sizes, and a function that applies them."""
         sizes = self._entry.check(given, self._current_dtype())
+        sizes |= sizes_for_a_call(self._graph.steps, given)
         ports = zip(self._entry.ports, given, strict=True)
         floats = {p.spec.dtype: x.dtype for p, x in ports if p.follows_model and x is not None}
 

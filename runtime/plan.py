@@ -119,7 +119,7 @@ class _Schedule:
     def _add(self, step: Step, target: Any) -> None:
         channels_last = not self._channels_last.isdisjoint(step.reads)
         is_chain = type(target) is L.Chain and target._order and is_unmodified(target)
-        if is_chain and not step.is_container:
+        if is_chain and not step.is_container and step.new_sizes is None:
             self._bind.modules[target] = None
             for position in range(len(target._order)):
                 self._add(step, target[position])

@@ -13,8 +13,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import torch
+
 from .callsite import user_site
 from .dims import Dim, Size, evaluate, has_large_root, is_nonnegative, names_in
+from .torch_internals import assume
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,13 @@ class Requirement:
         return at_least(left, right) if self.relation == ">=" else divisible(left, right)
 
     def is_met(self, sizes: Mapping[str, Any]) -> bool:
-        """`holds`, for sizes that depend on values."""
-        return self.holds(sizes)
+        """`holds`, for sizes that depend on values. A compiled graph checks those when it runs."""
+        if not torch.compiler.is_compiling():
+            return self.holds(sizes)
+        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
+        if self.relation == "%":
+            return assume(right != 0) and assume(left % right == 0)
+        return assume(left == right if self.relation == "==" else left >= right)
 
     def of(self, who: str) -> Requirement:
         """This requirement, as needed by `who`."""

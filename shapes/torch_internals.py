@@ -66,6 +66,19 @@ def remove_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
         torch.overrides._push_mode(later)
 
 
+def assume(condition: Any) -> bool:
+    """While compiling: False if `condition` is known to be. Otherwise the graph will check it.
+
+    Nothing public can test a size that depends on values.
+    """
+    from torch.fx.experimental.symbolic_shapes import guard_or_true
+
+    if not guard_or_true(condition):
+        return False
+    torch._check(condition)
+    return True
+
+
 def constant(function: Function) -> Function:
     """Have the compiler call `function` while it traces, and keep only the result.
 

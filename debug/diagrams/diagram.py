@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...functional.trees.containers import deep_flatten
+from ...graph.data_dependent import PlainNames
 from ...graph.inputs import Input
 from ...graph.model import Model
 from ...graph.module_state import preserved
@@ -86,6 +87,7 @@ def diagram(model: Model) -> Diagram:
     ]
     with preserved(model, (), copy_buffers=False), collecting():
         values = slot_values(Call(model), inputs)
+    names = PlainNames(inputs)
     boxes: list[Box] = []
     edges: list[Edge] = []
     makers: dict[int | None, int] = {}  # for each slot, the box that fills it
@@ -93,7 +95,7 @@ def diagram(model: Model) -> Diagram:
     def add(box: Box, reads: Any = (), writes: Any = ()) -> None:
         for slot in reads:
             if graph.specs[slot] is not None:
-                edges.append(Edge(makers[slot], len(boxes), format_spec(values[slot])))
+                edges.append(Edge(makers[slot], len(boxes), format_spec(names.spec(values[slot]))))
         makers.update(dict.fromkeys(writes, len(boxes)))
         boxes.append(box)
 

@@ -13,12 +13,13 @@ from torch import nn
 from ...functional.trees.containers import deep_flatten, deep_new
 from ...functional.trees.leaves import tensors_in
 from ...graph.builder import symbolic_arguments
+from ...graph.data_dependent import PlainNames
 from ...graph.inputs import Input
 from ...graph.layer import Layer
 from ...graph.model import Model
 from ...graph.module_state import preserved
 from ...graph.symbol import symbols_in
-from ...shapes.dims import Dim, Size
+from ...shapes.dims import Dim, Size, evaluate
 from ...shapes.errors import printable
 from ...shapes.requirements import collecting
 from .calls import Call, recording, specs_in
@@ -138,6 +139,10 @@ def summary(
                 trace(root, *symbols)
         except Exception as raised:
             error = raised
+        names = PlainNames(symbols)
+        for call in (*[*root.walk()][1:], root):
+            call.outputs = call.outputs and [*map(names.spec, call.outputs)]
+            call.multiply_adds = evaluate(call.multiply_adds, names)
         return Summary(root, _input_rows(*symbols), error, depth)
 
 

@@ -103,10 +103,21 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
     sizes, spec_of = model._bind(given)
     origin = Node(None, (), {}, user_site())
     composed: list[Any] = [spec and Symbol(spec_of(spec), origin) for spec in graph.specs]
+    has_new_sizes = any(step.new_sizes for step in graph.steps)
+    for slot, name in graph.constants.items():
+        if not composed[slot].dtype.is_floating_point:  # its values may decide a size
+            composed[slot] = model._buffers[name]
 
     def run(step: Step, args: Arguments, kwargs: Keywords) -> list[Any]:
+        if has_new_sizes:  # it will name them afresh, and must see which masks are alike
+            for slot in filter(None, step.writes):
+                composed[slot] = Symbol(spec_of(graph.specs[slot]), origin)
         expected = [None if slot is None else composed[slot] for slot in step.writes]
-        if step.function and all(x.node is origin for x in symbols_in((args, kwargs))):
+        if (
+            step.function
+            and not has_new_sizes
+            and all(x.node is origin for x in symbols_in((args, kwargs)))
+        ):
             call.children.append(_call_of(Node(step.function, args, kwargs, step.site, expected)))
             return expected  # its inputs are as they were composed, so its outputs are too
         result = _run_step(call, step.function or model._modules[step.name], args, kwargs)
@@ -115,6 +126,8 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
             call.children[-1].outputs = None
             counts = f"{len(leaves)} values, but {len(expected)} when composed"
             raise ShapeError(f"{step.name} returns {counts}")
+        if has_new_sizes:
+            return leaves
         pairs = zip(expected, leaves, strict=True)
         return [old if old is None or _is_like(new, old) else new for old, new in pairs]
 

@@ -67,6 +67,8 @@ _TORCH = """
     logspace randint_like normal multinomial complex polar fftn ifftn rfftn irfftn fftshift
     ifftshift absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh expit isreal mode
     nanmedian positive rsub split_with_sizes xlog1py
+    nonzero argwhere masked_select masked_scatter unique unique_consecutive bincount index_put
+    scalar_tensor new_tensor
     fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
 """
 _RETURN_TYPES = "max min sort topk median cummax cummin kthvalue aminmax mode nanmedian"

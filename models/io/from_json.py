@@ -12,7 +12,9 @@ from ... import initializers
 from ...functional.trees.containers import deep_new
 from ...functional.trees.leaves import leaves_of
 from ...graph import Input, Layer, Model, Symbol
+from ...graph.data_dependent import Renaming
 from ...graph.recording import record
+from ...graph.steps import fill
 from ...graph.symbol import symbols_in
 from ...shapes.callsite import Site
 from ...shapes.dims import Dim
@@ -23,7 +25,7 @@ from ..rewriting.replay import TemporaryNames
 from ..rewriting.rewrite import replace_child
 from . import allowlist, limits
 from .arguments import construct, defaults
-from .json_values import decode, users_class
+from .json_values import decode, decode_new_sizes, users_class
 from .to_json import as_saved
 
 Record = Mapping[str, Any]
@@ -105,6 +107,7 @@ class _Rebuilder:
         inputs = [self._input(port) for port in entry["inputs"]]
         values: list[Any] = [*inputs]
         values += [self._tensor(key).to(self._decode(dtype)) for key, dtype in entry["constants"]]
+        sizes = Renaming()
         with TemporaryNames() as names:
             for step in entry["steps"]:
                 if "layer" in step:
@@ -112,9 +115,9 @@ class _Rebuilder:
                     names.give(target, step["layer"])
                 elif (target := allowlist.operations().get(step["function"])) is None:
                     raise ValueError(f"it calls {step['function']!r}, which a file may not name")
-                values += self._call(target, step, values)
+                values += self._call(target, step, values, sizes)
             for number, *claim in entry["asserted"]:
-                values[number].require([_requirement(*self._decode(claim))])
+                values[number].require([sizes.requirement(_requirement(*self._decode(claim)))])
             model = names.compose(
                 deep_new(self._decode(entry["signature"]), inputs.__getitem__),
                 self._decode(entry["outputs"], value=values.__getitem__),
@@ -143,15 +146,17 @@ class _Rebuilder:
         self._constants.add(key)
         return self._read(key)
 
-    def _call(self, target: Any, step: Record, values: list[Any]) -> list[Symbol]:
+    def _call(self, target: Any, step: Record, values: list[Any], sizes: Renaming) -> list[Symbol]:
         args = tuple(self._decode(step["args"], value=values.__getitem__))
         kwargs = {k: self._decode(v, value=values.__getitem__) for k, v in step["kwargs"].items()}
         _require_symbolic(step.get("function", ""), args, kwargs)
         limits.sizes((args, kwargs))
+        args, kwargs = fill((args, kwargs), [sizes])
         results = symbols_in(record(target, args, kwargs, _site(step["site"])))
         limits.sizes(results)
         if len(results) != step["results"]:
             raise ValueError(f"a step gives {len(results)} tensors, not {step['results']}")
+        sizes.update(decode_new_sizes(step, results))
         return results
 
 

@@ -21,7 +21,7 @@ from ...shapes.errors import format_dtype
 from ..rewriting.rewrite import replaced_children
 from . import allowlist
 from .arguments import named_arguments
-from .json_values import Encoder, UnsavableError
+from .json_values import Encoder, UnsavableError, encode_new_sizes
 
 _HINT = (
     "Write it with Ranvier's layers and torch's common functions, or as an rv.Layer subclass to "
@@ -138,6 +138,7 @@ class Description:
                 "kwargs": self._encode.each(step.kwargs),
                 "results": sum(slot is not None for slot in step.writes),
                 "site": _site(step.site),
+                **encode_new_sizes(step),
             }
 
 
