@@ -33,6 +33,7 @@ nav:
   - Shapes:
       - shapes.md
       - debugging.md
+      - tools.md
       - inspecting.md
   - Functions:
       - functional.md

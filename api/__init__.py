@@ -25,7 +25,7 @@ from .shapes import (
 
 if TYPE_CHECKING:
     from . import debug, optimizers, training
-    from .debug import assert_causal, assert_independent, diagnose, diagram, summary, watch
+    from .debug import assert_causal, assert_independent, diagnose, diagram, explain, summary, watch
     from .models import (
         cut,
         freeze,
@@ -75,6 +75,7 @@ __all__ = [
     "diagnose",
     "diagram",
     "evaluate",
+    "explain",
     "fit",
     "freeze",
     "functional",
@@ -104,7 +105,7 @@ __all__ = [
 _LAZY_FOLDERS = ("debug", "models", "optimizers", "training")
 _FOLDER_OF = {  # any other name in `__all__` that is not imported above comes from `models`
     **dict.fromkeys(["assert_causal", "assert_independent", "diagnose"], "debug"),
-    **dict.fromkeys(["diagram", "summary", "watch"], "debug"),
+    **dict.fromkeys(["diagram", "explain", "summary", "watch"], "debug"),
     **dict.fromkeys(["evaluate", "fit", "predict"], "training"),
 }
 
@@ -113,6 +114,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name in _LAZY_FOLDERS:
             return _import_module(f".{name}", __name__)
+        if name in ("load_ipython_extension", "unload_ipython_extension"):  # for %load_ext
+            return getattr(_import_module(".notebook", __name__), name)
         if name in __all__:
             folder = __getattr__(_FOLDER_OF.get(name, "models"))
             globals()[name] = value = getattr(folder, name)

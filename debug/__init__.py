@@ -6,10 +6,13 @@ from .diagnosis.report import Diagnosis
 from .diagrams.diagram import Diagram, diagram
 from .summaries.summary import Summary, summary
 from .watcher import Finding, Watcher, watch
+from .watcher.explain import AxisOrigin, Explanation, explain
 
 __all__ = [
+    "AxisOrigin",
     "Diagnosis",
     "Diagram",
+    "Explanation",
     "Finding",
     "Summary",
     "Watcher",
@@ -17,6 +20,7 @@ __all__ = [
     "assert_independent",
     "diagnose",
     "diagram",
+    "explain",
     "summary",
     "watch",
 ]
