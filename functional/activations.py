@@ -18,7 +18,12 @@ from .normalization import channel_index, require_features
 from .operation import operation
 from .options import Channels, from_first, require_floating, require_shape, to_first
 
-ActivationLike: TypeAlias = str | Callable[..., Tensor] | None
+ActivationName: TypeAlias = Literal[
+    "celu", "elu", "exp", "gelu", "gelu_tanh", "hard_sigmoid", "hard_silu", "hard_tanh",
+    "leaky_relu", "linear", "log_sigmoid", "log_softmax", "mish", "relu", "relu6", "selu",
+    "sigmoid", "silu", "softmax", "softplus", "softsign", "tanh",
+]  # fmt: skip
+ActivationLike: TypeAlias = ActivationName | Callable[..., Tensor] | None
 
 _ELEMENTWISE: list[Callable[..., Tensor]] = []
 

@@ -8,14 +8,14 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Protocol, Self, TypeAlias, TypeVar, cast
 
 import torch
 from torch import nn
 
 from ..functional.operation import holds_symbolic
 from ..shapes.callsite import Site, user_site
-from ..shapes.compiler import with_own_code
+from ..shapes.compiler import Function, with_own_code
 from ..shapes.errors import ShapeError, printable
 from ..shapes.signatures import signature_of
 from ..shapes.symbolic import Symbolic
@@ -24,6 +24,8 @@ from .weight import Weight
 
 Layout: TypeAlias = Literal["contiguous", "any", "channels_last"]
 Module = TypeVar("Module", bound=nn.Module)
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", covariant=True)
 
 # These describe a class's own `forward`, so a subclass with another one does not inherit them.
 ABOUT_FORWARD = ("output_shape", "memory_layout")
@@ -38,6 +40,17 @@ class _Tracing(threading.local):
 
 
 tracing = _Tracing()
+
+
+class HasForward(Protocol[Arguments, Result]):
+    """Lets a type checker give the call of a layer the signature of that layer's `forward`."""
+
+    def forward(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
+
+
+def typed_as(forward: Function) -> Callable[[Any], Function]:
+    """Give `__call__` every overload of `forward`. Through `HasForward` it gets only the first."""
+    return lambda call: cast(Function, call)
 
 
 class _QuickParameter:
@@ -130,18 +143,32 @@ class Layer(nn.Module):
         self._weights[name] = value
         self._unallocated.add(name)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
-            return Symbolic.record(self, args, kwargs)
-        if tracing.delegate is not None:
-            return tracing.delegate(self, args, kwargs)
-        try:
-            self._check_call(args, kwargs)
-            return nn.Module.__call__(self, *args, **kwargs)
-        except Exception as error:
-            if not torch.compiler.is_compiling():
-                name_in(error, self)
-            raise
+    if TYPE_CHECKING:
+
+        def __call__(
+            self: HasForward[Arguments, Result],
+            /,
+            *args: Arguments.args,
+            **kwargs: Arguments.kwargs,
+        ) -> Result: ...
+
+        # With torch's `Tensor | Module`, `model.head.weight` would be an error.
+        def __getattr__(self, name: str) -> Any: ...
+
+    else:
+
+        def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+            if holds_symbolic(args) or (kwargs and holds_symbolic(kwargs.values())):
+                return Symbolic.record(self, args, kwargs)
+            if tracing.delegate is not None:
+                return tracing.delegate(self, args, kwargs)
+            try:
+                self._check_call(args, kwargs)
+                return nn.Module.__call__(self, *args, **kwargs)
+            except Exception as error:
+                if not torch.compiler.is_compiling():
+                    name_in(error, self)
+                raise
 
     def _check_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         weightless = not self._declared

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from ..shapes.errors import unknown_name
 from . import catalogue
 from .base import Initializer
 from .custom import Custom
 
-InitializerLike = str | Callable[..., Any]
+InitializerName = Literal[
+    "full", "glorot_normal", "glorot_uniform", "he_normal", "he_uniform", "identity",
+    "lecun_normal", "lecun_uniform", "normal", "ones", "orthogonal", "truncated_normal", "uniform",
+    "variance_scaling", "zeros",
+]  # fmt: skip
+InitializerLike = InitializerName | Callable[..., Any]
 
 BUILT_IN: dict[str, type[Initializer]] = {
     name: value

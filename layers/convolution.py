@@ -204,8 +204,7 @@ class SeparableConv(Layer):
         self.pointwise = Conv(filters, 1, **single)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.pointwise(self.depthwise(x))
-        return y
+        return self.pointwise(self.depthwise(x))
 
     def memory_layout(self) -> Layout:
         return shared_layout(self.children())

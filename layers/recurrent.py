@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 
 from .. import functional as F
 from ..functional.options import Channels, positive
-from ..functional.recurrent.cells import Nonlinearity, check_nonlinearity
+from ..functional.recurrent.cells import Nonlinearity, Pair, check_nonlinearity
 from ..functional.recurrent.recurrences import frame_of
 from ..functional.sequences import require_sequence
 from ..functional.windows import PerAxis, check_options, filter_shape
@@ -19,15 +19,26 @@ from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError
 from .cells import Gated, weights_of
 
+# These tell a type checker what a call returns.
+State = TypeVar("State")
+if TYPE_CHECKING:
+    import typing_extensions
 
-class _Recurrent(Gated):
+    WithState = typing_extensions.TypeVar(
+        "WithState", Literal[False], Literal[True], bool, default=Literal[False]
+    )
+else:
+    WithState = TypeVar("WithState")  # `default=` needs Python 3.13
+
+
+class _Recurrent(Gated, Generic[State, WithState]):
     _recur: Callable[..., Any]  # the layer's function in `functional`
 
     def __init__(
         self,
         units: int,
         *,
-        return_state: bool = False,
+        return_state: WithState = False,  # type: ignore[assignment]
         return_sequences: bool = True,
         bias: bool = True,
         weight_init: InitializerLike = "glorot_uniform",
@@ -43,10 +54,30 @@ class _Recurrent(Gated):
             bias_init=bias_init,
             name=name,
         )
-        self.return_state, self.return_sequences = return_state, return_sequences
+        self.return_state: bool = return_state
+        self.return_sequences = return_sequences
 
     def declare(self, x: Any, state: Any = None, mask: Any = None) -> None:
         self._declare_in(self, "_l0", *self._features(x))
+
+    @overload
+    def forward(
+        self: _Recurrent[State, Literal[False]],
+        x: Tensor,
+        state: Any = None,
+        mask: Tensor | None = None,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self: _Recurrent[State, Literal[True]],
+        x: Tensor,
+        state: Any = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, State]: ...
+
+    @overload
+    def forward(self, x: Tensor, state: Any = None, mask: Tensor | None = None) -> Any: ...
 
     def forward(self, x: Tensor, state: Any = None, mask: Tensor | None = None) -> Any:
         """Returns the output, or `(output, final state)` with `return_state`.
@@ -73,7 +104,7 @@ class _Recurrent(Gated):
         return -1
 
 
-class RNN(_Recurrent):
+class RNN(_Recurrent[Tensor, WithState]):
     """An Elman network: `(batch, seq, features)` gives `(batch, seq, units)`.
 
     It is called as `LSTM` is, and its state is one `(batch, units)` tensor.
@@ -90,7 +121,7 @@ class RNN(_Recurrent):
         units: int,
         *,
         activation: Nonlinearity = "tanh",
-        return_state: bool = False,
+        return_state: WithState = False,  # type: ignore[assignment]
         return_sequences: bool = True,
         bias: bool = True,
         weight_init: InitializerLike = "glorot_uniform",
@@ -100,7 +131,7 @@ class RNN(_Recurrent):
     ) -> None:
         super().__init__(
             units,
-            return_state=return_state,
+            return_state=return_state,  # type: ignore[arg-type]
             return_sequences=return_sequences,
             bias=bias,
             weight_init=weight_init,
@@ -115,7 +146,7 @@ class RNN(_Recurrent):
         return F.rnn(*args, **kwargs, activation=self.activation)
 
 
-class GRU(_Recurrent):
+class GRU(_Recurrent[Tensor, WithState]):
     """A gated recurrent unit: `(batch, seq, features)` gives `(batch, seq, units)`.
 
     It is called as `LSTM` is, and its state is one `(batch, units)` tensor.
@@ -129,7 +160,7 @@ class GRU(_Recurrent):
     _recur = staticmethod(F.gru)
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent[Pair, WithState]):
     """A long short-term memory: `(batch, seq, features)` gives `(batch, seq, units)`.
 
     Its state is `(h, c)`, each `(batch, units)`: unlike torch's, with no axis for layers.
@@ -149,7 +180,7 @@ class LSTM(_Recurrent):
     _recur = staticmethod(F.lstm)
 
 
-class ConvLSTM(_Recurrent):
+class ConvLSTM(_Recurrent[Pair, WithState]):
     """An `LSTM` over feature maps, with "same" convolutions in place of its matrix products.
 
     `(batch, seq, channels, *spatial)` gives `(batch, seq, filters, *spatial)`.
@@ -166,7 +197,7 @@ class ConvLSTM(_Recurrent):
         filters: int,
         kernel_size: PerAxis,
         *,
-        return_state: bool = False,
+        return_state: WithState = False,  # type: ignore[assignment]
         return_sequences: bool = True,
         bias: bool = True,
         weight_init: InitializerLike = "glorot_uniform",
@@ -177,7 +208,7 @@ class ConvLSTM(_Recurrent):
     ) -> None:
         super().__init__(
             positive("filters", filters),
-            return_state=return_state,
+            return_state=return_state,  # type: ignore[arg-type]
             return_sequences=return_sequences,
             bias=bias,
             weight_init=weight_init,
@@ -200,7 +231,7 @@ class ConvLSTM(_Recurrent):
         return 2 if self.return_sequences else 1
 
 
-class Bidirectional(Layer):
+class Bidirectional(Layer, Generic[State, WithState]):
     """Runs a recurrence both ways, with separate weights, and joins the outputs' features.
 
     Its state is `(forward state, backward state)`. With `return_sequences=False` it joins each
@@ -215,9 +246,9 @@ class Bidirectional(Layer):
         (batch, seq, 16)
     """
 
-    layer: _Recurrent
+    layer: _Recurrent[State, WithState]
 
-    def __init__(self, layer: Layer, *, name: str | None = None) -> None:
+    def __init__(self, layer: _Recurrent[State, WithState], *, name: str | None = None) -> None:
         super().__init__(name=name)
         if not isinstance(layer, _Recurrent):
             got = type(layer)
@@ -234,6 +265,25 @@ class Bidirectional(Layer):
     def declare(self, x: Any, state: Any = None, mask: Any = None) -> None:
         for suffix in ("_l0", "_l0_reverse"):
             self.layer._declare_in(self, suffix, *self.layer._features(x))
+
+    @overload
+    def forward(
+        self: Bidirectional[State, Literal[False]],
+        x: Tensor,
+        state: Any = None,
+        mask: Tensor | None = None,
+    ) -> Tensor: ...
+
+    @overload
+    def forward(
+        self: Bidirectional[State, Literal[True]],
+        x: Tensor,
+        state: Any = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[State, State]]: ...
+
+    @overload
+    def forward(self, x: Tensor, state: Any = None, mask: Tensor | None = None) -> Any: ...
 
     def forward(self, x: Tensor, state: Any = None, mask: Tensor | None = None) -> Any:
         if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 2):

@@ -89,7 +89,7 @@ def freeze(mask: Mask) -> GradientTransformation:
 
 @recorded
 def partition(
-    transforms: Mapping[Hashable, GradientTransformation],
+    transforms: Mapping[Any, GradientTransformation],
     param_labels: Any,
     *,
     mask_compatible_extra_args: bool = False,

@@ -17,7 +17,8 @@ from .dtypes import dtype_name
 from .errors import format_dtype, format_shape
 from .spec import Spec
 
-PatternLike: TypeAlias = "str | Sequence[Any] | Spec | EllipsisType"
+# To a type checker, a symbol is a tensor.
+PatternLike: TypeAlias = "str | Sequence[Any] | Spec | torch.Tensor | EllipsisType"
 
 # An integer, a name, (operator, left, right), or in a jaxtyping annotation (function, *names).
 # Plain tuples trace under torch.compile.

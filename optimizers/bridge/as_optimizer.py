@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from ...functional.trees.paths import leaves_by_path
 from ..base import GradientTransformation, check_transformation
+
+if TYPE_CHECKING:
+    from .optimizer import TransformationOptimizer
 
 # What `torch.compile` and activation checkpointing add to the names of the parameters they wrap.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -18,7 +20,7 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 def as_optimizer(
     transformation: GradientTransformation,
     module_or_parameters: nn.Module | Mapping[str, Tensor] | Iterable[Any],
-) -> torch.optim.Optimizer:
+) -> TransformationOptimizer:
     """Make a `torch.optim.Optimizer` that applies `transformation` to parameters in place.
 
     The transformation and its masks see a dict from each parameter's name, or else its position,

@@ -7,7 +7,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,20 @@ from ...shapes.errors import ShapeError, format_shape, unknown_name
 from ..data.batches import Batch
 from .torch_losses import torch_tally
 
+LossName = Literal[
+    "binary_cross_entropy", "categorical_hinge", "cosine_similarity_loss", "cross_entropy", "ctc",
+    "hinge", "huber", "kl_divergence", "log_cosh", "margin_ranking", "mean_absolute_error",
+    "mean_squared_error", "poisson", "soft_margin",
+]  # fmt: skip
+MetricName = Literal[
+    LossName, "accuracy", "false_negatives", "false_positives", "precision", "recall",
+    "sensitivity", "specificity", "top_k_accuracy", "true_negatives", "true_positives",
+]  # fmt: skip
+
 Function = Callable[[Any, Any], Any]
-Loss = str | Function | Mapping[str, str | Function]
-Metrics = Iterable[str | Function] | Mapping[str, str | Function] | None
+Loss = LossName | Function | Mapping[str, LossName | Function]
+Metric = MetricName | Function
+Metrics = Metric | Iterable[Metric] | Mapping[str, Metric] | nn.ModuleDict | None
 
 
 def _defined_in(*modules: ModuleType) -> dict[str, Function]:
@@ -119,7 +130,7 @@ def measure(name: str, metric: Function, outputs: Any, batch: Batch) -> Term:
     return _term(name, value, ledger, metric, batch.targets, batch)
 
 
-def named_metrics(given: Metrics | str | Function) -> dict[str, Function]:
+def named_metrics(given: Metrics) -> dict[str, Function]:
     """Look up the metrics that are given by name, and name those that are not."""
     if isinstance(given, (Mapping, nn.ModuleDict)):
         pairs = list(given.items())
