@@ -79,6 +79,22 @@ def assume(condition: Any) -> bool:
     return True
 
 
+@contextmanager
+def without_function_modes(kind: type) -> Iterator[None]:
+    """Leave the active modes of one class for a while. Others, such as a default device, stay."""
+    count = torch._C._len_torch_function_stack
+    modes = [torch.overrides._pop_mode() for _ in range(count())][::-1]
+    try:
+        for mode in (mode for mode in modes if not isinstance(mode, kind)):
+            torch.overrides._push_mode(mode)
+        yield
+    finally:
+        while count():
+            torch.overrides._pop_mode()
+        for mode in modes:
+            torch.overrides._push_mode(mode)
+
+
 def constant(function: Function) -> Function:
     """Have the compiler call `function` while it traces, and keep only the result.
 
