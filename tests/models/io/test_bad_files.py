@@ -193,6 +193,14 @@ def test_a_float_that_is_too_large_fails_at_once(file):
         file.load()(torch.ones(1, 3, 4))
 
 
+@pytest.mark.parametrize("place", [["m", 0, 0], ["m", 0, 5], ["m", 3, 0], ["m"], [[], 0, 1]])
+def test_a_new_size_that_is_a_formula_or_is_nowhere(file, place):
+    file.call("torch.flatten", {"value": 0}, 0, 1)
+    file.model["steps"][-1]["new_sizes"] = [place]
+    with pytest.raises(ValueError, match="cannot load"):
+        file.load()
+
+
 def test_too_many_steps(file):
     file.model["steps"] = [{}] * 100_001
     with pytest.raises(ValueError, match="limit of 100,000"):

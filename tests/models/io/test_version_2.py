@@ -1,9 +1,10 @@
-"""Every release must open `fixtures/version_2.safetensors`. Never write that file again."""
+"""Every release must open the version 2 files in `fixtures/`. Never write them again."""
 
 import json
 import zlib
 from pathlib import Path
 
+import pytest
 import torch
 
 import ranvier as rv
@@ -45,3 +46,11 @@ def test_its_checksums_are_as_the_manual_says():
         data = content[start:][slice(*entry["data_offsets"])]
         expected = zlib.crc32(f"torch.float64{entry['shape']}".encode() + data)
         assert checksums["tensors"][name] == f"{expected:08x}"
+
+
+def test_floats_of_sizes_and_sizes_that_depend_on_values_keep_their_meaning():
+    """The file holds `y = x[x > 0]`, asserted to be of even length, and `y * len(y) ** -0.5`."""
+    model = rv.load(FILE.with_name("version_2_sizes.safetensors"))
+    assert model(torch.tensor([2.0, -1, 4, 6, 8])).tolist() == [1, 2, 3, 4]
+    with pytest.raises(rv.ShapeError, match="needs n to be a multiple of 2"):
+        model(torch.ones(3))
