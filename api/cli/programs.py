@@ -8,7 +8,9 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from ..debug.line_shapes.formats import as_html, as_text
 from ..debug.line_shapes.tracer import Tracer
@@ -17,6 +19,9 @@ from ..debug.watcher.context import Watcher, omissions
 from ..debug.watcher.findings import Report
 from ..debug.watcher.script import run_watched
 from ..shapes.errors import printable
+
+# A wrapper that a program puts around `sys.stdout` would close the stream if it were collected.
+_program_streams: list[TextIO] = []
 
 
 def declare_debug(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +46,7 @@ def declare_debug(parser: argparse.ArgumentParser) -> None:
 def _debug(options: argparse.Namespace) -> int:
     target, *arguments = _program(options)
     watcher = Watcher(_report(options, quiet=options.json), nan=options.nan)
-    with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
+    with _program_prints_to(sys.stderr) if options.json else contextlib.nullcontext():
         status = run_watched(watcher, target, arguments, module=options.module)
     findings = watcher.findings
     if options.json:
@@ -77,7 +82,7 @@ def _shapes(options: argparse.Namespace) -> int:
     package = target.partition(".")[0]
     own = [package] if options.module and package not in sys.stdlib_module_names else []
     tracer = Tracer(_report(options, quiet=False), [*own, *options.library], nan=options.nan)
-    with contextlib.redirect_stdout(sys.stdout):  # which the program may replace
+    with _program_prints_to(sys.stdout):
         status = run_watched(tracer.running(), target, arguments, module=options.module)
 
     files, sizes = tracer.listing.files(tracer.watcher.findings), tracer.listing.sizes()
@@ -136,6 +141,16 @@ def _report(options: argparse.Namespace, *, quiet: bool) -> Report:
         return Report([rule for rules in options.ignore for rule in rules.split(",")], quiet=quiet)
     except ValueError as error:
         parser.error(str(error))
+
+
+@contextlib.contextmanager
+def _program_prints_to(stream: TextIO) -> Iterator[None]:
+    """Afterwards the command has its standard output back, whatever the program put there."""
+    with contextlib.redirect_stdout(stream):
+        yield
+        _program_streams.append(sys.stdout)
+        with contextlib.suppress(AttributeError, ValueError):  # it is None, or closed
+            sys.stdout.flush()
 
 
 def _closing_lines(watcher: Watcher) -> list[str]:

@@ -81,12 +81,13 @@ class Tracer:
         return tracer
 
     def _attach_again(self, step: Step) -> None:
-        """At a torch call, undo what `breakpoint()` did: pdb replaces every trace function."""
+        """At a torch call, resume if pdb has replaced the trace function, or an error ended it."""
         debugger = sys.gettrace()
         if debugger == self._on_call or _is_at_prompt(step.frame):
             return
         for frame in outward(step.frame):
-            if not isinstance(frame.f_trace, _FrameTracer) and (source := self._source_of(frame)):
+            is_traced = debugger and isinstance(frame.f_trace, _FrameTracer)
+            if not is_traced and (source := self._source_of(frame)):
                 frame.f_trace = _FrameTracer(self, source, debugger and frame.f_trace)
                 frame.f_trace.begin(frame)
         sys.settrace(debugger or self._on_call)

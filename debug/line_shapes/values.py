@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from ...shapes.eager import is_tracing
 from ...shapes.torch_internals import no_torch_function
 from ..watcher.axes import Axis
 from ..watcher.records import Table
@@ -53,7 +54,7 @@ def describe(value: Any, table: Table, depth: int = 0) -> Pieces:
     if kind in _SCALARS:
         return []
     if issubclass(kind, Tensor):
-        return _shape(value, table)
+        return [] if is_tracing() else _shape(value, table)  # `jit.trace` makes sizes tensors
     if depth == _DEEPEST:
         return []
     if issubclass(kind, tuple | list):

@@ -132,6 +132,19 @@ PROGRAMS = {
         except RuntimeError:
             x = x.flatten()  # (6,)
     """,
+    "after a recursion error": """
+        def endless():
+            endless()
+        try:
+            endless()
+        except RecursionError:
+            x = torch.ones(2)  # (2,)
+    """,
+    "traced code": """
+        def f(x):
+            return x.t()
+        torch.jit.trace(f, torch.ones(2, 3), check_trace=False)  # (2, 3)
+    """,
     "coroutines": """
         import asyncio
         async def later():
@@ -232,6 +245,12 @@ def test_however_the_program_ends_it_is_listed(shapes, ending, status, last):
     )
     assert "tracer.py" not in err
     assert sys.gettrace() is tracer
+
+
+def test_a_program_may_wrap_its_standard_output(shapes):
+    source = "import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer)\nprint('first')"
+    _, out, _ = shapes(f"{source}\nx = torch.ones(2)")
+    assert out == "first\nprogram.py\n5  x = torch.ones(2)  # (2,)\n\n"
 
 
 def test_a_program_that_does_not_parse_gets_pythons_error(shapes):
