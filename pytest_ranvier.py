@@ -1,5 +1,7 @@
 """Adds `--ranvier` to pytest. It stands outside the package, whose import would load torch."""
 
+from __future__ import annotations
+
 import pytest
 
 

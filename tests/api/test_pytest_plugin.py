@@ -107,14 +107,15 @@ OUTCOMES = {
 
 def run_pytest(folder, source, *options, typed=""):
     (folder / "test_suite.py").write_text(source)
-    plugins = ["--disable-plugin-autoload", "-p", "pytest_ranvier", "-p", "xdist.plugin"]
-    command = [sys.executable, "-m", "pytest", *plugins, "--strict-markers", *options]
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "pytest", "-p", "pytest_ranvier", "--strict-markers", *options]
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     return subprocess.run(command, cwd=folder, env=env, input=typed, capture_output=True, text=True)
 
 
 @pytest.mark.interop
-@pytest.mark.parametrize("options", [["-W", "error"], ["-n", "1"]], ids=["alone", "xdist"])
+@pytest.mark.parametrize(
+    "options", [["-W", "error"], ["-p", "xdist.plugin", "-n", "1"]], ids=["alone", "xdist"]
+)
 def test_each_test_is_judged_by_itself(tmp_path, options):
     done = run_pytest(tmp_path, SUITE, "--ranvier", "--junitxml=out.xml", *options)
     cases = list(ElementTree.parse(tmp_path / "out.xml").iter("testcase"))
