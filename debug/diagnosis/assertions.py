@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from ...functional.trees.nodes import Path
 from ...shapes.broadcasting import axis_index
 from ...shapes.errors import ShapeError, format_shape
+from ...shapes.torch_internals import without_function_modes
+from ..observer import Observer
 from .comparison import Shape, Tolerance
 from .experiment import Altered, Experiment, Leak
 from .locating import name_of, path_of
@@ -20,6 +22,7 @@ from .problems import FUTURE, MIXING, hint
 _MAX_CUTS = 128
 
 
+@without_function_modes(Observer)  # a watcher would report the runs that are meant to fail
 def assert_independent(
     module: nn.Module,
     x: Any,
@@ -53,6 +56,7 @@ def assert_independent(
     check.try_all((check.indices >> bit & 1) == side for bit in bits for side in (1, 0))
 
 
+@without_function_modes(Observer)
 def assert_causal(
     module: nn.Module,
     x: Any,

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .experiment import Axes, Experiment
+from ...functional.trees.nodes import Path
+from .experiment import Altered, Axes, Experiment
 from .masks import PaddingMask
 from .probe import Probe, Tensors, is_dense
 from .problems import (
     COINCIDENCE,
+    CONSTANT,
     MIXING,
     ORDER,
     SIZE,
@@ -25,36 +26,37 @@ from .problems import (
     check,
     coincidence,
     has_problem,
+    refuse_lists,
     run,
 )
-from .recording import Recording
 
 _MOST_READINGS = 12
 _SEQUENCE_LAYERS = {"recurrent", "cell", "attention", "multi_head_attention", "convolution"}
 _SEQUENCE_LAYERS |= {"matmul", "einsum", "no_rule"}
 
 
-def readings(inputs: Tensors, dim: int) -> Iterator[Axes]:
+def readings(inputs: Tensors, dim: int, per_sample: Collection[Path | None]) -> Iterator[Axes]:
     """Which axis of each input may be the batch, if it is `dim` of the first. Likeliest first.
 
-    An input with the batch's size may still be shared by all samples, as a causal mask is.
+    An input with the batch's size may still be shared by all samples, as a causal mask is, unless
+    it is among `per_sample` or holds an integer for each sample and position.
     """
     (first, x), *rest = [(path, x) for path, x in inputs.items() if x.ndim and is_dense(x)]
-    options = [
-        [
-            *({path: [a]} for a in (dim, int(dim == 0)) if a < y.ndim and y.size(a) == x.size(dim)),
-            {},
-        ]
-        for path, y in rest
-    ]
+    options = []
+    for path, y in rest:
+        axes = [a for a in (dim, int(dim == 0)) if a < y.ndim and y.size(a) == x.size(dim)]
+        is_like = y.ndim == 2 and y.shape == x.shape[:2] and not y.is_floating_point()
+        is_square_mask = y.dtype == torch.bool and len(y) == y.size(-1)
+        may_be_shared = not (axes and (path in per_sample or (is_like and not is_square_mask)))
+        options.append([{path: [axis]} for axis in axes] + [{}] * may_be_shared)
     choices = sorted(
         itertools.islice(itertools.product(*(range(len(each)) for each in options)), 1000), key=sum
     )
     for choice in choices[:_MOST_READINGS]:
-        axes = {first: [dim]}
+        reading = {first: [dim]}
         for each, i in zip(options, choice, strict=True):
-            axes |= each[i]
-        yield axes
+            reading |= each[i]
+        yield reading
 
 
 def check_batch(
@@ -62,26 +64,26 @@ def check_batch(
 ) -> tuple[Experiment, Results]:
     """The results for the first reading of the inputs that passes, or else for the likeliest."""
     experiments = [_with_several_samples(Experiment(probe, probe.inputs, a)) for a in candidates]
-    failing = None
-    for experiment in experiments:
-        if experiment.resize():
-            results = _check(experiment, mask)
-            results[COINCIDENCE] = attempt(partial(_rows_by_chance, experiment))
-            if not has_problem(results):
-                return experiment, results
-            failing = failing or (experiment, results)
-    if failing:
-        return failing
+    resizable = (experiment for experiment in experiments if experiment.resize())
+    if found := _first_passing(resizable, mask):
+        experiment, results = found
+        return experiment, results | {COINCIDENCE: _rows_by_chance(experiment)}
+    size = attempt(partial(coincidence, experiments[0], "batch size"))
+    found = _first_passing(experiments[: 1 if isinstance(size, Problem) else None], mask)
+    assert found is not None
+    return found[0], found[1] | {COINCIDENCE: size}
 
-    likeliest = experiments[0]
-    sizes: Results = {COINCIDENCE: attempt(partial(coincidence, likeliest, "batch size"))}
-    for experiment in experiments[: 1 if has_problem(sizes) else None]:
+
+def _first_passing(
+    experiments: Iterable[Experiment], mask: PaddingMask | None
+) -> tuple[Experiment, Results] | None:
+    first = None
+    for experiment in experiments:
         results = _check(experiment, mask)
-        if not has_problem(results):
-            return experiment, results | sizes
-        failing = failing or (experiment, results | sizes)
-    assert failing is not None
-    return failing
+        if not has_problem(results) and (first is None or results[MIXING] is None):
+            return experiment, results
+        first = first or (experiment, results)
+    return first
 
 
 def reads_a_sequence(experiment: Experiment, results: Results) -> bool:
@@ -119,17 +121,16 @@ def _check(experiment: Experiment, mask: PaddingMask | None) -> Results:
     if not experiment.compared:
         return dict.fromkeys(rules, "no output has an entry for each sample")
     for path in experiment.compared:
-        if (
-            mask
-            and (padded := mask.padded(experiment.inputs, experiment.outputs[path])) is not None
-        ):
+        padded = mask.padded(experiment.inputs, experiment.outputs[path]) if mask else None
+        if padded is not None:
             experiment.ignored[path] = padded
     results: Results = {}
     for rule, relation in rules.items():
-        is_implied = has_problem(results)
-        results[rule] = (
-            "it would repeat a finding" if is_implied else attempt(partial(relation, experiment))
-        )
+        results[rule] = attempt(partial(relation, experiment))
+        if results[rule] == CONSTANT:
+            return dict.fromkeys(rules, CONSTANT)
+        if has_problem(results):  # the rest would fail for the same reason
+            break
     return results
 
 
@@ -157,12 +158,12 @@ def _mixing(experiment: Experiment) -> Problem | None:
             return problem
         moved = moved or experiment.moved(outputs)
     if not moved:
-        raise Skipped("the output is the same for another input, or is NaN")
+        raise Skipped(CONSTANT)
     return None
 
 
 def _order(experiment: Experiment) -> Problem | None:
-    _refuse_lists(experiment)
+    refuse_lists(experiment)
     modules = list(experiment.probe.module.modules())
     state = [x for m in modules for x in (*m.buffers(False), *vars(m).values())]
     if experiment.resized is None and any(_has_size(x, experiment.count) for x in state):
@@ -174,28 +175,26 @@ def _order(experiment: Experiment) -> Problem | None:
 def _size(experiment: Experiment) -> Problem | None:
     if experiment.resized is None:
         raise Skipped(f"with another batch size, the module raises {experiment.error}")
-    _refuse_lists(experiment)
+    refuse_lists(experiment)
     action = f"a batch of {len(experiment.resized.origins)} in place of {experiment.count}"
     if problem := check(experiment, experiment.resized, action, "sample"):
         return problem
-    single, action = experiment.with_size(1), "a batch of one"
+    single, action = experiment.select(experiment.indices[-1:]), "a batch of one"
     try:
         return check(experiment, single, action, "sample")
     except Skipped:
-        if problem := _lost_batch_axis(experiment, Recording(experiment.probe, single.inputs)):
+        if problem := _lost_batch_axis(experiment, single):
             return problem
         raise
 
 
-def _lost_batch_axis(experiment: Experiment, single: Recording) -> Problem | None:
+def _lost_batch_axis(experiment: Experiment, single: Altered) -> Problem | None:
     """The problem, if a batch of one raises because `squeeze` removes its axis."""
-    if single.error is None:
-        return None
-    trace = experiment.trace(experiment.with_size(1))
-    for operation in trace.after.operations.values():
+    trace = experiment.trace(single)
+    for operation in trace.after.operations.values() if trace.after.error else ():
         shape = trace.before.shape_of(operation)
         if operation.family == "squeeze" and shape and len(shape) > len(operation.shape or ()):
-            return Problem(f"a batch of one raises {single.error}", trace.locate(operation))
+            return Problem(f"a batch of one raises {trace.after.error}", trace.locate(operation))
     return None
 
 
@@ -212,14 +211,6 @@ def _rows_by_chance(experiment: Experiment) -> Problem | None:
         return None
     fact = f"the output has {len(x)} rows whatever the batch's size, so they are not the samples"
     return Problem(fact, location)
-
-
-def _refuse_lists(experiment: Experiment) -> None:
-    """A list or an array with an item for each sample would not be reordered with the tensors."""
-    for path, leaf in experiment.probe.leaves.items():
-        in_list = len(path) > 2 and experiment.count - 1 in path[2:] and not torch.is_tensor(leaf)
-        if in_list or (isinstance(leaf, np.ndarray) and experiment.count in leaf.shape):
-            raise Skipped(f"input {path[1]!r} may have an item for each sample, and is no tensor")
 
 
 def _has_size(x: object, size: int) -> bool:

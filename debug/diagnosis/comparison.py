@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -37,7 +38,7 @@ class Tolerance:
         """How far each value moved, with zero for what rounding explains."""
         relative = self._relative(before)
         is_exact = not (before.is_floating_point() or before.is_complex())
-        wide = torch.complex128 if before.is_complex() else torch.float64
+        wide = torch.float64 if is_exact else torch.promote_types(before.dtype, torch.float32)
         before, after = before.cpu().to(wide), after.cpu().to(wide)
         nan = before.isnan() | after.isnan() if self.lenient else before.isnan() & after.isnan()
         gaps = (before - after).abs().nan_to_num(torch.inf, torch.inf)
@@ -101,6 +102,7 @@ class Pairing:
     count: int
     resized: int
     tolerance: Tolerance
+    _known: dict[object, list[Sequence[Layout]]] = field(default_factory=dict)
 
     def compare(self, before: Tensor, after: Tensor, resized: Shape | None) -> Comparison | None:
         """Compare under each layout that the shapes allow, and return the best. None if none does.
@@ -108,8 +110,12 @@ class Pairing:
         Args:
             resized: The tensor's shape in the resized run, if that is known.
         """
-        best = None
-        for layouts in self._layouts(tuple(before.shape), resized):
+        if before.ndim != after.ndim:
+            return None
+        best, shapes = None, (tuple(before.shape), tuple(after.shape), resized)
+        if shapes not in self._known:
+            self._known[shapes] = list(self._layouts(*shapes))
+        for layouts in self._known[shapes]:
             shape = list(before.shape)
             for layout in layouts:
                 shape[layout.axis] = len(layout.origins)
@@ -129,11 +135,16 @@ class Pairing:
         expected = torch.where(free, after, before)
         if torch.equal(expected, after) or not (gaps := self.tolerance.gaps(expected, after)).any():
             return Comparison(0.0, None, expected)
-        worst = torch.unravel_index(gaps.argmax(), gaps.shape) if layouts else ()
-        at = int(layouts[0].indices[worst[layouts[0].axis]]) if layouts else None
+        at = None
+        for axis, _, indices in layouts[:1]:
+            at = int(
+                indices[int(gaps.argmax()) // math.prod(gaps.shape[axis + 1 :]) % len(indices)]
+            )
         return Comparison(float(gaps.max()), at, expected)
 
-    def _layouts(self, shape: Shape, resized: Shape | None) -> Iterator[Sequence[Layout]]:
+    def _layouts(
+        self, shape: Shape, altered: Shape, resized: Shape | None
+    ) -> Iterator[Sequence[Layout]]:
         if resized is None or len(resized) != len(shape):  # sizes are the only evidence
             exact = [axis for axis, size in enumerate(shape) if size == self.count]
             yield [layout for axis in exact for layout in self._merged(axis, self.count)]
@@ -142,21 +153,26 @@ class Pairing:
                     yield from ([layout] for layout in self._merged(axis, size))
             return
         options = [
-            self._of_axis(axis, size, other)
-            for axis, (size, other) in enumerate(zip(shape, resized, strict=True))
-            if size != other
+            self._of_axis(axis, size, altered[axis], resized[axis])
+            for axis, size in enumerate(shape)
+            if size != resized[axis]
         ]
         yield from itertools.product(*options)
         if len(options) > 1:  # one may have shrunk by chance, as when padding to the longest sample
             yield from ([layout] for each in options for layout in each)
+        if options and shape[0] == resized[0] == self.count:  # as after `view(4, -1)` for 4 samples
+            yield self._merged(0, self.count)
+        if not options:  # the module may pad both sizes to the same one
+            for size in {size for size in shape if size >= max(self.count, self.resized)}:
+                yield [self._padded(a, 0, size) for a in range(len(shape)) if shape[a] == size]
 
-    def _of_axis(self, axis: int, size: int, resized: int) -> list[Layout]:
+    def _of_axis(self, axis: int, size: int, altered: int, resized: int) -> list[Layout]:
         if size * self.resized == resized * self.count and size % self.count == 0:
             return self._merged(axis, size)
-        extra = size - self.count
-        if extra > 0 and resized - self.resized == extra:
-            return [self._padded(axis, start, extra) for start in {0, extra // 2, extra}]
-        return []
+        if size < self.count or altered < len(self.origins):
+            return []
+        extra = size - self.count if size - self.count == resized - self.resized else 0
+        return [self._padded(axis, start, altered) for start in {0, extra // 2, extra}]
 
     def _merged(self, axis: int, size: int) -> list[Layout]:
         """The layouts of an axis into which other axes may have been flattened, on either side."""
@@ -168,11 +184,11 @@ class Pairing:
             found.append(Layout(axis, origins.masked_fill(self.origins[indices] < 0, -1), indices))
         return found
 
-    def _padded(self, axis: int, start: int, extra: int) -> Layout:
-        """The layout of an axis with `extra` more entries, of which `start` are in front."""
+    def _padded(self, axis: int, start: int, size: int) -> Layout:
+        """The layout of an axis that was padded to `size`, with `start` entries in front."""
         origins = (self.origins + start).masked_fill(self.origins < 0, -1)
-        origins = torch.nn.functional.pad(origins, (start, extra - start), value=-1)
-        return Layout(axis, origins, torch.arange(len(origins)) - start)
+        origins = torch.nn.functional.pad(origins, (start, size - start - len(origins)), value=-1)
+        return Layout(axis, origins, torch.arange(size) - start)
 
 
 def along(vector: Tensor, axis: int, ndim: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""`diagnose`, which runs the experiments, and the list of findings that it returns."""
+"""`diagnose`, which works out what the inputs are and runs each experiment."""
 
 from __future__ import annotations
 
@@ -6,21 +6,25 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ...functional.trees.nodes import Path
+from ...graph.inputs import Input
 from ...shapes.broadcasting import axis_index
+from ...shapes.torch_internals import without_function_modes
+from ..observer import Observer
 from ..watcher.context import watch
 from .batch import check_batch, readings, reads_a_sequence
 from .comparison import Tolerance
 from .examples import Examples
 from .experiment import Experiment
 from .masks import PaddingMask, conventions
+from .padding import check_padding
 from .probe import Probe, is_dense
-from .problems import COINCIDENCE, FUTURE, MIXING, PADDING, Results, has_problem
+from .problems import COINCIDENCE, CONSTANT, FUTURE, MIXING, PADDING, Results, has_problem
 from .report import Diagnosis, report
-from .sequences import Sequences, check_causality, check_length, check_padding
+from .sequences import Sequences, check_causality, check_length
 
 
 def diagnose(
@@ -63,24 +67,23 @@ def diagnose(
         raise TypeError("diagnose cannot vary a PackedSequence; pack it inside the module")
     examples = Examples(module, inputs, kwargs or {})
     causal_path, mask_path = _path("causal", causal, examples), _path("mask", mask, examples)
-    probe = _probe(examples, mask_path)
-
-    batch, masks, results = _batch_results(probe, examples, mask_path, batch_dim)
-    sequences = Sequences(probe, batch.axes, examples.named_axes())
-    found, padding = [results], None
-    if masks:
-        padding, results = check_padding(sequences, masks)
-        found.append(results)
-    else:
-        no_mask = "no mask= was given" if mask is None else "the mask has more than two values"
-        found.append({PADDING: no_mask})
-    if causal_path:
-        found.append(check_causality(sequences, causal_path, padding))
-    else:
-        found.append({FUTURE: "no causal= was given"})
-    if not any(COINCIDENCE in results for results in found[1:]):
-        found.append(check_length(sequences))
-    return report(found, module, next(iter(batch.axes.values()))[0])
+    with without_function_modes(Observer):  # a watcher would report the runs that are meant to fail
+        probe = _probe(examples, mask_path)
+        batch, masks, results = _batch_results(probe, examples, causal_path, mask_path, batch_dim)
+        sequences = Sequences(probe, batch.axes, examples.named_axes())
+        padding: Results = {PADDING: "no mask= was given"}
+        future: Results = {FUTURE: "no causal= was given"}
+        convention = None
+        if mask_path and results[MIXING] == CONSTANT:
+            padding = {PADDING: CONSTANT}
+        elif masks:
+            convention, padding = check_padding(sequences, masks)
+        elif mask_path:
+            padding = {PADDING: "the mask is neither 0 and 1, nor 0 and one negative number"}
+        if causal_path:
+            future = check_causality(sequences, causal_path, convention)
+        lengths = {} if COINCIDENCE in padding | future else check_length(sequences)
+    return report([results, padding, future, lengths], module, next(iter(batch.axes.values()))[0])
 
 
 def _path(option: str, given: int | str | None, examples: Examples) -> Path | None:
@@ -92,7 +95,9 @@ def _path(option: str, given: int | str | None, examples: Examples) -> Path | No
             f"diagnose: {option}= is the position or keyword of an input, such as {option}=0; "
             f"got {given if isinstance(given, bool) else type(given).__name__}"
         )
-    paths = [path for path, x in examples.leaves.items() if getattr(x, "ndim", 0)]
+    paths = [
+        path for path, x in examples.leaves.items() if isinstance(x, Tensor | Input) and x.ndim
+    ]
     meant: list[Path] = [(int(isinstance(given, str)), given)]
     if isinstance(given, str):
         meant += [path for path in paths if path[-1] == given]  # a key of a dict
@@ -133,10 +138,10 @@ def _probe(examples: Examples, mask: Path | None) -> Probe:
 
 
 def _batch_results(
-    probe: Probe, examples: Examples, mask: Path | None, dim: int | None
+    probe: Probe, examples: Examples, causal: Path | None, mask: Path | None, dim: int | None
 ) -> tuple[Experiment, list[PaddingMask], Results]:
     def along_axis(dim: int) -> tuple[Experiment, list[PaddingMask], Results]:
-        candidates = [named] if named else list(readings(probe.inputs, dim))
+        candidates = [named] if named else list(readings(probe.inputs, dim, {causal, mask}))
         masks = []
         if mask:
             masks = conventions(mask, probe.inputs[mask], candidates[0].get(mask, [0])[0])

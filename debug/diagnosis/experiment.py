@@ -74,6 +74,12 @@ class Experiment:
         generator = torch.Generator().manual_seed(0)
         return {path: other_values(self.inputs[path], generator) for path in self.axes}
 
+    def starting_from(self, inputs: Tensors) -> Experiment:
+        """This experiment, for other inputs of the same shapes."""
+        other = Experiment(self.probe, inputs, self.axes)
+        other.resized, other.refused, other.compared = self.resized, self.refused, self.compared
+        return other
+
     def select(self, indices: Tensor) -> Altered:
         """The inputs with only the samples or positions at `indices`, in that order."""
         inputs = dict(self.inputs)
@@ -221,6 +227,6 @@ class Trace:
             # What did not change at all, such as a range as long as the batch, is not yet wrong.
             if is_right or not torch.equal(before, x):
                 self.right[operation.key] = is_right
-            is_computed = has_own_memory and operation.parents and operation.is_float
+            is_computed = has_own_memory and operation.operands and operation.is_float
             if is_right and is_computed and self.pairing.tolerance.lenient:
-                x.copy_(found.expected.where(~found.expected.isnan(), x))
+                x.detach().copy_(found.expected.where(~found.expected.isnan(), x))

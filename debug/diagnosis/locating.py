@@ -102,9 +102,14 @@ def locate(operation: Operation, shown: Recording, other: Recording | None) -> L
 
 def _penalty(operation: Operation, other: Recording | None) -> float | None:
     """How much less likely than its distance says the operation is to be the mistake."""
-    # `contiguous` is often all that is left where a transpose is missing.
-    if operation.name == "contiguous" or operation.family == "softmax":
+    if operation.name == "contiguous":  # often all that is left where a transpose is missing
         return 0.5
+    if operation.family == "softmax":  # attention's is over the last axis
+        return 0.5 if operation.dim in (-1, len(operation.shape or ()) - 1) else -2.0
+    if operation.name in ("tril", "triu") or (
+        operation.family == "comparison" and len(operation.operands) > 1
+    ):
+        return 0.0  # it makes a mask
     if operation.family not in _ARRANGES:
         return None
     same = other.operations.get(operation.key) if other else None

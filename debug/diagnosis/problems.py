@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+import torch
 from torch import nn
 
 from .comparison import Shape
@@ -15,6 +17,8 @@ from .recording import Operation, headline
 
 MIXING, ORDER, SIZE = "mixed-samples", "batch-order", "batch-size"
 PADDING, FUTURE, COINCIDENCE = "padding-leak", "future-leak", "size-coincidence"
+
+CONSTANT = "the output is the same for another input, or is NaN"
 
 _HINTS = {
     MIXING: "look for a softmax or mean over the batch, or a reshape in place of a transpose",
@@ -86,6 +90,14 @@ def check(
             return None
         location = trace.location(leak.path)
     return Problem(f"{action} {leak.describe(item)}", location, experiment.resized is None)
+
+
+def refuse_lists(experiment: Experiment) -> None:
+    """A list or an array with an item for each sample would not be reordered with the tensors."""
+    for path, leaf in experiment.probe.leaves.items():
+        in_list = len(path) > 2 and experiment.count - 1 in path[2:] and not torch.is_tensor(leaf)
+        if in_list or (isinstance(leaf, np.ndarray) and experiment.count in leaf.shape):
+            raise Skipped(f"input {path[1]!r} may have an item for each sample, and is no tensor")
 
 
 def coincidence(experiment: Experiment, size: str) -> Problem:

@@ -33,6 +33,7 @@ class Operation:
         family: That of its entry in the operator table, if it has one.
         operands: The shapes of the tensors that it was given.
         integers: The integers among its arguments, such as the sizes given to `view`.
+        dim: Its `dim` argument, if it has one.
         parents: The operations that made its operands.
         shape: The result's, or None if it raised.
         next_module: The next module to be called by the one that this ran in.
@@ -46,6 +47,7 @@ class Operation:
     module: nn.Module
     operands: list[Shape]
     integers: Shape
+    dim: Any
     parents: list[Operation] = field(repr=False)
     shape: Shape | None = None
     is_float: bool = False
@@ -133,6 +135,7 @@ class Recording:
             module=module,
             operands=shapes,
             integers=tuple(x for x in leaves_of(arguments) if type(x) is int),
+            dim=operator.bind(call.args, call.kwargs).get("dim") if operator else None,
             parents=list(dict.fromkeys(each for x in operands for each in self._sources(x))),
         )
         key = line, self._counts[line]
