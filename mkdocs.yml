@@ -35,6 +35,7 @@ nav:
       - debugging.md
       - tools.md
       - inspecting.md
+      - type-checking.md
   - Functions:
       - functional.md
       - optimizers.md

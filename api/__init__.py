@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from . import functional, initializers, layers, runtime, shapes  # noqa: F401
-from .graph import Input, Layer, Model, Sequential, Symbol, Weight, build, initialize
+from .graph import Layer, Model, Sequential, build, initialize
 from .shapes import (
     Shape,
     ShapeError,
@@ -41,7 +41,10 @@ if TYPE_CHECKING:
         save_adapter,
         unfreeze,
     )
+    from .static_types import Input, Symbol, Weight
     from .training import evaluate, fit, predict
+else:
+    from .graph import Input, Symbol, Weight
 
 __version__ = "0.1.0"
 

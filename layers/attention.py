@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from ..functional.transformer.attention import (
 from ..functional.transformer.masks import clear_padding
 from ..functional.transformer.preallocated import read
 from ..graph import Layer, Weight
+from ..graph.layer import typed_as
 from ..initializers.lookup import InitializerLike
 from ..shapes import ShapeError, axis_index
 from ..shapes.errors import unknown_name
@@ -208,6 +209,11 @@ class MultiHeadAttention(Layer):
         )
         y = self.out_proj(y.transpose(1, 2).flatten(2))
         return y if cache is None else (y, extended)
+
+    if TYPE_CHECKING:
+
+        @typed_as(forward)
+        def __call__(self) -> None: ...
 
 
 def fixed_features(x: Any) -> int:

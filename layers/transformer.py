@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 from torch import Tensor
 
@@ -14,10 +14,11 @@ from ..functional.sequences import require_sequence
 from ..functional.transformer.attention import Cache, cached_length, preallocated_length
 from ..functional.transformer.masks import clear_padding
 from ..graph import Layer
+from ..graph.layer import typed_as
 from ..initializers.lookup import InitializerLike
 from ..shapes.errors import ShapeError, unknown_name
 from ..shapes.requirements import at_least
-from .attention import fixed_features
+from .attention import MultiHeadAttention, fixed_features
 from .linear import Dense
 from .normalization import LayerNorm, RMSNorm
 
@@ -77,7 +78,16 @@ class FeedForward(Layer):
         return y
 
 
-class TransformerBlock(Layer):
+# This tells a type checker whether a block's call may have further options, for its attention.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Attention = typing_extensions.TypeVar("Attention", MultiHeadAttention, Layer, default=Any)  # type: ignore[misc]
+else:
+    Attention = TypeVar("Attention")  # `default=` needs Python 3.13
+
+
+class TransformerBlock(Layer, Generic[Attention]):
     """Attention, any cross-attention, then a feed-forward, each with a residual and a norm.
 
     The norms are `attention_norm`, `cross_attention_norm` and `feed_forward_norm`.
@@ -99,7 +109,7 @@ class TransformerBlock(Layer):
 
     def __init__(
         self,
-        attention: Layer,
+        attention: Attention,
         feed_forward: Layer,
         *,
         cross_attention: Layer | None = None,
@@ -118,7 +128,8 @@ class TransformerBlock(Layer):
         if norm not in _NORMS:
             raise unknown_name("norm", norm, _NORMS)
         self.norm_first, self.dropout = norm_first, probability("dropout", dropout)
-        self.attention_norm, self.attention = _NORMS[norm](eps=eps), attention
+        self.attention_norm = _NORMS[norm](eps=eps)
+        self.attention: Layer = attention
         self.cross_attention_norm = None if cross_attention is None else _NORMS[norm](eps=eps)
         self.cross_attention = cross_attention
         self.feed_forward_norm, self.feed_forward = _NORMS[norm](eps=eps), feed_forward
@@ -135,7 +146,6 @@ class TransformerBlock(Layer):
         positions: Tensor | None = None,
         cache: None = None,
         context_cache: None = None,
-        **options: Any,
     ) -> Tensor: ...
 
     @overload
@@ -150,7 +160,6 @@ class TransformerBlock(Layer):
         positions: Tensor | None = None,
         cache: Sequence[Tensor],
         context_cache: None = None,
-        **options: Any,
     ) -> tuple[Tensor, Cache]: ...
 
     @overload
@@ -165,7 +174,6 @@ class TransformerBlock(Layer):
         positions: Tensor | None = None,
         cache: None = None,
         context_cache: Sequence[Tensor],
-        **options: Any,
     ) -> tuple[Tensor, Cache]: ...
 
     @overload
@@ -180,8 +188,12 @@ class TransformerBlock(Layer):
         positions: Tensor | None = None,
         cache: Sequence[Tensor],
         context_cache: Sequence[Tensor],
-        **options: Any,
     ) -> tuple[Tensor, Cache, Cache]: ...
+
+    @overload
+    def forward(
+        self: TransformerBlock[Layer], x: Tensor, context: Tensor | None = None, **options: Any
+    ) -> Any: ...
 
     def forward(
         self,
@@ -226,7 +238,7 @@ class TransformerBlock(Layer):
             if _masks_the_context(mask, x, context):
                 error.hint = "mask= is the self-attention's; pass the context's as context_mask="
             raise
-        caches = []
+        caches: list[Any] = []
         if cache is not None:
             y, extended = y
             caches.append(extended)
@@ -247,6 +259,11 @@ class TransformerBlock(Layer):
         norm = self.feed_forward_norm
         x = self._add_branch(x, self.feed_forward(self._pre_norm(x, norm)), norm)
         return (x, *caches) if caches else x
+
+    if TYPE_CHECKING:
+
+        @typed_as(forward)
+        def __call__(self) -> None: ...
 
     def _pre_norm(self, x: Tensor, norm: Layer) -> Any:
         return norm(x) if self.norm_first else x

@@ -48,7 +48,7 @@ def _batch_norm(layer: L.BatchNorm, _: Binder) -> Kernel | None:
             if not is_channels_last:
                 return None
             if not (is_eager_on_cpu(x) and are_plain_float32(x, mean, weight, bias)):
-                return layer(x).contiguous(memory_format=torch.channels_last)  # type: ignore[no-any-return]
+                return layer(x).contiguous(memory_format=torch.channels_last)
             kernel = batch_norm
         y: Tensor = kernel(x, mean, variance, weight, bias, training, momentum, eps)
         if training:

@@ -149,7 +149,7 @@ def decode(data: Any, refer: Callable[[str, int], Any], classes: Mapping[str, ty
             case "initializer", None:
                 return unsaved()
             case "initializer", [str(name), dict(arguments)]:
-                return initializers.get(name, **{k: one(v) for k, v in arguments.items()})
+                return initializers.get(name, **{k: one(v) for k, v in arguments.items()})  # type: ignore[arg-type]
             case "function", str() if body in allowlist.activations():
                 return allowlist.activations()[body]
             case "container", [str(name), list(items)]:

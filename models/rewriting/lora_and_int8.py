@@ -90,7 +90,7 @@ def merged(layer: LowRank) -> Layer:
     with torch.no_grad():
         weight = layer.merged(layer.weight)
     old, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-    new._weights = {"weight": Weight(weight.shape, layer.weight_init), **new._weights}  # type: ignore[arg-type]
+    new._weights = {"weight": Weight(weight.shape, layer.weight_init), **new._weights}
     new._parameters = {"weight": nn.Parameter(weight, old is not None and old.requires_grad)}
     if bias is not None:
         new._parameters["bias"] = bias
