@@ -1,4 +1,7 @@
-"""Neural-network layers for PyTorch that report a shape mistake at the line that made it."""
+"""Neural-network layers for PyTorch that report a shape mistake at the line that made it.
+
+<!-- PYTEST_DONT_REWRITE: pytest would warn if Ranvier were imported before it starts. -->
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
