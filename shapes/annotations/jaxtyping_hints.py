@@ -123,8 +123,8 @@ def _number(text: str, call: Call) -> Any:
     if isinstance(value, Exception):
         problem = f"{type(value).__name__}: {value}"
         raise TypeError(f"{call.who}: cannot evaluate {{{text}}}: {problem}") from value
+    if is_size(value) or isinstance(value, (bool, float)):
+        return value
     if getattr(value, "ndim", None) == 0 and hasattr(value, "item"):
-        value = value.item()
-    if not is_size(value) and not isinstance(value, (bool, float)):
-        raise TypeError(f"{call.who}: {{{text}}} must be a number to give a size, not {value!r}")
-    return value
+        return value.item()
+    raise TypeError(f"{call.who}: {{{text}}} must be a number to give a size, not {value!r}")
