@@ -19,7 +19,7 @@ from ...shapes.callsite import Site
 from ..watcher.context import Watcher
 from ..watcher.findings import Report
 from ..watcher.records import Table
-from ..watcher.stack import is_library, module_name, outward
+from ..watcher.stack import is_at_a_breakpoint, is_library, module_name, outward
 from ..watcher.step import Step
 from .listing import Listing
 from .source import Source, Statement
@@ -74,7 +74,7 @@ class Tracer:
             return caller.on_callee if type(caller) is _FrameTracer and caller.asks else None
         if isinstance(frame.f_trace, _FrameTracer):  # a generator resumes
             return None
-        if os.getpid() != self._process or _is_at_prompt(frame):
+        if os.getpid() != self._process or is_at_a_breakpoint():
             return None
         tracer = _FrameTracer(self, source)
         tracer(frame, event, argument)
@@ -83,7 +83,7 @@ class Tracer:
     def _attach_again(self, step: Step) -> None:
         """At a torch call, resume if pdb has replaced the trace function, or an error ended it."""
         debugger = sys.gettrace()
-        if debugger == self._on_call or _is_at_prompt(step.frame):
+        if debugger == self._on_call or is_at_a_breakpoint():
             return
         for frame in outward(step.frame):
             is_traced = debugger and isinstance(frame.f_trace, _FrameTracer)
@@ -181,10 +181,3 @@ class _FrameTracer:
 
 def _is_in(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
-
-
-def _is_at_prompt(frame: FrameType) -> bool:
-    """Whether `frame` runs because of something typed into pdb."""
-    return any(
-        f.f_code.co_name == "interaction" and module_name(f) == "pdb" for f in outward(frame)
-    )

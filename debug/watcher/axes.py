@@ -37,6 +37,7 @@ class Event:
     place: Site | None
     before: Shape | None
     after: Shape
+    layer: Event | None = None  # the construction of the layer whose weight it used
     time: int = field(default_factory=_clock.__next__)
 
     def __str__(self) -> str:
@@ -68,8 +69,15 @@ class Axis:
     link: Axis | None = None
 
     name: str | None = None
+    asserted: bool = False  # the name is from an assertion, an annotation or a model's input
+    called: tuple[str, Site] | None = None  # what the latest of those called it, and where
     batch: bool = False  # named so, or stacked by a data loader
     ordered: Event | None = None  # the call that showed it to be a sequence, such as a shift
+    apart: bool = False  # a convolution or attention took it for its batch
+    counted: Event | None = None  # where activations were given positions along it
+    indexed: Axis | None = (
+        None  # for an axis of indices, the merged axis that they last picked from
+    )
     tabled: bool = False  # it was broadcast against itself on purpose, as for distances
     applied: frozenset[tuple[str, str]] = frozenset()  # vectors broadcast along it, in a square
     picks: frozenset[int] = frozenset()  # up to three of the integers it was indexed with
@@ -102,12 +110,20 @@ class Axis:
         """Whether this is one of `axes`, or was merged into one."""
         return any(self.same(axis) or self.among(axis.parts) for axis in axes)
 
-    def set_name(self, name: str, position: int) -> None:
+    def set_name(self, name: str, position: int, place: Site) -> None:
         """Take a name from an assertion, an annotation or a model's input. The first one stays."""
+        root = self.root
+        root.called = name, place
+        if not root.asserted:
+            root.name, root.asserted = name, True
+            root.batch |= means_batch(name, position)
+
+    def lend_name(self, name: str, position: int, *, may_be_batch: bool) -> None:
+        """Take a name from an einops pattern. Other axes of that name need not be this one."""
         root = self.root
         if root.name is None:
             root.name = name
-            root.batch |= means_batch(name, position)
+            root.batch |= may_be_batch and self.role is Role.DATA and means_batch(name, position)
 
     def twin(self) -> Axis:
         """A second object for the same axis, for a tensor that has it twice, as `x @ x.T` does."""
@@ -166,6 +182,8 @@ def merge(axes: Iterable[Axis], event: Event) -> Axis:
     if len(parts) == 1:
         return parts[0]
     roles = {part.role for part in parts} - {Role.INSERTED} or {Role.INSERTED}
+    if len(parts) == 2 and parts[0].is_feature and parts[1].born.op == "stack":
+        roles = {Role.FEATURE}  # features that are interleaved, as by a rotary embedding
     merged = Axis(math.prod(part.size for part in parts), event)
     merged.role = roles.pop() if len(roles) == 1 else Role.DATA
     if (depth := max(part.depth for part in parts)) < _LONGEST_HISTORY:
@@ -190,9 +208,12 @@ def unify(first: Axis, second: Axis) -> None:
     if new.born.time < old.born.time:
         old, new = new, old
     new.link = old
-    old.name = old.name or new.name
+    if old.name is None or (new.asserted and not old.asserted):
+        old.name, old.asserted, old.called = new.name, new.asserted, new.called
     old.batch |= new.batch
+    old.apart |= new.apart
     old.ordered = old.ordered or new.ordered
+    old.counted = old.counted or new.counted
 
 
 def strongest(axes: Iterable[Axis]) -> Axis:

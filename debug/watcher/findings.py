@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import linecache
 import re
 import sys
@@ -12,6 +11,8 @@ from dataclasses import dataclass, field
 
 from ...shapes.callsite import Site
 from ...shapes.errors import printable, unknown_name
+from .source import statement_at
+from .stack import is_at_a_breakpoint
 
 RULES = {"error", "nan"}  # and those that the checks say they report
 
@@ -25,7 +26,7 @@ class Finding:
         message: What happened, and the likely fix.
         file: The file of the line at fault.
         line: That line's number.
-        causes: `(file, line)` of the other lines involved, likeliest first.
+        causes: `(file, line)` of at most three other lines involved, likeliest first.
     """
 
     rule: str
@@ -60,21 +61,25 @@ class Report:
             self._silenced[rule, place] = rule in self.ignore or _comment_silences(rule, place)
         return self._silenced[rule, place]
 
+    def wants(self, rule: str, place: Site) -> bool:
+        """Whether a finding would be new, and is neither silenced nor typed into a debugger."""
+        self._drop_if_excused((rule, place))
+        is_new = (rule, place) not in self._found and not self.silences(rule, place)
+        return is_new and not is_at_a_breakpoint()
+
     def add(
         self,
         rule: str,
         place: Site,
         message: str,
-        causes: Iterable[Site | None] = (),
+        causes: Iterable[Site] = (),
         unless: Callable[[], bool] | None = None,
     ) -> None:
         """Keep a finding. It is dropped if `unless` returns True before the next `settle`."""
         key = (rule, place)
-        self._drop_if_excused(key)
-        if key in self._found or self.silences(rule, place):
+        if not self.wants(rule, place):
             return
-        others = dict.fromkeys((c.file, c.line) for c in causes if c and c != place)
-        self._found[key] = Finding(rule, message, *place, list(others))
+        self._found[key] = Finding(rule, message, *place, [(c.file, c.line) for c in causes])
         if unless:
             self._pending[key] = unless
         else:
@@ -124,22 +129,9 @@ def _comment_silences(rule: str, place: Site) -> bool:
     lines = linecache.getlines(place.file)
     if not any("ranvier:" in line for line in lines):
         return False
-    first, last = _statement_at(place.line, "".join(lines))
+    statement = statement_at(place)
+    first, last = (statement.lineno, statement.end_lineno) if statement else (place.line,) * 2
     comments = re.finditer(
         r"#\s*ranvier:\s*ignore\b(?:\s*\[(.*?)\])?", "".join(lines[first - 1 : last])
     )
     return any(c[1] is None or rule in c[1].replace(",", " ").split() for c in comments)
-
-
-def _statement_at(line: int, source: str) -> tuple[int, int]:
-    """The first and last lines of the simple statement that covers `line`."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:
-        return line, line
-    spans = (
-        (node.lineno, node.end_lineno or node.lineno)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and not hasattr(node, "body") and not hasattr(node, "cases")
-    )
-    return next(((first, last) for first, last in spans if first <= line <= last), (line, line))

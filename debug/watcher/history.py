@@ -49,12 +49,20 @@ def is_joined(axis: Axis) -> bool:
     return axis.born.op in _JOINS
 
 
-def change(event: Event) -> str:
+def change_in_words(event: Event) -> str:
     """An operation in words: `view at net.py:4 took (2, 6) to (3, 4)`."""
     after = format_shape(event.after)
+    if event.op == "contiguous":
+        return f"{event} had nothing to do, as if a transpose were missing before it"
     if event.before is None:
         return f"{event} made {after}"
     return f"{event} took {format_shape(event.before)} to {after}"
+
+
+def constructed(layer: Event) -> str:
+    return (
+        f"{layer.op} was constructed at {layer.place}, with a weight of {format_shape(layer.after)}"
+    )
 
 
 def _describe(axis: Axis) -> str:
@@ -65,9 +73,9 @@ def _describe(axis: Axis) -> str:
         how = "repeated" if any(p.role is Role.INSERTED for p in axis.parts) else "flattened"
         return f"{size} is {factors}, {how} from {before} by {where}"
     if axis.whole:
-        return f"{size} is a piece of {axis.whole.size}: {change(event)}"
+        return f"{size} is a piece of {axis.whole.size}: {change_in_words(event)}"
     if axis.source:
-        return f"{size} was {axis.source.size} until {change(event)}"
+        return f"{size} was {axis.source.size} until {change_in_words(event)}"
     if axis.is_heads and event.op in RECURRENT:
         return f"{size} is the number of layers and directions in the state of {where}"
     if axis.is_feature:

@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from ...ops.signature import Removal, Role
 from ...shapes.errors import format_shape
 from .axes import Axes, Axis, Event, Shape, fresh
+from .constructors import Constructors
 
 _MOST_SUSPICIONS = 8
 
@@ -27,6 +28,7 @@ class Kind(Enum):
     SIGMOID = auto()
     MASK = auto()
     RANGE = auto()  # made by `arange`, `linspace` and the like
+    SQUARES = auto()
     RESIDUAL = auto()  # a prediction less its target
     ERROR = auto()  # the square or the absolute value of a residual
 
@@ -58,6 +60,25 @@ class Suspicion:
         return None
 
 
+class Recut(NamedTuple):
+    """A reshape turned the `old` axes into `new` ones by more than a plain merge or split."""
+
+    given: list[Axis]  # `old`, as the operand had merged them
+    old: list[Axis]
+    new: list[Axis]
+    clean: bool  # each new axis is made of whole pieces of old ones
+
+
+@dataclass(slots=True, eq=False)
+class Change:
+    """A call that moved, merged, split, added, removed or resized axes of its first operand."""
+
+    event: Event
+    before: Axes
+    after: Axes
+    recuts: tuple[Recut, ...]
+
+
 @dataclass(slots=True, eq=False)
 class Record:
     """What is known about one tensor."""
@@ -71,6 +92,7 @@ class Record:
     over: Axis | None = None  # the axis that `source` normalized or reduced
     suspicions: tuple[Suspicion, ...] = ()
     squashed: bool = False  # its values were put between 0 and 1, by a sigmoid or a softmax
+    changes: tuple[Change, ...] = ()  # the latest that led to its shape, oldest first
 
     @property
     def shape(self) -> Shape:
@@ -112,6 +134,13 @@ class Table:
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Tensor], Shape, Record]] = {}
+        self.constructors = Constructors()
+        self.listed: tuple[bytes, Axis] | None = None  # the last NumPy index, and its axis
+
+    @staticmethod
+    def holds(value: Any) -> bool:
+        """Whether `value` is the kind of tensor that can have a record."""
+        return type(value) in (Tensor, nn.Parameter) and not value.is_nested
 
     def find(self, tensor: Tensor) -> Record | None:
         entry = self._entries.get(id(tensor))
@@ -122,6 +151,7 @@ class Table:
         if record is None:
             learned = isinstance(tensor, nn.Parameter)
             event = Event("parameter" if learned else "input", None, None, tuple(tensor.shape))
+            event.layer = self.constructors.find(tensor) if learned else None
             axes = fresh(event.after, event, Role.WEIGHT if learned else Role.DATA)
             record = self[tensor] = Record(axes, event, event, learned)
         return record

@@ -5,6 +5,7 @@ Module hooks would tell the same, but they switch off fast paths and so change r
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
@@ -39,6 +40,12 @@ def user_place(frame: FrameType) -> Site:
     while frame.f_back is not None and is_library(frame):
         frame = frame.f_back
     return Site(frame.f_code.co_filename, frame.f_lineno)
+
+
+def is_at_a_breakpoint() -> bool:
+    """Whether the running code was typed at pdb's prompt."""
+    frames = outward(sys._getframe())
+    return any(f.f_code.co_name == "interaction" and module_name(f) == "pdb" for f in frames)
 
 
 def swaps_tensors(frame: FrameType) -> bool:

@@ -6,28 +6,22 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from ...ops.signature import Removal, Role, Signature
 from ...ops.table import OPERATORS, Operator
-from ...shapes.callsite import Site
 from ...shapes.torch_internals import are_transforms_active
 from .axes import Axes, Axis, Event
+from .causes import LIKELY, POSSIBLE, Cause, changes_behind, cite, sizes_given_to
 from .findings import Report
-from .records import Record, Suspicion, Table, pooled
+from .records import Record, Recut, Suspicion, Table, pooled
 from .stack import module_path, outward, user_place
 
-
-class Recut(NamedTuple):
-    """A reshape turned the `old` axes into `new` ones by more than a plain merge or split."""
-
-    given: list[Axis]  # `old`, as the operand had merged them
-    old: list[Axis]
-    new: list[Axis]
-    clean: bool  # each new axis is made of whole pieces of old ones
+_WEIGHTED = {"linear", "convolution", "embedding", "recurrent", "cell", "normalization"}
+_WEIGHTED |= {"multi_head_attention", "matmul", "einsum"}
 
 
 class Step:
@@ -75,6 +69,9 @@ class Step:
         self.records = [self.table[tensor] for tensor in self.tensors]
         if self.tensors:
             self.event.before = tuple(self.tensors[0].shape)
+        if self.operator and self.operator.family in _WEIGHTED:
+            weights = (each.source for each in self.records if each.source.op == "parameter")
+            self.event.layer = next((each.layer for each in weights), None)
 
     def read_results(self, results: list[Tensor]) -> None:
         self.results = results
@@ -150,15 +147,31 @@ class Step:
         *,
         at: Event | None = None,
         causes: Iterable[Event | None] = (),
+        axes: Sequence[Axis] = (),
         unless: Callable[[], bool] | None = None,
     ) -> None:
-        """Report a finding at this call, or `at` the earlier one that it shows to be wrong."""
-        place: Site = (at and at.place) or self.place
+        """Report a finding at this call, or `at` the earlier one that it shows to be wrong.
+
+        Args:
+            causes: Other calls that are involved.
+            axes: The operands' axes that are out of place. What put them there is cited.
+            unless: Asked later, when the program has gone on. True withdraws the finding.
+        """
+        place, causes = (at and at.place) or self.place, list(causes)
         self.flagged = True
+        if not self.report.wants(rule, place):
+            return
+        found = [Cause.of(LIKELY, each) for each in causes if each and f"{each}" not in fact + hint]
+        found += [Cause(LIKELY, each.place, "") for each in (*causes, self.event) if each]
+        for record in self.records if axes else ():
+            earlier = tuple(c for c in record.changes if not at or c.event.time < at.time)
+            behind = changes_behind(replace(record, changes=earlier), axes)
+            found += [cause for cause in behind if cause.points >= POSSIBLE]
+        found += sizes_given_to(at, LIKELY) if at else []
+        lines, places = cite(place, fact + hint, found, outward(self.frame))
         if place == self.place and (path := module_path(outward(self.frame))):
-            fact = f"{fact}\n  in {path}"
-        places = [*(cause.place for cause in causes if cause), self.place]
-        self.report.add(rule, place, f"{fact}\n  hint: {hint}", places, unless)
+            lines.insert(0, f"in {path}")
+        self.report.add(rule, place, "\n  ".join([fact, *lines, f"hint: {hint}"]), places, unless)
 
     def __str__(self) -> str:
         return str(self.event)

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...functional.trees.leaves import tensors_in
 from ...ops.aten import is_pointwise
@@ -20,20 +21,23 @@ from ...shapes import ShapeError, axis_names
 from ...shapes.eager import is_tracing
 from ..observer import Observer, TorchCall
 from .axes import fresh, unify
+from .changes import note_changes
 from .checks.subscriptions import PATTERN, checks_for
 from .failures import Failures
 from .findings import Report
 from .followers import follow
 from .followers.signature import signature_of
+from .names import annotated, lend_einops_names
 from .nans import NanFinder
 from .records import Table
-from .stack import swaps_tensors, updates_weights
+from .stack import module_name, swaps_tensors, updates_weights
 from .step import Check, Step, is_readable
 
-_PLAIN = (Tensor, nn.Parameter)
+_HOUSEKEEPING = ("torch.nn.init", "ranvier.training.")  # no axes of the user's pass through these
+_SHAPE_QUERIES = frozenset({"shape", "size", "dim", "ndim", "len"})
 # These return no tensor and are called very often, so they are skipped.
 _QUERIES = frozenset(
-    """shape size dim ndim dtype device numel stride len is_contiguous is_floating_point is_complex
+    """dtype device numel stride is_contiguous is_floating_point is_complex
     is_sparse is_cuda is_nested is_meta is_leaf layout grad grad_fn set hash repr format
     set_grad_enabled data_ptr""".split()  # noqa: SIM905
 )
@@ -69,8 +73,12 @@ class Tracker:
         """Follow the calls in a block. What is known of each tensor lasts into the next block."""
         _following.append(self)
         axis_names.listeners.append(self._on_names)
+        registered = partial(self._guarded, self.table.constructors.registered)
         try:
-            with Observer(partial(self._guarded, self._before)):
+            with (
+                register_module_parameter_registration_hook(registered),
+                Observer(partial(self._guarded, self._before)),
+            ):
                 yield
         except Exception as error:
             self._guarded(self.failures.escaped, error)
@@ -100,14 +108,19 @@ class Tracker:
             return None
         if torch.compiler.is_compiling() or is_tracing():
             return None
+        if name in _SHAPE_QUERIES:
+            if Table.holds(args[0]) and not module_name(frame).startswith("torch."):
+                self.failures.asked(args[0], frame)
+            return None
         operator = operator_for(function, args, kwargs)
         step = Step(name, operator, args, kwargs, frame, self.table, self.report)
-        if not all(map(_is_plain, step.tensors)):
-            skipped = next(tensor for tensor in step.tensors if not _is_plain(tensor))
-            self.report.skipped.setdefault(type(skipped), step.place)
+        if skipped := [type(tensor) for tensor in step.tensors if not Table.holds(tensor)]:
+            self.report.skipped.setdefault(skipped[0], step.place)
             return None
         if name == "backward" and not kwargs.get("retain_graph"):
             self.report.settle()
+        for tensor, names in annotated(step):
+            self._take_names(tensor, names)
         step.read_operands()
         if operator and function.__name__ == f"{name}_":  # it may be about to change the shape
             with contextlib.suppress(Exception):
@@ -121,10 +134,10 @@ class Tracker:
             self.failures.raised(step, error)
             return
         results = step.tensors[:1] if step.op == "setitem" else tensors_in(result)
-        if not results or not all(map(_is_plain, results)):
+        if not results or not all(map(Table.holds, results)):
             return
         step.read_results(results)
-        self.failures.succeeded()
+        self.failures.succeeded(step)
         if self.nans:
             self.nans.after(step)
         if step.operator is None and _is_elementwise(function, step):
@@ -133,16 +146,18 @@ class Tracker:
             with contextlib.suppress(ShapeError):  # torch takes a form that the table does not
                 follow(step)
         if step.made:
+            lend_einops_names(step)
             self._check(step)
         elif any(record.axes for record in step.records) and any(y.ndim for y in results):
             in_place = results[0] is step.tensors[0] and step.event.after == step.event.before
-            if not in_place:  # as `nn.init`'s functions are, which lose nothing
+            if not (in_place or module_name(step.frame).startswith(_HOUSEKEEPING)):
                 self.report.unfollowed.setdefault(step.op, step.place)
         # Whatever was not followed gets new axes, or if changed in place keeps its own.
         for i, tensor in enumerate(results):
             if i not in step.made:
                 known = self.table.find(tensor)
                 step.computed(known.axes if known else fresh(tensor.shape, step.event), (), i)
+        note_changes(step)
         for check in self.checks:
             check(step)
 
@@ -159,18 +174,14 @@ class Tracker:
             self._guarded(self._take_names, tensor, given)
 
     def _take_names(self, tensor: Any, given: Sequence[str | None]) -> None:
-        if _is_plain(tensor) and not is_tracing():
+        if Table.holds(tensor) and not is_tracing():
             frame = sys._getframe()
             step = Step(PATTERN, None, [tensor, given], {}, frame, self.table, self.report)
             step.read_operands()
             self._check(step)
             for position, name in enumerate(given):
                 if name:
-                    step.first.axes[position].set_name(name, position)
-
-
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN and not tensor.is_nested
+                    step.first.axes[position].set_name(name, position, step.place)
 
 
 def _is_elementwise(function: Any, step: Step) -> bool:

@@ -73,7 +73,7 @@ def _is_crossed(
             or _masks(small, large)
             or _masks(large, small)
         )
-    if axis.root.batch or met.root.batch or (axis.root.name and met.root.name):
+    if axis.root.batch or met.root.batch or (axis.root.asserted and met.root.asserted):
         return len(small.axes) > 2 or met.is_feature
     facing = small.axes[large.axes.index(home)]
     if axis.is_feature or not met.is_feature:
@@ -116,7 +116,7 @@ def _report_broadcast(
 
     on_square = len(small.axes) == 1 and met.is_feature == home.is_feature
     unless = is_meant_for_columns if on_square else None
-    step.flag(rule, fact, hint, causes=[source, small.shaped], unless=unless)
+    step.flag(rule, fact, hint, causes=[source] * reduced, axes=[axis, met, home], unless=unless)
 
 
 def _check_channel_vector(step: Step, small: Record, large: Record) -> bool:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from ....ops.signature import Removal, Role
 from ....shapes.errors import format_shape
-from ..axes import Axes, Event, broadcast
+from ..axes import Axes, Event, Shape, broadcast
 from ..records import Kind, Record, Suspicion
-from ..step import Step
+from ..step import Step, is_readable
 from .subscriptions import check
 
 _PLAIN = frozenset({"add", "sub", "mul", "div", "neg", "abs", "pow", "square", "eq", "ne"})
@@ -82,10 +82,18 @@ def _column_and_flat(first: Record, second: Record) -> tuple[Record, Record] | N
 
 
 def _hint(column: Record, flat: Record) -> str:
-    dim = max(i for i, size in enumerate(column.shape) if size == 1) if 1 in column.shape else 0
+    """The call that gives one the shape of the other."""
+    spare = (i for i in range(len(column.axes)) if _without(column.shape, i) == flat.shape)
+    dim = max(spare, default=None)
+    if dim is None:
+        return f"give both one shape: view{flat.shape} on {column}, or view{column.shape} on {flat}"
     fix = f"squeeze({dim}) on {column}, or unsqueeze({dim}) on {flat}"
     kept = column.axes[dim].role is Role.KEPT and column.axes[dim].born.op not in _PICKS
     return f"give both one shape: {'drop keepdim=True, or use ' * kept}{fix}"
+
+
+def _without(shape: Shape, dim: int) -> Shape | None:
+    return shape[:dim] + shape[dim + 1 :] if shape[dim] == 1 else None
 
 
 def suspect_outer(step: Step, first: Record, second: Record, result: Record) -> bool:
@@ -165,3 +173,29 @@ def check_loss(step: Step, prediction: Record, target: Record) -> bool:
         causes=[prediction.shaped, target.shaped],
     )
     return True
+
+
+@check("sub")
+def _no_pairs(step: Step) -> None:
+    """Report `a[:, None] - a[:, None]`, which is zero, where every pair was meant."""
+    if len(step.records) != 2 or step.result.learned or not is_readable(step.results[0]):
+        return
+    (first, second), result = step.records, step.results[0]
+    added = _added_axes(first)
+    is_one = first.source is second.source or first.kind is second.kind is Kind.RANGE
+    is_alike = added and added == _added_axes(second) and first.shape == second.shape
+    if is_one and is_alike and result.numel() > 1 and not result.any():
+        step.flag(
+            "broadcast",
+            f"sub takes {second} from {first}, which has its new axis in the same place, so the "
+            "result is zero everywhere",
+            "for every pair, add the axes in different places: a[:, None] - a[None, :]",
+            causes=[first.shaped, second.shaped],
+        )
+
+
+def _added_axes(record: Record) -> list[int]:
+    """Where the last change to a tensor's shape put in axes of size one."""
+    is_added = record.shaped.op in ("getitem", "unsqueeze")
+    new = (i for i, axis in enumerate(record.axes) if axis.born is record.shaped)
+    return [i for i in new if is_added and record.axes[i].role is Role.INSERTED]

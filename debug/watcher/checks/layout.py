@@ -58,7 +58,7 @@ def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -
             "feature-axis",
             f"{step.op} takes the batch, axis {dim} of {x}, for its features or channels",
             "an axis is missing or out of place: unsqueeze, transpose or permute the input",
-            causes=[x.shaped],
+            axes=[axis],
         )
     # After a permutation, the layout is taken to be what the program wants.
     if axis.role is not Role.DATA or (axis.parts and any(p.is_feature for p in axis.parts)):
@@ -76,6 +76,7 @@ def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -
                 f"at {born.place} put them on axis {x.axes.index(features)}",
                 f"use transpose({x.axes.index(features)}, {dim}) or permute first",
                 causes=[born],
+                axes=[axis, features],
             )
             return
 
@@ -99,7 +100,8 @@ def check_class_axis(step: Step, logits: Record, target: Record, dim: int) -> bo
                 f"{step.op} reads the classes from axis {dim} of {logits}, but the {units.size} "
                 f"units of {units.born} are in axis {where}",
                 f"move the class axis to position {dim} with transpose or permute",
-                causes=[logits.shaped, units.born],
+                causes=[units.born],
+                axes=[classes, units],
             )
             return True
     return False
@@ -144,6 +146,7 @@ def check_keys(step: Step, record: Record, keys: Axis) -> None:
             f"{split.born.place}, and not along the sequence",
             "use transpose(1, 2) on the queries, keys and values",
             causes=[split.born],
+            axes=[keys, record.axes[1]],
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ....ops.signature import Removal, Role
-from ..axes import Axes
+from ..axes import Axes, Event
 from ..followers.layers import attention_scores
 from ..records import Kind, Record, Suspicion
 from ..step import Step, is_readable
@@ -29,12 +29,13 @@ class QueriesMasked(Suspicion):
     """Whole rows of scores were masked, which hides nothing from a softmax along the rows."""
 
     fact: str
+    shaped: Event  # what gave the mask its shape
 
     def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         keys_too = any(isinstance(each, KeysMasked) for each in record.suspicions)
         if removal is Removal.NORMALIZED and axes == record.axes[-1:] and not keys_too:
             fact = f"{self.fact}, so {step} still attends to every key"
-            step.flag("mask-axis", fact, _KEYS_HINT, at=self.event)
+            step.flag("mask-axis", fact, _KEYS_HINT, at=self.event, causes=[self.shaped])
 
 
 @check_pairs("mask-axis")
@@ -56,7 +57,7 @@ def _masked_scores(step: Step, first: Record, second: Record) -> None:
             result.suspect(KeysMasked(step.event))
         elif mask.axes[-2].varies and (is_mask or not mask.learned) and _hides(step, mask):
             fact = f"the mask {mask} varies along the queries of {scores} and not along the keys"
-            result.suspect(QueriesMasked(step.event, fact))
+            result.suspect(QueriesMasked(step.event, fact, mask.shaped))
 
 
 @check_pairs()

@@ -55,7 +55,13 @@ class AllOnes(_Constant):
             return replace(self, picked=True)
         by_product = removal is Removal.CONTRACTED and step.op != "linear"
         pools = step.op == "sum" if self.weighting else by_product
-        if pools and len(axes) == 1 and axes[0].size > 1 and axes[0].role is Role.DATA:
+        by_kernel = by_product and self.unit.role is Role.INSERTED and self.unit is record.axes[-1]
+        if (
+            pools
+            and len(axes) == 1
+            and axes[0].size > 1
+            and (axes[0].role is Role.DATA or by_kernel)
+        ):
             self.confirm(step, _POOLING)
         return None
 

@@ -1,10 +1,13 @@
 """Axes that a product, a join or a loss pairs up because their sizes agree, though they differ."""
 
+import itertools
 from collections.abc import Sequence
 
 from ....ops.signature import Role
 from ..axes import Axis, leaves, means_batch
+from ..followers.signature import labelled
 from ..records import Kind, Record
+from ..source import in_one_function
 from ..step import Step
 from .subscriptions import PATTERN, check
 
@@ -22,9 +25,9 @@ def label(record: Record, axis: Axis) -> str:
 def alike(first: Axis, second: Axis) -> bool:
     """Whether two axes are known to be one, by identity or by name."""
     ours, theirs = first.root, second.root
+    same_name = ours.asserted and theirs.asserted and ours.name == theirs.name
     return ours is theirs or (
-        first.size == second.size
-        and ((ours.batch and theirs.batch) or (ours.name is not None and ours.name == theirs.name))
+        first.size == second.size and (same_name or ours.batch & theirs.batch)
     )
 
 
@@ -63,19 +66,22 @@ def _are_reversed(ours: Axis, theirs: Axis) -> bool:
     return len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]
 
 
+def _order(axis: Axis) -> str:
+    return "·".join(str(part.size) for part in axis.parts)
+
+
 def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs: Axis) -> None:
-    orders = ["·".join(str(part.size) for part in axis.parts) for axis in (ours, theirs)]
     repeated = any(part.role is Role.INSERTED for part in leaves((ours, theirs)))
     is_mask = Kind.MASK in (first.kind, second.kind)
     step.flag(
         "mask-axis" if is_mask else "axis-mismatch",
         f"{step.op} pairs {first} with {second}, which were flattened in different orders: "
-        f"{orders[0]} by {ours.born}, "
-        f"{orders[1]} by {theirs.born}",
+        f"{_order(ours)} by {ours.born}, {_order(theirs)} by {theirs.born}",
         "repeat copies the whole batch, and repeat_interleave each sample: use the other"
         if repeated
         else "transpose or permute one side before flattening, so that both have the batch first",
         causes=[ours.born, theirs.born],
+        axes=[ours, theirs],
     )
 
 
@@ -105,7 +111,7 @@ def check_crossed(step: Step, first: Record, second: Record, pairs: Pairs) -> bo
                     f"{step.op} pairs {label(ours, axis)} of {ours} with {label(theirs, met)} of "
                     f"{theirs}, but it belongs with {label(theirs, home)} there",
                     "one side lacks a transpose or permute",
-                    causes=[theirs.shaped, ours.shaped],
+                    axes=[axis, met, home],
                 )
                 return True
     return False
@@ -156,22 +162,68 @@ def _product(step: Step) -> None:
                 "axis-mismatch",
                 f"{step.op} sums the features of {left} against the positions of {right}",
                 "use transpose(-2, -1) on the second operand",
+                axes=[theirs, columns],
             )
+
+
+@check("einsum")
+def _lone_letters(step: Step) -> None:
+    """Report two letters that each stand on one operand only, where one letter was meant."""
+    if step.signature is None or len(step.signature.operands) != 2:
+        return
+    (_, left), (_, right) = step.signature.operands
+    lone = {
+        letter: axes[0]
+        for letter, axes in labelled(step).items()
+        if len(axes) == 1 and axes[0].size > 1 and letter not in step.signature.result
+    }
+    for ours, theirs in itertools.product(lone.keys() & left, lone.keys() & right):
+        if lone[ours].size == lone[theirs].size:
+            step.flag(
+                "axis-mismatch",
+                f"einsum sums over {ours!r} in its first operand and over {theirs!r} in its "
+                f"second, each alone, though both have size {lone[ours].size}",
+                f"to pair them, write {ours!r} in place of {theirs!r}",
+            )
+
+
+@check("getitem")
+def _shuffled(step: Step) -> None:
+    """Report one index that picks from two tensors which were flattened in opposite orders."""
+    if len(step.removed) != 1 or len(step.result.axes) != len(step.first.axes):
+        return
+    (merged,), index = step.removed, step.result.axes[0]
+    if not merged.parts or any(part.role is not Role.DATA for part in merged.parts):
+        return
+    earlier, index.indexed = index.indexed, merged
+    if earlier and _are_reversed(earlier, merged):
+        orders = f"{_order(earlier)} by {earlier.born}, and {_order(merged)} by {merged.born}"
+        step.flag(
+            "axis-mismatch",
+            f"one index picks from two tensors that were flattened in different orders: {orders}",
+            "transpose or permute one side before flattening",
+            causes=[merged.born, earlier.born],
+        )
 
 
 @check(PATTERN)
 def _names(step: Step) -> None:
-    """Report a pattern that calls one axis the batch while another is known to be."""
+    """Report a pattern that gives one axis a name which another axis is known by."""
     record, names = step.first, step.args[1]
     for position, (axis, name) in enumerate(zip(record.axes, names, strict=True)):
-        named_otherwise = axis.root.name and not axis.root.batch and axis.size > 1
-        if name and means_batch(name, position) and named_otherwise:
-            known = (each for each in record.axes if each.root.batch and each.size == axis.size)
-            if batch := next(known, None):
+        if not (name and axis.root.asserted and axis.size > 1):
+            continue
+        for other in (each for each in record.axes if not each.same(axis)):
+            called, place = other.root.called or (None, None)
+            is_batch = means_batch(name, position) and other.root.batch and not axis.root.batch
+            # Other names, such as `n` and `m`, mean the same only within one function.
+            is_earlier = place and place < step.place and in_one_function(place, step.place)
+            if is_batch or (is_earlier and called == name != (axis.root.called or (name,))[0]):
                 step.flag(
                     "axis-mismatch",
-                    f"the pattern calls {label(record, axis)} of {record} {name!r}, "
-                    f"but the batch is axis {record.axes.index(batch)}",
-                    "the sizes agree only by chance: a transpose is missing, or is one too many",
-                    causes=[record.shaped],
+                    f"the pattern calls {label(record, axis)} of {record} {name!r}, but "
+                    f"{'the batch' if is_batch else 'that'} is axis {record.axes.index(other)}"
+                    + (f", as named at {place}" if place else ""),
+                    "a transpose is missing, or is one too many",
+                    axes=[axis, other],
                 )

@@ -8,11 +8,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from ....functional.trees.leaves import tensors_in
 from ....ops.signature import Role
 from ....shapes.errors import format_shape
 from ..axes import Axis, Event, Scramble, Shape, Use, leaves, merge
-from ..records import Record, Suspicion
-from ..step import Recut, Step
+from ..records import Record, Recut, Suspicion
+from ..step import Step
 from .subscriptions import check, check_pairs
 
 _RESHAPES = frozenset({"view", "reshape", "unflatten"})
@@ -33,6 +34,12 @@ def check_used(step: Step, axes: Iterable[Axis], use: Use) -> bool:
 @check("matmul einsum tensordot cell cdist", "reshape")
 def _used_as_features(step: Step) -> None:
     check_used(step, step.removed, Use.FEATURES)
+
+
+@check("recurrent cell")
+def _used_as_a_state(step: Step) -> None:
+    for state in tensors_in(step.arguments.get("hx")):
+        check_used(step, step.of(state).axes, Use.ANY)
 
 
 @check("convolution")
@@ -92,17 +99,20 @@ def _report(step: Step, scramble: Scramble) -> None:
     event = scramble.event
     before, after = event.before or (), event.after
     fact = f"{event.op} reads {format_shape(before)} as {format_shape(after)}"
-    if before[0] != after[0]:
+    old = next((c.before for r in step.records for c in r.changes if c.event is event), ())
+    if before[0] != after[0] and old and old[0].role is Role.DATA:
         fact += f", changing the leading (batch) axis from {before[0]} to {after[0]}"
     what = "takes its samples and classes from" if step.op in _CLASSIFIERS else "uses"
     fact += f": that mixes axes instead of moving them, and {step} {what} the result"
-    step.flag("reshape", fact, scramble.hint, at=event)
+    step.flag("reshape", fact, scramble.hint, at=event, axes=old)
 
 
 def _suspect_recut(step: Step, recut: Recut) -> None:
     """Mark the new axes if their sizes suggest a reordering of the old ones."""
     given, old, new, clean = recut
-    if all(axis.role in (Role.FEATURE, Role.WEIGHT, Role.RANGE) for axis in old):
+    roles = {axis.role for axis in old}
+    is_bias = roles == {Role.RANGE, Role.FEATURE} and len(old) > 2  # for each pair, and each head
+    if roles <= {Role.FEATURE, Role.WEIGHT, Role.RANGE} and not is_bias:
         return
     if any(axis.source and axis.source.scramble for axis in old):
         return  # the second half of a skew
@@ -213,9 +223,9 @@ def _suspect_heads(step: Step, axes: list[Axis]) -> None:
     """Mark an axis that merges each head's width with the positions, leaving the heads outside."""
     if not axes or len(axes[-1].parts) != 2:
         return
-    positions, width = axes[-1].parts
+    positions, width = sorted(axes[-1].parts, key=lambda part: part.is_feature)
     heads = [axis for axis in leaves(axes[:-1]) if axis.is_heads]
-    if heads and width.is_feature and positions.role is Role.DATA:
+    if heads and width.is_feature and positions.role is Role.DATA and positions.born.op != "stack":
         # With other sizes this is a plain flatten, unless it fails.
         proof = Use.FEATURES if math.prod(h.size for h in heads) == positions.size else Use(0)
         hint = "transpose or permute the heads (or directions) next to their width, then merge"

@@ -4,6 +4,7 @@ A layer cannot tell `(batch, time)` from `(time, batch)`. The rest of the progra
 a data loader, a shift by one step, a position embedding, or the axis that is left at the loss.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -11,7 +12,7 @@ from torch import nn
 from ....ops.signature import Removal, Role
 from ....shapes.errors import format_shape
 from ..axes import Axes, Axis, Event, Use, leaves
-from ..history import lineage
+from ..history import RECURRENT, lineage
 from ..records import Kind, Record, Suspicion
 from ..stack import outward, running_modules
 from ..step import Step
@@ -19,6 +20,7 @@ from . import reshape
 from .subscriptions import check, check_pairs
 
 _ATTENTION = "multi_head_attention_forward"
+_TIME_FIRST_TABLE = "with the sequence first, add table[: x.size(0)] as (positions, 1, features)"
 _ORDERED_BY = {
     "getitem": "shifted by one step",
     "add": "given positions",
@@ -98,9 +100,48 @@ class Along(Suspicion):
         return self.removal is Removal.PICKED and self.batch.root.picks != {-1}
 
     def confirm(self, step: Step, why: str, cause: Event | None = None) -> None:
-        step.flag(
-            "batch-first", f"{self.fact}, but {why}", self.hint, at=self.event, causes=[cause]
-        )
+        hint = self.hint
+        if cause and cause.op == "add":
+            hint += f"; if the layer is right, {cause} is not"
+        step.flag("batch-first", f"{self.fact}, but {why}", hint, at=self.event, causes=[cause])
+
+
+@dataclass(frozen=True)
+class TableTurned(Suspicion):
+    """A table of `(positions, 1, features)` lost its second axis, and was added along `axis`."""
+
+    axis: Axis
+    cut: Event
+
+
+@dataclass(frozen=True)
+class LastSample(Suspicion):
+    """`[:, -1]` of a recurrent layer's state, which has its layers first, took the last sample."""
+
+    fact: str
+    count: int
+
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        ours = [each for each in operands if self in each.suspicions]
+        for other in (each for each in operands if each not in ours and not each.learned):
+            self.on_loss(step, ours[0], other, ())
+        return self
+
+    def on_loss(self, step: Step, prediction: Record, target: Record, samples: Axes) -> None:
+        if target.shape[:1] == (self.count,) != prediction.shape[:1]:
+            fact = f"{self.fact}, and {step} holds that against the whole batch"
+            step.flag("batch-first", fact, "for the last layer, index with [-1]", at=self.event)
+
+
+@check("getitem")
+def _last_of_a_state(step: Step) -> None:
+    state, index = step.first, step.args[1]
+    if len(state.axes) != 3 or len(step.result.axes) != 2 or not isinstance(index, tuple):
+        return
+    is_state = state.axes[0].is_heads and state.axes[0].born.op in RECURRENT
+    if is_state and [each for each in index[1:2] if type(each) is int] == [-1]:
+        fact = f"indexing takes the last sample of the state {state}, whose batch is axis 1"
+        step.result.suspect(LastSample(step.event, fact, state.shape[1]))
 
 
 @check("recurrent", "batch-first")
@@ -130,6 +171,11 @@ def _check_sequence(step: Step, time: Axis, batch: Axis, batch_first: bool) -> N
         return
     what = "attention" if step.op == _ATTENTION else step.op
     along = Along(step.event, what, time, batch, step.first.shape[-1], batch_first)
+    for table in step.first.suspicions:
+        if isinstance(table, TableTurned) and table.axis.same(batch) and not time.root.batch:
+            fact = f"add gives positions to axis 1, but {step} takes that axis for the batch"
+            step.flag("batch-first", fact, _TIME_FIRST_TABLE, at=table.event, causes=[table.cut])
+            return
     if time.root.batch:
         if batch.size == 1 and batch.role is not Role.DATA:
             step.flag(
@@ -195,8 +241,9 @@ def _given_positions(step: Step, first: Record, second: Record) -> None:
         if len(table.axes) < 2 or table.axes[-1].size == 1 or 1 in (outer.size, inner.size):
             continue
         shared = len(table.axes) == 2 or not table.axes[0].varies
-        if shared and _counts_positions(table, table.axes[-2]):
-            inner.root.ordered = step.event
+        if shared and counts_positions(table, table.axes[-2]):
+            if not _check_table(step, table, inner):
+                inner.root.ordered = step.event
         elif table.shape[1:-1] == (1,) and _is_time_first_table(table):
             what = "the position table"
             along = Along(step.event, what, outer, inner, result.shape[2], batch_first=False)
@@ -206,7 +253,22 @@ def _given_positions(step: Step, first: Record, second: Record) -> None:
                 result.suspect(along)
 
 
-def _counts_positions(table: Record, rows: Axis) -> bool:
+def _check_table(step: Step, table: Record, axis: Axis) -> bool:
+    """Report positions that are added along the batch, and suspect a table that was made for that.
+
+    Returns whether `axis` may be other than the sequence.
+    """
+    rows = table.axes[-2]
+    was_time_first = rows.born.op == "getitem" and (rows.born.before or ())[1:-1] == (1,)
+    if axis.root.batch and rows.source:
+        fact = f"add gives positions, {table}, to axis 1 of {step.result}, which is the batch"
+        step.flag("batch-first", fact, _TIME_FIRST_TABLE, causes=[rows.born])
+    elif was_time_first:
+        step.result.suspect(TableTurned(step.event, axis, rows.born))
+    return axis.root.batch or was_time_first
+
+
+def counts_positions(table: Record, rows: Axis) -> bool:
     """Whether `rows` are those of an embedding or a parameter, or the first of a constant's."""
     is_prefix = not table.learned and rows.source is not None and rows.born.op == "getitem"
     return rows.size > 1 and (rows.role in (Role.RANGE, Role.WEIGHT) or is_prefix)
@@ -219,6 +281,6 @@ def _is_time_first_table(table: Record) -> bool:
         return True
     return (
         rows.source is not None
-        and _counts_positions(table, rows)
-        and (rows.born.before or ())[1:] == table.shape[1:]
+        and counts_positions(table, rows)
+        and (rows.born.before or ())[1:] in (table.shape[1:], table.shape[2:])
     )

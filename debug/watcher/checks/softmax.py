@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from ....ops.signature import Removal, Role
 from ..axes import Axes, Axis, Use, leaves
+from ..causes import MOVES
 from ..records import Kind, Record, Suspicion
 from ..stack import module_name
 from ..step import Step
@@ -13,6 +14,7 @@ from .pairing import label
 from .subscriptions import check
 
 _HINT = "pass the dim of each sample's own classes or positions, not that of the batch"
+_ROUTES = ("argmax", "max", "topk")
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,30 @@ class OverData(Suspicion):
 
 
 @dataclass(frozen=True)
+class OverPiece(Suspicion):
+    """A softmax over one of the axes that a layer's units were split into, such as the actions."""
+
+    fact: str
+    axis: Axis
+    valued: Axis | None = None  # another of them, along which it was multiplied by a range
+
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        ours, *others = sorted(operands, key=lambda each: each.source is not self.event)
+        if step.op != "mul" or len(others) != 1 or ours.kind is not Kind.PROBABILITIES:
+            return None
+        pairs = zip(ours.axes[::-1], others[0].axes[::-1], strict=False)
+        met = [(axis, values) for axis, values in pairs if values.varies]
+        is_range = len(met) == 1 and met[0][1].role is Role.RANGE
+        is_sibling = is_range and met[0][0] is not self.axis and met[0][0].whole is self.axis.whole
+        return replace(self, valued=met[0][0]) if is_sibling else None
+
+    def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
+        if step.op == "sum" and axes == (self.valued,):
+            fact = f"{self.fact}, but {step} takes an expectation over {label(record, axes[0])}"
+            step.flag("softmax-axis", fact, f"pass dim={step.dim()}", at=self.event)
+
+
+@dataclass(frozen=True)
 class WrongArgmax(Suspicion):
     """An argmax picked a sample or a position for each class, of which there are as many."""
 
@@ -127,11 +153,13 @@ def _softmax(step: Step) -> None:
         layout.check_keys(step, scores, axis)
         return
     others = [e for e in scores.axes if e is not axis and (e.size > 1 or e.is_feature)]
+    fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
+    if axis.is_feature and axis.whole and not is_scores:
+        result.suspect(OverPiece(step.event, fact, axis))
     if not others or (axis.is_feature and not is_scores):
         return
     classes = next((each for each in others if each.is_feature and not each.is_heads), None)
     is_table = len(others) == 1 and not classes and (is_scores or others[0].size == axis.size)
-    fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
     is_scorer = scores.source.op == "linear" and scores.source.after[-1] == 1
     leading, poolable = axis is scores.axes[0], tuple(others) * is_scorer
     softmax = OverData(step.event, fact, axis, classes, is_scores, leading, is_table, poolable)
@@ -141,6 +169,25 @@ def _softmax(step: Step) -> None:
     if axis.root.batch and mixes:
         fact += ", so samples are mixed"
         step.flag("softmax-axis", fact, _HINT, unless=softmax.is_pooled)
+    elif _are_chosen_units(scores) and axis.role is Role.DATA:
+        fact += f", and not over the units that {scores.axes[-1].born} chose for each"
+        step.flag(
+            "softmax-axis",
+            fact,
+            "pass dim=-1",
+            unless=lambda: bool(softmax.pooled_by - {"getitem"}),
+        )
+
+
+def _are_chosen_units(record: Record) -> bool:
+    """Whether each row holds the largest few of a layer's units, as a router's experts."""
+    chosen = record.axes[-1]
+    by_topk = (each for each in record.changes if each.event is chosen.born)
+    return (
+        chosen.born.op == "topk"
+        and chosen.size > 1
+        and any(c.before[-1].is_feature for c in by_topk)
+    )
 
 
 @check("matmul einsum tensordot")
@@ -154,7 +201,8 @@ def _check_weights(step: Step, weights: Record, summed: Axis, batch: Sequence[Ax
     """Report attention weights that are summed along another axis than they were normalized."""
     if weights.kind is not Kind.PROBABILITIES or summed is weights.over:
         return
-    as_they_were = weights.shaped.time < weights.source.time
+    since = (each.event for each in weights.changes if each.event.time > weights.source.time)
+    as_they_were = not any(event.op in MOVES for event in since)
     for softmax in weights.suspicions:
         if not isinstance(softmax, OverData) or softmax.event is not weights.source:
             continue
@@ -184,18 +232,32 @@ def _argmax(step: Step) -> None:
             result.suspect(WrongArgmax(step.event, fact))
 
 
-@check("argmax argmin max gather multinomial getitem")
+@check("argmax argmin max topk gather multinomial getitem")
 def _chosen_class(step: Step) -> None:
     """Report a choice among classes whose probabilities were normalized across the samples."""
     if len(step.removed) != (2 if step.op == "getitem" else 1):
         return
     record, classes = step.first, step.removed[-1]
+    if len(record.axes) == 3 and classes is record.axes[-1] and step.op in _ROUTES:
+        _check_routing(step, record, classes)
     # At a higher rank these may be heat maps or heads' weights, unless labels pick from them.
     is_flat = record.kind in (Kind.PROBABILITIES, Kind.LOG_PROBABILITIES) and len(record.axes) == 2
     if is_flat or (record.kind is Kind.LOG_PROBABILITIES and step.op == "gather"):
         for softmax in record.suspicions:
             if isinstance(softmax, OverData) and softmax.classes is classes:
                 softmax.confirm(step, "chooses among the classes")
+
+
+def _check_routing(step: Step, record: Record, experts: Axis) -> None:
+    """Report a choice for each position, by weights that were normalized across positions."""
+    if record.kind is not Kind.PROBABILITIES or experts.whole or experts.size == 1:
+        return
+    for softmax in record.suspicions:
+        if isinstance(softmax, OverData) and softmax.classes is experts:
+            fact = f"{softmax.fact}, but {step} chooses among the units on the last axis"
+            step.flag("softmax-axis", fact, _HINT, at=softmax.event, unless=softmax.is_pooled)
+            for chosen in step.made.values():  # only a sum of the weights themselves excuses it
+                chosen.suspicions = ()
 
 
 @check("ctc_loss")

@@ -33,7 +33,8 @@ def _classification(step: Step) -> Diagnosis | None:
     if [n for n in target.shape if n > 1] == [n for n in wanted if n > 1]:
         return Diagnosis(fact, "squeeze the axis of size one out of the target", (), events)
     if target.shape == prediction.shape[:-1]:
-        hint = "the class axis must come second: use transpose(1, -1), or flatten both"
+        move = "transpose(1, -1)" if len(prediction.axes) == 3 else "movedim(-1, 1)"
+        hint = f"the class axis must come second: use {move}, or flatten both"
         return Diagnosis(fact, hint, prediction.axes[-1:], events)
     if len(target.axes) == len(wanted) > 1 and target.shape[0] == wanted[0]:
         pairs = zip(prediction.axes[2:], target.axes[1:], strict=True)

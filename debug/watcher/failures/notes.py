@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-import re
+import itertools
 import sys
 import traceback
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Sequence
 from types import FrameType
 
+from torch import Tensor
+
+from ....ops.table import named
 from ....shapes.callsite import Site
 from ....shapes.errors import ShapeError, format_dtype
+from ..causes import CERTAIN, LIKELY, Cause, causes_of, cite, passed_along, sizes_given_to
 from ..findings import Report
-from ..history import change, history, rounded
-from ..records import Table
-from ..stack import is_library, module_name, module_path, outward, running_modules
+from ..history import constructed
+from ..names import einops_call
+from ..records import Record, Table
+from ..stack import (
+    is_at_a_breakpoint,
+    is_library,
+    module_name,
+    module_path,
+    outward,
+    running_modules,
+    user_place,
+)
 from ..step import Step
 from .layers import diagnose_module
 from .operators import Diagnosis, diagnose
+from .python_code import ABOUT_SHAPES, Split, diagnose_python
 
-_ABOUT_SHAPES = re.compile(r"size|shape|dim|scalar|elements|\b\d-?D\b|ambiguous", re.IGNORECASE)
 _HEADING = "ranvier: "
 _MOST_OPERANDS = 6
+_SPLITS = named("split chunk unbind")
 
 
 class Failures:
@@ -30,21 +45,31 @@ class Failures:
         self.table = table
         self.report = report
         self._latest: _Failure | None = None
+        self._asked: deque[tuple[Record, Site]] = deque(maxlen=_MOST_OPERANDS)
+        self._split: Split | None = None
+
+    def asked(self, tensor: Tensor, frame: FrameType) -> None:
+        """Called when `frame` reads a tensor's shape, which Python code may be about to refuse."""
+        if record := self.table.find(tensor):
+            self._asked.append((record, user_place(frame)))
 
     def raised(self, step: Step, error: Exception) -> None:
         """Called when a torch function raises `error`."""
-        if isinstance(error, ShapeError | Warning):
+        if isinstance(error, ShapeError | Warning) or is_at_a_breakpoint():
             return
-        if step.operator is None and not _ABOUT_SHAPES.search(str(error)):
+        if step.operator is None and not ABOUT_SHAPES.search(str(error)):
             return
-        diagnosis = diagnose(step, error)
-        failure = self._explain(step, error, diagnosis, outward(step.frame))
+        failure = self._explain_call(step, error, diagnose(step, error), [*outward(step.frame)])
         # Iterating over a data set ends by indexing past its end.
         failure.handled = step.op == "getitem" and "out of bounds" in str(error)
         self.report.add("error", step.place, failure.message, failure.causes, failure.was_handled)
 
-    def succeeded(self) -> None:
+    def succeeded(self, step: Step) -> None:
         """Called when an operation succeeds. Inside `except`, the error counts as handled."""
+        self._asked.clear()
+        self._split = None
+        if step.op in _SPLITS:
+            self._split = Split(step.op, step.place, step.first, step.dim(), len(step.results))
         if self._latest:
             self._latest.handled |= self._latest.is_about(sys.exception())
             self._latest = self._latest if self._latest.handled else None
@@ -52,7 +77,7 @@ class Failures:
     def escaped(self, error: Exception) -> None:
         """Called when `error` leaves the watched block.
 
-        It may be new: a `TorchFunctionMode` does not see the checks that layers make in Python.
+        It may be new: a `TorchFunctionMode` does not see the checks that are made in Python.
         """
         known = self._latest and self._latest.is_about(error)
         if failure := self._latest if known else self._from_traceback(error):
@@ -65,66 +90,76 @@ class Failures:
         place = next(users, None)
         if place is None:
             return None
-        if isinstance(error, ShapeError):
-            return _Failure(error, place, f"ShapeError: {error}", [])
         frames = [frame for frame, _ in entries]
-        frame = next((each for each in frames if each.f_code.co_name == "forward"), None)
-        if frame is None:
-            return None
-        inside = frames[: frames.index(frame) + 1]
-        module = next(running_modules(inside), None)
-        if module is None or not all(module_name(each).startswith("torch.") for each in inside):
+        frames += outward(frames[-1].f_back)
+        if step := self._torch_layers_call(frames, place):
+            diagnosis = diagnose_module(step, next(running_modules(frames)))
+            return self._explain_call(step, error, diagnosis, frames)
+        if found := diagnose_python(error, frames, place, self._asked, self._split, self.table):
+            records, diagnosis = found
+            path = module_path(frames)
+            opening = f"the error is about {', '.join(map(str, records))}"
+            opening += f" in {path}" if path else ""
+            return self._explain(error, place, opening, records, diagnosis, [], frames)
+        is_ours = isinstance(error, ShapeError)
+        return _Failure(error, place, f"ShapeError: {error}", []) if is_ours else None
+
+    def _torch_layers_call(self, frames: list[FrameType], place: Site) -> Step | None:
+        """The call of the torch layer that refused its arguments, if one did."""
+        inside = itertools.takewhile(lambda frame: module_name(frame).startswith("torch."), frames)
+        frame = next((each for each in inside if each.f_code.co_name == "forward"), None)
+        if frame is None or (module := next(running_modules([frame]), None)) is None:
             return None
         code = frame.f_code
         values = [frame.f_locals.get(name) for name in code.co_varnames[1 : code.co_argcount]]
         step = Step(type(module).__name__, None, values, {}, frame, self.table, self.report)
         step.place = step.event.place = place
         step.read_operands()
-        return self._explain(step, error, diagnose_module(step, module), frames)
+        step.event.layer = next(map(self.table.constructors.find, module.parameters()), None)
+        return step
 
-    def _explain(
-        self, step: Step, error: Exception, diagnosis: Diagnosis, frames: Iterable[FrameType]
+    def _explain_call(
+        self, step: Step, error: Exception, diagnosis: Diagnosis, frames: list[FrameType]
     ) -> _Failure:
         path = module_path(frames)
-        lines = [f"{step.op} failed{f' in {path}' if path else ''}, given {_operands(step)}"]
-        lines += [diagnosis.fact] if diagnosis.fact else []
-        histories = [line for axis in diagnosis.axes for line in history(axis)]
-        reshaped = [
-            (change(event), event)
-            for event in diagnosis.events
-            if event.place
-            and event.before is not None
-            and all(event is not e for _, e in histories)
-        ]
-        remarks = [
-            (remark, each.event)
-            for record in step.records
-            for each in record.suspicions
-            if (remark := each.remark())
-        ]
-        lines += dict.fromkeys(text for text, _ in (*histories, *reshaped, *remarks))
-        lines += [f"hint: {diagnosis.hint}"] if diagnosis.hint else []
-        note = "\n  ".join(lines)
-        if not (self.report.silences("error", step.place) or _is_explained(error)):
-            self.report.add_note(error, _HEADING + note)
+        opening = f"{step.op} failed{f' in {path}' if path else ''}, given {_operands(step)}"
+        causes = [*sizes_given_to(step.event, LIKELY)]
+        if layer := step.event.layer:
+            causes.append(Cause(LIKELY, layer.place, constructed(layer)))
+        causes += [cause for x in step.tensors[:2] for cause in passed_along(x, frames)]
+        return self._explain(error, step.place, opening, step.records, diagnosis, causes, frames)
 
-        roundings = [each.born for each in map(rounded, diagnosis.axes) if each]
-        origins = [axis.born for axis in diagnosis.axes]
-        events = [*(e for _, e in remarks), *roundings, *origins, *diagnosis.events]
-        events += [event for _, event in histories]
-        events.sort(key=lambda event: event.before is None)  # tensor creation comes last
-        headline = f"{type(error).__name__}: {error}".splitlines()[0]
-        causes = [event.place for event in events]
-        self._latest = _Failure(error, step.place, f"{headline}\n  {note}", causes)
+    def _explain(
+        self,
+        error: Exception,
+        place: Site,
+        opening: str,
+        records: Sequence[Record],
+        diagnosis: Diagnosis,
+        causes: list[Cause],
+        frames: list[FrameType],
+    ) -> _Failure:
+        fact, hint, axes, events = diagnosis
+        remarks = ((each.event, each.remark()) for record in records for each in record.suspicions)
+        causes += [Cause(CERTAIN, event.place, remark) for event, remark in remarks if remark]
+        causes += causes_of(records, axes)
+        told = {cause.place for cause in causes if cause.points > 0}
+        causes += [Cause.of(1, e) for e in events if e.before is not None and e.place not in told]
+        lines, places = cite(place, fact + hint, causes, frames)
+        note = "\n  ".join(filter(None, [opening, fact, *lines, hint and f"hint: {hint}"]))
+        if not (self.report.silences("error", place) or _is_explained(error)):
+            self.report.add_note(error, _HEADING + note)
+        headline = f"{type(error).__name__}: {error}"
+        if not isinstance(error, ShapeError):  # torch's may go on to a C++ stack
+            headline = "\n ".join(headline.splitlines()[: 3 if einops_call(frames) else 1])
+        self._latest = _Failure(error, place, f"{headline}\n  {note}", places)
         return self._latest
 
 
 class _Failure:
     """A failure's report. It does not hold the exception, whose frames hold tensors."""
 
-    def __init__(
-        self, error: Exception, place: Site, message: str, causes: list[Site | None]
-    ) -> None:
+    def __init__(self, error: Exception, place: Site, message: str, causes: list[Site]) -> None:
         self.identity = (id(error), error.args)
         self.place = place
         self.message = message

@@ -287,4 +287,9 @@ def out_of_range(step: Step, indices: Record, axis: Axis, noun: str) -> Diagnosi
         return None
     fact = f"the indices run from {low} to {high}, but there are {axis.size} {noun}"
     more = f", or make room for {high + 1} {noun}" * (high >= axis.size)
-    return Diagnosis(fact, f"number them from 0 to {axis.size - 1}{more}", [axis], [indices.source])
+    return Diagnosis(
+        fact,
+        f"number them from 0 to {axis.size - 1}{more}",
+        [axis, *indices.axes],
+        [indices.source],
+    )

@@ -98,6 +98,10 @@ def _kind(step: Step, operands: list[Record]) -> Kind | None:
         return Kind.MASK
     if op in ("pow", "square", "abs", "mul") and set(kinds) == {Kind.RESIDUAL}:
         return Kind.ERROR
+    is_own_product = op == "mul" and len(operands) == 2 and operands[0] is operands[1]
+    exponent = step.args[1] if op == "pow" and len(step.tensors) == 1 < len(step.args) else None
+    if op == "square" or is_own_product or (isinstance(exponent, int | float) and exponent == 2):
+        return Kind.SQUARES
     if len(operands) > 1:
         first, second = operands[:2]
         against_target = first.learned != second.learned and first.shape == second.shape

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,18 +67,18 @@ def _getitem(step: Step) -> None:
         else:
             removal = Removal.REDUCED if one_each else Removal.SELECTED
             lost += [(remaining.pop(0), removal) for _ in range(_width(item))]
-            by_position = isinstance(item, Tensor) and not _is_mask(item)
-            lookups.append((len(axes), step.of(item).axes if by_position else None))
+            lookups.append((len(axes), _index_axes(step, item)))
     if lookups:
         _insert_looked_up(step, axes, lookups)
     result = step.viewed(axes)
     for axis, removal in lost:
         lose(step, result, axis, removal)
-    step.removed = record.axes if len(lookups) == len(record.axes) else ()  # every axis was indexed
+    is_leading = lookups and all(place == 0 for place, _ in lookups)
+    step.removed = record.axes[: len(lookups)] if is_leading else ()
 
 
 def _as_index(item: Any) -> Any:
-    """`item` as None, an ellipsis, an integer, a slice, a flat list or a tensor, if it is one."""
+    """`item` as None, an ellipsis, an integer, a slice, a list, an array or a tensor."""
     if isinstance(item, bool):
         return NotImplemented
     if isinstance(item, Tensor):
@@ -88,6 +89,8 @@ def _as_index(item: Any) -> Any:
         return NotImplemented if any(isinstance(each, Tensor) for each in bounds) else item
     if isinstance(item, list | range):
         return item if all(isinstance(each, int) for each in item) else NotImplemented
+    if isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind in "iu":
+        return item
     if item is None or item is ...:
         return item
     is_integer = hasattr(item, "__index__") and not getattr(item, "ndim", 0)
@@ -99,6 +102,16 @@ def _counts_along(step: Step, item: Any, axis: Axis) -> bool:
     if not isinstance(item, Tensor):
         return isinstance(item, range) and item == range(axis.size)
     return step.of(item).kind is Kind.RANGE and item.shape == (axis.size,)
+
+
+def _index_axes(step: Step, item: Any) -> Axes | None:
+    """The axes of an index, if it gives them to the result. Equal arrays in a row share one."""
+    if isinstance(item, np.ndarray):
+        table, values = step.table, item.tobytes()
+        if table.listed is None or table.listed[0] != values:
+            table.listed = values, step.new(len(item))
+        return (table.listed[1],)
+    return step.of(item).axes if isinstance(item, Tensor) and not _is_mask(item) else None
 
 
 def _is_mask(item: Tensor) -> bool:
@@ -186,6 +199,9 @@ def _join(step: Step) -> None:
     result = step.computed(distinct(axes))
     result.shaped = step.event
     result.stay_probabilities(records, records[0].over)
+    scores = [record for record in records if record.kind is Kind.SCORES]
+    if scores and step.op == "cat" and dim == rank - 1:  # more keys, such as sinks or global ones
+        result.kind = Kind.SCORES
 
 
 def _share_a_batch(records: list[Record]) -> bool:

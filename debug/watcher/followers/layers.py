@@ -46,6 +46,7 @@ def _convolution(step: Step) -> None:
     by_signature(step)
     _made_by_layer(step, Kind.LOGITS)
     kernel = step.operand("weight").shape[2:]
+    step.result.axes[0].root.apart |= len(step.result.axes) == len(kernel) + 2
     for axis, size in zip(step.result.axes[::-1], kernel[::-1], strict=False):
         if size > 1:
             axis.root.ordered = step.event

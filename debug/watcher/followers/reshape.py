@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from ....ops.signature import Role
 from ..axes import Axes, Axis, Event, Shape, atoms, merge
-from ..step import Recut, Step
+from ..records import Recut
+from ..step import Step
 from .signature import follows
 
 

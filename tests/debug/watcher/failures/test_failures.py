@@ -27,9 +27,11 @@ def test_note_tells_the_path_the_operands_the_history_and_the_fix():
     assert raised.value.__notes__[0].splitlines() == [
         "ranvier: linear failed in head.out (Linear), given (2, 45), (2, 80), (2,)",
         "  it takes 80 features, but axis 1 of (2, 45) has 45",
+        f"  Linear was constructed at test_failures.py:{line - 3}, with a weight of (2, 80)",
         f"  45 is 5·3·3, flattened from (2, 5, 3, 3) by flatten at {here}",
         f"  3 was 6 until max_pool2d at {here} took (2, 5, 6, 6) to (2, 5, 3, 3)",
         f"  6 was 8 until conv2d at {here} took (2, 3, 8, 8) to (2, 5, 6, 6)",
+        f"  Conv2d was constructed at test_failures.py:{line - 4}, with a weight of (5, 3, 3, 3)",
         "  hint: set in_features=45",
     ]
     assert [(f.rule, f.line) for f in watcher.findings] == [("error", line)]

@@ -1,0 +1,95 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.debug.watcher.programs import classify, dense, embedded, maps, mistake, valid
+
+
+@mistake("feature-axis", "root mean square along axis 1", "dim=-1")
+def test_rms_norm_along_the_sequence(wrong):
+    x = embedded(2, 5, 8)
+    variance = x.float().pow(2).mean(1 if wrong else -1, keepdim=True)  # here
+    x * torch.rsqrt(variance + 1e-6)
+
+
+@mistake("feature-axis", "root mean square along axis 0")
+def test_rms_norm_along_the_batch(wrong):
+    x = embedded(2, 5, 8)
+    x / (x * x).mean(0 if wrong else 2, keepdim=True).sqrt()  # here
+
+
+@mistake("feature-axis", "centers along axis 1", r"scales along axis 2 \(features\)")
+def test_layer_norm_centered_along_the_sequence(wrong):
+    x = embedded(2, 5, 8)
+    mean = x.mean(1 if wrong else -1, keepdim=True)  # here
+    (x - mean) / (x.var(-1, keepdim=True) + 1e-5).sqrt()
+
+
+@mistake("feature-axis", "scales along axis 1")
+def test_layer_norm_scaled_along_the_sequence(wrong):
+    x = embedded(2, 5, 8)
+    centered = x - x.mean(-1, keepdim=True)
+    centered * centered.square().mean(1 if wrong else -1, keepdim=True).rsqrt()  # here
+
+
+@valid
+def test_instance_and_batch_norms_by_hand(batch, length, width):
+    x = embedded(batch, length, width)
+    for dims in (1, (0, 1), (1, 2)):
+        mean = x.mean(dims, keepdim=True)
+        (x - mean) / ((x - mean).pow(2).mean(dims, keepdim=True) + 1e-5).sqrt()
+        (x - mean) / (x.pow(2).mean(dims, keepdim=True) - mean**2).sqrt()
+        (x - mean) / x.std(dims, keepdim=True)
+    x / x.std(1, keepdim=True)
+
+
+def rms_norm(x):
+    return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+@valid
+def test_a_trend_removed_before_a_norm(batch, length, width):
+    x = embedded(batch, length, width)
+    rms_norm(x - x.mean(1, keepdim=True))
+
+
+@valid
+def test_loudness_and_filter_response_norms(batch, length, width):
+    wave = torch.randn(batch, length, width)
+    wave / wave.square().mean(1, keepdim=True).sqrt()
+    x = nn.Conv1d(length, width, 1)(wave)
+    x * x.square().mean(2, keepdim=True).rsqrt()
+
+
+@mistake("softmax-axis", "largest values", "dim=-1")
+def test_router_weights_renormalized_across_tokens(wrong):
+    weights, _ = dense(torch.randn(6, 4), 5).softmax(-1).topk(2)
+    weights / weights.sum(0 if wrong else -1, keepdim=True)  # here
+
+
+@mistake("broadcast", "the batch included")
+def test_log_probability_summed_over_the_batch(wrong):
+    each = torch.distributions.Normal(dense(torch.randn(7, 3)), 1.0).log_prob(torch.randn(7, 3))
+    joint = each.sum() if wrong else each.sum(-1)  # here
+    (joint - torch.randn(7)).exp()
+
+
+@valid
+def test_totals_that_are_meant(batch, length, width):
+    y, stored = dense(torch.randn(batch, width)), torch.randn(batch)
+    (y.square().sum() + stored).exp()
+    (y.sum() * stored).mean()
+    (y.sum() - stored).mean()
+    (y.sum() - stored.sum()).exp()
+
+
+@mistake("feature-axis", "over the batch", "dim=1")
+def test_patches_pooled_over_the_batch(wrong):
+    x = maps(4, 8, 2).flatten(2).mT.mean(0 if wrong else 1)  # here
+    F.cross_entropy(dense(x, 3), torch.arange(4) % 3)
+
+
+@valid
+def test_time_first_pooling_and_ensembles(batch, length, width):
+    classify(embedded(length, batch, width).mean(0))
+    classify(torch.stack([dense(torch.randn(batch, width)) for _ in range(batch)]).mean(0))
