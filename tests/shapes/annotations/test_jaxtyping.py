@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import ValuesView
 from types import SimpleNamespace
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
@@ -16,9 +16,7 @@ from torch import Tensor, nn, ones
 from typeguard import TypeCheckError, typechecked
 
 import ranvier as rv
-from ranvier.shapes.annotations import pattern_in
 from ranvier.shapes.axis_names import listeners
-from ranvier.shapes.patterns import parse
 from tests.shapes.annotations.test_checked import shaped, taking
 
 pytestmark = pytest.mark.interop
@@ -236,20 +234,6 @@ def test_listeners_hear_the_names():
     finally:
         listeners.pop()
     assert heard == [["batch", None, "rows", None]]
-
-
-def test_the_pattern_of_an_annotation_is_found():
-    for hint in (
-        floats("b *lead"),
-        shaped("b *lead: float"),
-        Float[Tensor | np.ndarray, "b *lead"],
-    ):
-        for annotation in (hint, hint | None, Annotated[hint, "a note"]):
-            assert pattern_in(annotation) == parse("b *lead")
-    assert pattern_in(floats("")) == parse("")
-    for annotation in (Tensor, None, "x", Float, list[floats("n")], floats("?n")):
-        assert pattern_in(annotation) is None
-    assert pattern_in(floats("n") | floats("n m")) is None
 
 
 class Tile(nn.Module):

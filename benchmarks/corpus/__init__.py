@@ -1,0 +1,1 @@
+"""How Ranvier fares on code that others wrote: the modeling files of `transformers`."""
