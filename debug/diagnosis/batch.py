@@ -93,7 +93,10 @@ def reads_a_sequence(experiment: Experiment, results: Results) -> bool:
     problem = results[MIXING]
     if not isinstance(problem, Problem):
         return False
-    if problem.location is None or problem.location.operation.family in _SEQUENCE_LAYERS:
+    if problem.location and problem.location.operation.family in _SEQUENCE_LAYERS:
+        return True
+    modules = experiment.probe.module.modules()
+    if not problem.location and any(not getattr(m, "batch_first", True) for m in modules):
         return True
     later = experiment.change(experiment.indices >= experiment.count // 2, _others(experiment))
     return attempt(partial(check, experiment, later, "", "")) is None

@@ -56,7 +56,7 @@ def first_wrong(last: Iterable[Operation], right: Mapping[Hashable, bool]) -> Op
     for operation in sorted(seen, key=lambda operation: operation.time):
         if not affected.isdisjoint(operation.parents):
             affected.add(operation)
-        elif operation.key in right:
+        elif operation.key in right:  # it was compared, and is wrong
             affected.add(operation)
             starts.append(operation)
     # Indices, such as those that sort tokens by expert, and ranges are seldom the mistake.

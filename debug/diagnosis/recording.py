@@ -18,6 +18,7 @@ from ...functional.trees.nodes import Path
 from ...graph.steps import Step
 from ...ops.table import operator_for, plain_name
 from ...shapes.callsite import Site
+from ...shapes.torch_internals import are_transforms_active
 from ..observer import Observer, TorchCall, submodule_calls
 from ..watcher.stack import is_library, outward, user_place
 from .comparison import Shape
@@ -106,7 +107,9 @@ class Recording:
             waiting.pop().next_module = module
         self._stack.append((module, []))
 
-    def _before(self, call: TorchCall) -> Callable[[Any, Exception | None], None]:
+    def _before(self, call: TorchCall) -> Callable[[Any, Exception | None], None] | None:
+        if are_transforms_active():  # under `vmap`, a tensor's values cannot be read
+            return None
         operands = [x for x in tensors_in(call.args, call.kwargs) if is_dense(x)]
         return partial(self._after, call, operands, [tuple(x.shape) for x in operands])
 

@@ -105,6 +105,7 @@ def test_a_mistake_in_attention_is_one_finding_that_cites_its_line(wrong, batch,
     [
         (lambda x: x.softmax(0), "mixed-samples", "softmax"),
         (lambda x: x - x.mean(0), "mixed-samples", "mean"),
+        (lambda x: torch.vmap(torch.tanh)(x) - x.amin(0), "mixed-samples", "amin"),
         (lambda x: x / x.abs().max(), "mixed-samples", "max"),
         (lambda x: x.transpose(0, 1).reshape(x.shape), "mixed-samples", "reshape"),
         (
@@ -262,6 +263,11 @@ def test_torchscript_is_diagnosed_without_a_location():
     scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.Softmax(0)))
     finding = only(rv.diagnose(scripted, torch.randn(3, 4)))
     assert (finding.rule, finding.file) == ("mixed-samples", __file__)
+
+
+def test_mixing_outside_torch_is_not_mistaken_for_a_time_first_layer():
+    centre = Apply(lambda x: torch.from_numpy(x.numpy() - x.numpy().mean(0)))
+    assert only(rv.diagnose(centre, torch.randn(3, 5, 4))).rule == "mixed-samples"
 
 
 def test_a_comment_silences_a_finding():
