@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,9 +23,18 @@ from .errors.unsupported_calls import refuse_partial_no_grad
 from .inputs import Input
 from .layer import Layer, name_layers
 from .steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step, fill, with_releases
+from .submodules.by_mode import ByMode
 from .symbol import INPUT_DEVICE, Node, Symbol, ancestry, symbols_in
 
 _CASTS = ("float", "double", "half", "bfloat16")
+
+
+class ModuleCall(NamedTuple):
+    """The slots that went into and came out of a torch module whose `forward` became steps."""
+
+    path: str
+    inputs: list[Any]
+    outputs: Any
 
 
 @dataclass(frozen=True)
@@ -42,24 +51,39 @@ class Graph:
     fixed_dtype: frozenset[str]  # the constants whose dtype `model.to(dtype)` leaves alone
     requirements: tuple[Requirement, ...]
     asserted: dict[int, tuple[Requirement, ...]]  # the requirements from assertions, by slot
+    weights: tuple[tuple[int, str], ...] = ()  # slot, and the path of the parameter or buffer
+    module_calls: tuple[ModuleCall, ...] = ()
+    depends_on_mode: bool = False  # some steps run only in training, or only in evaluation
 
     @property
     def output_slots(self) -> list[int]:
         return [slot.index for slot in leaves_of(self.outputs)]
 
+    def value_slots(self, inputs: int) -> list[int]:
+        """The slots of the inputs, the constants, the weights and the steps' results, in turn."""
+        return [
+            *range(FIRST_VALUE, FIRST_VALUE + inputs),
+            *self.constants,
+            *(slot for slot, _ in self.weights),
+            *(slot for step in self.steps for slot in step.writes if slot is not None),
+        ]
+
     def run_on_symbols(
         self,
         inputs: Sequence[Any],
-        constants: Mapping[str, Any],
+        tensors: Mapping[str, Any],
         sizes: Any,
         dtype: Any,
         call: Callable[[Step, tuple[Any, ...], dict[str, Any]], Sequence[Any]],
     ) -> list[Any]:
-        """The value of every slot. `call` is given each step, and returns its result's leaves."""
+        """The value of every slot. `call` is given each step, and returns its result's leaves.
+
+        `tensors` holds the constants and the weights, by name.
+        """
         values = [sizes, INPUT_DEVICE, dtype, *inputs]
         values += [None] * (len(self.specs) - len(values))
-        for index, name in self.constants.items():
-            values[index] = constants[name]
+        for index, name in (*self.constants.items(), *self.weights):
+            values[index] = tensors[name]
         for step in self.steps:
             leaves = call(step, *fill((step.args, step.kwargs), values))
             for slot, leaf in zip(step.writes, leaves, strict=True):
@@ -71,13 +95,14 @@ class Graph:
 
 
 class Flattener:
-    """Makes the `graph`, and gathers the `layers` and `constants` that it refers to by name."""
+    """Makes the `graph`, and gathers the `layers`, `constants` and `weights` that it names."""
 
     def __init__(self, inputs: list[Input], outputs: Any) -> None:
         nodes = with_size_sources(ancestry([*(x.node for x in inputs), *_output_nodes(outputs)]))
         refuse_partial_no_grad(nodes)
         self.layers = name_layers(node.target for node in nodes)
         self.constants: dict[str, torch.Tensor] = {}
+        self.weights: dict[str, torch.Tensor] = {}
         self._names = names_in(size for x in inputs for size in x.shape)
         self._specs: list[Spec | None] = [None] * FIRST_VALUE
         self._slots: dict[Any, int] = {}
@@ -87,12 +112,15 @@ class Flattener:
 
         for x in inputs:
             self._new_slot((x.node, 0), Spec(x.shape, x.dtype))
-        steps = []
+        steps, weights = [], []
         requirements: list[Requirement] = []
         asserted = {}
         for node in nodes:
             if node.target is not None:
                 steps.append(self._step(node))
+            elif "path" in node.kwargs:
+                self.weights[node.kwargs["path"]] = node.kwargs["tensor"]
+                weights.append((self._new_slot((node, 0), node.specs[0]), node.kwargs["path"]))  # type: ignore[arg-type]
             elif (node, 0) not in self._slots:
                 name = node.kwargs.get("name") or format_shape(node.specs[0].shape)  # type: ignore[union-attr]
                 raise ValueError(
@@ -114,6 +142,8 @@ class Flattener:
             _fixed_dtype(steps, self._constant_slots),
             self._checkable(requirements),
             asserted,
+            tuple(weights),
+            depends_on_mode=any(isinstance(layer, ByMode) for layer in self.layers),
         )
         self.graph = with_new_sizes(self.graph, nodes, inputs)
 

@@ -23,6 +23,8 @@ from .graph import Flattener
 from .layer import ABOUT_FORWARD, Layer
 from .model_dtype import choose_reference, reference_weight
 from .steps import FIRST_VALUE, Step, fill, run
+from .submodules.by_mode import needed_steps
+from .submodules.paths import ByPath, add_weights, owner_of
 
 _REMEMBERED_CALLS = 256
 _classes: WeakValueDictionary[Any, type[Any]] = WeakValueDictionary()
@@ -52,6 +54,7 @@ class Model(Layer):
     # `runtime/` sets these two and uses `_plans`, since `graph/` may not import it.
     _run_chain: ClassVar[Callable[[Model, Any], Any]]
     _steps_for: ClassVar[Callable[[Model], Sequence[Step]]]
+    _is_converted = False  # it keeps the paths and the `state_dict` keys of a torch module
     _plans: dict[bool, Any]
     _passed: dict[Any, Sizes]  # the named sizes of recent calls, by their shapes and dtypes
 
@@ -79,8 +82,9 @@ class Model(Layer):
         for key, tensor in buffers.items():
             self.register_buffer(key, tensor)
         self._dtype = torch.get_default_dtype()
-        self._reference = choose_reference(flat.layers, symbols)
         self._add_layers(flat.layers)
+        add_weights(self, flat.weights)
+        self._reference = choose_reference(self, symbols)
         self._entry = Entry(inputs, flat.graph.requirements, self._current_dtype())
         self._specialize()
 
@@ -96,22 +100,30 @@ class Model(Layer):
             )
 
     def _add_layers(self, layers: dict[Layer, str]) -> None:
-        for layer, name in layers.items():
-            if (other := self._modules.get(name)) is not None:
+        for layer, path in layers.items():
+            owner, name = owner_of(self, path)
+            if isinstance(other := owner._modules.get(name), Layer):
                 raise ValueError(
                     f"two layers are named {name!r}, made at {other._site} and {layer._site}; to "
                     "share weights, call one layer twice"
                 )
-            if hasattr(self, name):
+            if hasattr(owner, name):
                 raise ValueError(
                     f"the layer made at {layer._site} cannot be named {name!r}: that name is "
                     "reserved, as an attribute of the model"
                 )
-            self.add_module(name, layer)
+            owner.add_module(name, layer)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        steps = self._graph.steps if torch.compiler.is_compiling() else Model._steps_for(self)
+        steps = self._steps_in_mode() if torch.compiler.is_compiling() else Model._steps_for(self)
         return self._run(steps, args, kwargs)
+
+    def _steps_in_mode(self) -> Sequence[Step]:
+        """The steps, without those that only the other of training and evaluation needs."""
+        graph = self._graph
+        if not graph.depends_on_mode:
+            return graph.steps
+        return needed_steps(graph.steps, graph.output_slots, ByPath(self))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and not torch.compiler.is_compiling():
@@ -122,7 +134,7 @@ class Model(Layer):
 
     def _run(self, steps: Sequence[Step], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = self._enter(self._entry.gather(args, kwargs))
-        run(steps, values, self._modules)
+        run(steps, values, ByPath(self) if self._is_converted else self._modules)
         return fill(self._graph.outputs, values)
 
     def output_shape(self, *args: Any, **kwargs: Any) -> Any:
@@ -167,6 +179,8 @@ class Model(Layer):
         values += [None] * (len(self._graph.specs) - len(values))
         for slot, name in self._graph.constants.items():
             values[slot] = self._buffers[name]
+        for slot, path in self._graph.weights:
+            values[slot] = ByPath(self)[path]
         return values
 
     def _checked_sizes(self, given: Sequence[Any], dtype: torch.dtype) -> Sizes:
@@ -253,6 +267,16 @@ class Model(Layer):
 def is_plain_model(module: Any) -> bool:
     """True for a `Model` whose class does not override `forward`, so it only runs its steps."""
     return isinstance(module, Model) and module._declared_class.forward is Model.forward
+
+
+def weight_owners(root: nn.Module) -> set[nn.Module]:
+    """The modules in `root` that hold a parameter or buffer which some step reads directly."""
+    return {
+        model.get_submodule(path.rpartition(".")[0])
+        for model in root.modules()
+        if isinstance(model, Model)
+        for _, path in model._graph.weights
+    }
 
 
 def _blank(cls: type[Model]) -> Model:

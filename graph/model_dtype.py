@@ -8,17 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .inputs import Input
-from .layer import Layer
 
 
-def choose_reference(layers: dict[Layer, str], inputs: list[Input]) -> tuple[str, ...] | None:
+def choose_reference(model: nn.Module, inputs: list[Input]) -> tuple[str, ...] | None:
     """The path of the first matrix that is not after a cast. Norms often stay in float32."""
     usual = {torch.get_default_dtype(), *(x.dtype for x in inputs)}
     weights = [
-        (p.ndim < 2, (name, *path.split(".")))
-        for layer, name in layers.items()
-        for path, p in layer.named_parameters()
-        if p.is_floating_point() and (p.dtype in usual or not _is_new(layer, path))
+        (p.ndim < 2, tuple(path.split(".")))
+        for path, p in model.named_parameters()
+        if p.is_floating_point() and (p.dtype in usual or not _is_new(model, path))
     ]
     return min(weights, key=lambda weight: weight[0])[1] if weights else None
 
@@ -38,6 +36,6 @@ def reference_weight(model: nn.Module, path: tuple[str, ...] | None) -> Tensor |
     return weight
 
 
-def _is_new(layer: Layer, path: str) -> bool:
+def _is_new(model: nn.Module, path: str) -> bool:
     owner, _, name = path.rpartition(".")
-    return name in getattr(layer.get_submodule(owner), "_unallocated", ())
+    return name in getattr(model.get_submodule(owner), "_unallocated", ())

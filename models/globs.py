@@ -9,6 +9,8 @@ from collections.abc import Collection, Sequence
 
 from torch import nn
 
+from ..graph.model import weight_owners
+
 
 def matching(
     patterns: Sequence[str], paths: Collection[str], what: str = "layer or weight"
@@ -35,7 +37,8 @@ def layers_matching(
     """Every path of the layers of exactly these `kinds` that the patterns pick."""
     patterns = [patterns] if isinstance(patterns, str) else patterns
     modules = model.named_modules(remove_duplicate=False)
-    layers = {path: layer for path, layer in modules if type(layer) in kinds}
+    read = weight_owners(model)  # the steps that read their weights would not see a change
+    layers = {path: layer for path, layer in modules if type(layer) in kinds and layer not in read}
     if not layers:
         raise ValueError(f"the model has no {what}")
     # With the weight's path, "head.*" picks the layer, as it does for `freeze`.

@@ -12,6 +12,7 @@ from ..functional.trees.containers import deep_new
 from ..graph.layer import layout_of
 from ..graph.model import Model
 from ..graph.steps import Step
+from ..graph.submodules.paths import ByPath
 from ..ops.table import named, operator_for
 from ..shapes.eager import is_mapped
 
@@ -35,7 +36,7 @@ def has_writable_alias(model: Model) -> bool:
     """
     aliases: dict[Any, set[Any]] = {}  # for each slot in use, those that may share its memory
     for step in model._graph.steps:
-        target = step.function or model._modules[step.name]
+        target = step.function or ByPath(model)[step.name]
         shared = set().union(*(aliases.get(slot, {slot}) for slot in step.reads))
         may_write = isinstance(target, nn.Module) and layout_of(target) == "contiguous"
         if may_write and not shared.issubset(step.reads):

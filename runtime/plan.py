@@ -19,6 +19,8 @@ from .. import layers as L
 from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of, name_in
 from ..graph.model import Model
 from ..graph.steps import FIRST_VALUE, Slot, Step, with_releases
+from ..graph.submodules.container import containers_in
+from ..graph.submodules.paths import ByPath
 from ..graph.symbol import composing
 from ..shapes.eager import is_tracing
 from ..shapes.torch_internals import are_transforms_active, has_global_hooks
@@ -32,7 +34,7 @@ _class_forward = attrgetter("__class__.forward")
 def steps_for(model: Model) -> Sequence[Step]:
     """The steps that this call of `model` should run."""
     if _is_observed():
-        return model._graph.steps
+        return plain_steps(model)
     plan: Plan | None = model._plans.get(model.training)
     if plan is None or not plan.is_current(model):
         plan = model._plans[model.training] = Plan(model)
@@ -60,6 +62,11 @@ def run_chain(model: Model, x: Any) -> Any:
     return held.pop()
 
 
+def plain_steps(model: Model) -> Sequence[Step]:
+    steps, graph = model._steps_in_mode(), model._graph
+    return steps if steps is graph.steps else with_releases(steps, graph.output_slots)
+
+
 def _is_observed() -> bool:
     """True under a global module hook, `torch.func` or tracing, or while composing a model."""
     return bool(composing.stack or has_global_hooks() or are_transforms_active() or is_tracing())
@@ -73,7 +80,7 @@ class Plan:
         schedule = _Schedule(model, binder)
         copies = "channels_last" in map(layout_of, binder.modules)
         is_plain = any(map(has_hooks, binder.modules)) or (copies and has_writable_alias(model))
-        self.steps = model._graph.steps if is_plain else schedule.steps
+        self.steps = plain_steps(model) if is_plain else schedule.steps
         self.is_chain = not is_plain and _is_one_chain(model, self.steps)
         self._class, self._layers = type(model), dict(model._modules)
         self._modules = list(binder.modules)
@@ -109,8 +116,9 @@ class _Schedule:
         self._before_relu: Callable[[Tensor], Tensor] | None = None  # that of the last step
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._channels_last = set(inputs if channels_last else ())  # the slots that may be so
-        for step in graph.steps:
-            self._add(step, step.function or model._modules[step.name])
+        bind.modules.update(dict.fromkeys(m for path, m in containers_in(model) if path))
+        for step in model._steps_in_mode():
+            self._add(step, step.function or ByPath(model)[step.name])
         if graph.steps and not nested:
             self._make_contiguous(graph.output_slots, graph.steps[-1])
         self.gives_channels_last = not self._channels_last.isdisjoint(graph.output_slots)

@@ -101,7 +101,7 @@ def diagram(model: Model) -> Diagram:
 
     for slot, port in enumerate(model._entry.ports, start=FIRST_VALUE):
         add(Box("end", port.name or port.label.removeprefix("the ")), writes=[slot])
-    for slot, name in graph.constants.items():
+    for slot, name in (*graph.constants.items(), *graph.weights):
         add(Box("operation", name), writes=[slot])
     for step in graph.steps:
         add(_box(model, step), step.reads, step.writes)

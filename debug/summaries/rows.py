@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from ...graph.model import weight_owners
+from ...graph.submodules.container import Container
 from ...graph.wrap import Wrap
 from ...ops.table import operation_name
 from ...shapes.dims import Size
@@ -52,13 +54,14 @@ def kind_of(module: nn.Module) -> str:
     """A module's class and options, as `Dense(10)`. For a `Wrap`, those of the module inside."""
     module = module.module if isinstance(module, Wrap) else module
     options = " ".join(module.extra_repr().split())
-    return f"{type(module).__name__}({options})" if options else type(module).__name__
+    return f"{module._get_name()}({options})" if options else module._get_name()
 
 
 class _Lister:
     def __init__(self, root: Call) -> None:
         self.paths = {id(module): path or "model" for path, module in root.target.named_modules()}
         self.called = {id(call.target) for call in root.walk()}
+        self.read = weight_owners(root.target)
         self.counted: set[int] = set()
 
     def rows(self, call: Call, depth: int) -> Iterator[Row]:
@@ -88,19 +91,22 @@ class _Lister:
         for module in parent.children():
             if id(module) in self.called:
                 continue
-            if any(id(part) in self.called for part in module.modules()):
+            is_used = isinstance(module, Container) and not self.read.isdisjoint(module.modules())
+            has_calls = any(id(part) in self.called for part in module.modules())
+            if has_calls:
                 yield from self._uncalled(module, depth, shown)
-                continue
-            count, marks = self._parameters(module)
+                if not isinstance(module, Container):
+                    continue
+            count, marks = self._parameters(module, recurse=not has_calls)
             self.counted.update(map(id, module.parameters()))
             if count and shown:
                 name = self.paths.get(id(module), "")
                 is_container = isinstance(module, nn.ParameterList | nn.ParameterDict)
-                marks += () if is_container else ("not called",)
+                marks += () if is_container or is_used or has_calls else ("not called",)
                 yield Row(name, kind_of(module), depth, (), count, 0, marks)
 
-    def _parameters(self, module: nn.Module) -> tuple[int, tuple[str, ...]]:
-        held = list(module.parameters())
+    def _parameters(self, module: nn.Module, recurse: bool = True) -> tuple[int, tuple[str, ...]]:
+        held = list(module.parameters(recurse))
         fresh = [parameter for parameter in held if id(parameter) not in self.counted]
         frozen = [parameter for parameter in held if not parameter.requires_grad]
         marks = ("tied",) * (len(fresh) < len(held))

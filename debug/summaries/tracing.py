@@ -14,7 +14,8 @@ from ...graph.inference import forward_on_symbols, needs_tensors
 from ...graph.layer import Layer, tracing
 from ...graph.model import Model, is_plain_model
 from ...graph.recording import record
-from ...graph.steps import FIRST_VALUE, Step, fill
+from ...graph.steps import DTYPE, FIRST_VALUE, Step, fill
+from ...graph.submodules.paths import ByPath, weight_symbol
 from ...graph.symbol import Node, Symbol, composing, symbols_in
 from ...graph.wrap import Wrap
 from ...ops.table import multiply_adds
@@ -108,19 +109,22 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
         if not composed[slot].dtype.is_floating_point:  # its values may decide a size
             composed[slot] = model._buffers[name]
 
+    members, in_mode = ByPath(model), set(map(id, model._steps_in_mode()))
+
     def run(step: Step, args: Arguments, kwargs: Keywords) -> list[Any]:
         if has_new_sizes:  # it will name them afresh, and must see which masks are alike
             for slot in filter(None, step.writes):
                 composed[slot] = Symbol(spec_of(graph.specs[slot]), origin)
         expected = [None if slot is None else composed[slot] for slot in step.writes]
-        if (
-            step.function
-            and not has_new_sizes
-            and all(x.node is origin for x in symbols_in((args, kwargs)))
-        ):
+        if id(step) not in in_mode:
+            return expected
+        is_as_composed = not has_new_sizes and all(
+            x.node is origin for x in symbols_in((args, kwargs))
+        )
+        if step.function and is_as_composed and DTYPE not in step.reads:
             call.children.append(_call_of(Node(step.function, args, kwargs, step.site, expected)))
             return expected  # its inputs are as they were composed, so its outputs are too
-        result = _run_step(call, step.function or model._modules[step.name], args, kwargs)
+        result = _run_step(call, step.function or members[step.name], args, kwargs)
         leaves = list(deep_flatten(result)[0].values())
         if len(leaves) != len(expected):
             call.children[-1].outputs = None
@@ -135,8 +139,11 @@ def slot_values(call: Call, given: Sequence[Any]) -> list[Any]:
         None if x is None and port.default is None else composed[FIRST_VALUE + index]
         for index, (port, x) in enumerate(zip(model._entry.ports, given, strict=True))
     ]
-    constants = {name: composed[slot] for slot, name in graph.constants.items()}
-    return graph.run_on_symbols(inputs, constants, sizes, model._current_dtype(), run)
+    tensors = {name: composed[slot] for slot, name in graph.constants.items()}
+    for slot, path in graph.weights:
+        is_same = _is_like(members[path], composed[slot])
+        tensors[path] = composed[slot] if is_same else weight_symbol(path, members[path])
+    return graph.run_on_symbols(inputs, tensors, sizes, model._current_dtype(), run)
 
 
 def _is_like(x: Spec, other: Spec) -> bool:

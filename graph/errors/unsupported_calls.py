@@ -20,8 +20,9 @@ def refuse_mutation(node: Node) -> None:
 
 
 def refuse_fixed_mode(node: Node) -> None:
-    name = operation_name(node.target)
-    if not is_torchs(node.target) or not node.kwargs.get("training", True):
+    """Reject a user's call of dropout. A call that is made again from a step has its own site."""
+    name, is_replayed = operation_name(node.target), node.site is not node.made_at
+    if is_replayed or not is_torchs(node.target) or not node.kwargs.get("training", True):
         return
     entry = operator_for(node.target, node.args, node.kwargs)
     if "dropout" in name or (entry and entry.bind(node.args, node.kwargs).get("dropout_p")):

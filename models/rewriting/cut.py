@@ -67,6 +67,8 @@ def _make_unused_inputs_optional(model: Model) -> None:
 
 
 class _Cutting(Inliner):
+    keeps_unused = False
+
     def __init__(self, model: Model, places: Any, *, after: bool) -> None:
         super().__init__(model)
         self._places, self._after = places, after
@@ -89,6 +91,10 @@ class _Cutting(Inliner):
         return result
 
     def outputs(self, result: Any) -> Any:
+        for call in self.module_calls:
+            value = call.outputs if self._after else next(iter(call.inputs), None)
+            if call.path in self._seen and value is not None:
+                self._seen[call.path].append(value)
         for path, values in self._seen.items():
             if not values:
                 raise ValueError(f"the model never calls {path}")

@@ -8,18 +8,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...functional.trees.containers import deep_flatten
 from ...graph import Input, Layer, Model, Symbol, Wrap
 from ...graph.constants import MODEL_DTYPE
 from ...graph.entry import Port
+from ...graph.graph import ModuleCall
 from ...graph.recording import record
 from ...graph.steps import Step, fill
+from ...graph.submodules.paths import ByPath, weight_symbol
 from ...graph.symbol import ancestry, symbols_in
 from ...shapes.callsite import Site
 from ...shapes.dims import Dim, evaluate, names_in
 from ...shapes.requirements import Requirement
+from .containers import add_missing, keep_only, layer_names, merge_members, set_module_calls
 
 Kind = TypeVar("Kind", bound=Layer)
 
@@ -37,7 +40,8 @@ class Call(NamedTuple):
 class TemporaryNames:
     """Renames layers to the names that they will have in a model, until the `with` block ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keep_dots: bool = False) -> None:
+        self._keep_dots = keep_dots
         self._own: dict[Layer, str | None] = {}
 
     def __enter__(self) -> Self:
@@ -49,7 +53,10 @@ class TemporaryNames:
 
     def give(self, layer: Layer, path: str) -> None:
         if layer not in self._own:
-            self._own[layer], layer.name = layer.name, path.replace(".", "_")
+            self._own[layer], layer.name = layer.name, self.name_for(path)
+
+    def name_for(self, path: str) -> str:
+        return path if self._keep_dots else path.replace(".", "_")
 
     def compose(self, inputs: Any, outputs: Any, **options: Any) -> Model:
         """Make the model, adding a suffix where two layers were given the same name."""
@@ -71,8 +78,11 @@ class Replay:
     The model is changed in place, and so keeps its class, hooks and inputs: give it a copy.
     """
 
+    keeps_unused = True  # the members of a converted model that no step uses
+
     def __init__(self, model: Model) -> None:
-        self.model, self.names = model, TemporaryNames()
+        self.model, self.names = model, TemporaryNames(keep_dots=model._is_converted)
+        self.module_calls: list[ModuleCall] = []
         self._dtype = model._current_dtype()
         self.inputs = [_input(port, model, self._dtype) for port in model._entry.ports]
         self._device = next((x.device for x in (*model.parameters(), *model.buffers())), None)
@@ -80,7 +90,11 @@ class Replay:
     def call(self, call: Call) -> Any:
         if isinstance(call.target, Layer):
             self.names.give(call.target, call.path)
-        return record(call.target, call.args, call.kwargs, call.site)
+        return record_in(self._dtype, *call[1:])
+
+    def weight(self, path: str, tensor: Tensor) -> Symbol:
+        """The symbol for a parameter or buffer that steps read directly."""
+        return weight_symbol(self.names.name_for(path), tensor)
 
     def outputs(self, result: Any) -> Any:
         """What the new model returns, given what the old one did."""
@@ -88,22 +102,20 @@ class Replay:
 
     def apply(self, seed: int | None = None) -> None:
         """Replay the model, and give it the new graph. New weights are drawn from `seed`."""
-        model, old = self.model, self.model._graph
+        model = self.model
         names = names_in(size for x in self.inputs for size in x.shape)
         with self.names:
             result = self.through(model, self.inputs, {name: Dim.named(name) for name in names})
             dtype = None if self._dtype == torch.get_default_dtype() else self._dtype
+            outputs = self.outputs(result)
             fresh = self.names.compose(
-                self.inputs, self.outputs(result), seed=seed, device=self._device, dtype=dtype
+                self.inputs, outputs, seed=seed, device=self._device, dtype=dtype
             )
-        for name in layer_names(model):
-            del model._modules[name]
-        for name in old.constants.values():
-            del model._buffers[name]
-        model._modules.update(fresh._modules)
-        model._buffers.update(fresh._buffers)
+        self._take_members(fresh)
         model._graph, model._reference, model._dtype = fresh._graph, fresh._reference, self._dtype
         keep_dtype(model)
+        if model._is_converted:
+            set_module_calls(model, self.inputs, outputs, self.module_calls)
         ports = zip(model._entry.ports, fresh._entry.ports, strict=True)
         model._entry.ports = tuple(replace(port, spec=new.spec) for port, new in ports)
         model._entry.requirements = fresh._entry.requirements
@@ -111,19 +123,37 @@ class Replay:
         vars(model).pop("output_shape", None)  # set to None if a layer was assigned by hand
         model._specialize()
 
+    def _take_members(self, fresh: Model) -> None:
+        model = self.model
+        for name in model._graph.constants.values():
+            del model._buffers[name]
+        if model._is_converted:
+            model._non_persistent_buffers_set.update(fresh._graph.constants.values())
+            (merge_members if self.keeps_unused else keep_only)(model, fresh)
+        else:  # the layers come in the order of their calls
+            for name in (*layer_names(model), *(path for _, path in model._graph.weights)):
+                delattr(model, name)
+            add_missing(model, fresh)
+
     def through(self, model: Model, given: Sequence[Any], sizes: Any, prefix: str = "") -> Any:
         """`model`'s outputs for the symbols `given`, which bind its axis names to `sizes`."""
         graph = model._graph
-        layers = {name: as_layer(model._modules[name]) for name in layer_names(model)}
+        layers = {name: as_layer(ByPath(model)[name]) for name in layer_names(model)}
 
         def call(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
             target = layers[step.name] if step.function is None else step.function
             result = self.step(step, Call(prefix + step.name, target, args, kwargs, step.site))
             return _checked_leaves(step, result)
 
-        values = graph.run_on_symbols(given, model._buffers, sizes, MODEL_DTYPE, call)
+        weights = {
+            path: self.weight(prefix + path, ByPath(model)[path]) for _, path in graph.weights
+        }
+        values = graph.run_on_symbols(given, model._buffers | weights, sizes, MODEL_DTYPE, call)
         for slot, claims in graph.asserted.items():
             values[slot].require(_restated(claims, sizes))
+        self.module_calls += [
+            ModuleCall(prefix + path, *fill(slots, values)) for path, *slots in graph.module_calls
+        ]
         return fill(graph.outputs, values)
 
     def step(self, step: Step, call: Call) -> Any:
@@ -131,11 +161,26 @@ class Replay:
         return self.call(call)
 
 
+def record_in(
+    dtype: torch.dtype, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+) -> Any:
+    """Record a call in a model of `dtype`, which is what a `MODEL_DTYPE` argument stands for."""
+    followed = {key: value for key, value in kwargs.items() if value is MODEL_DTYPE}
+    given = tuple(dtype if value is MODEL_DTYPE else value for value in args)
+    result = record(target, given, kwargs | dict.fromkeys(followed, dtype), site)
+    if followed or any(value is MODEL_DTYPE for value in args):
+        node = symbols_in(result)[0].node
+        pairs = zip(args, node.args, strict=True)
+        node.args = tuple(old if old is MODEL_DTYPE else new for old, new in pairs)
+        node.kwargs |= followed
+    return result
+
+
 def require_model(model: Any, who: str) -> None:
     if isinstance(model, Model):
         return
     inner = getattr(model, "_orig_mod", None) or getattr(model, "module", None)
-    fix = "make one with rv.Sequential(pattern, module)"
+    fix = "make one with rv.from_torch(module, pattern)"
     if isinstance(inner, Model):
         fix = "pass the model inside it"
     elif isinstance(model, str | os.PathLike):
@@ -143,7 +188,7 @@ def require_model(model: Any, who: str) -> None:
     elif isinstance(model, Mapping):
         fix = "pass the model itself, or write a state dict with safetensors or torch.save"
     elif who == "save" and isinstance(model, nn.Module):
-        fix = "save its state_dict(), and read that with rv.load_weights"
+        fix += ", or save its state_dict() and read that with rv.load_weights"
     raise TypeError(f"{who} takes an rv.Model, not {type(model).__name__}; {fix}")
 
 
@@ -152,11 +197,6 @@ def keep_dtype(model: Model) -> None:
     if model._current_dtype() != model._dtype:
         paths = (path for path, p in model.named_parameters() if p.dtype == model._dtype)
         model._reference = next((tuple(path.split(".")) for path in paths), None)
-
-
-def layer_names(model: Model) -> list[str]:
-    """The children that `model`'s steps call."""
-    return list(dict.fromkeys(step.name for step in model._graph.steps if step.function is None))
 
 
 def as_layer(module: Any) -> Layer:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -14,9 +14,11 @@ from ...graph import Layer, Model
 from ...graph.allocation import seed_for
 from ...graph.layer import describe
 from ...graph.recording import record
+from ...graph.submodules.container import Container
 from ...shapes.errors import ShapeError
 from ..freezing import keeps_statistics
-from .replay import Call, Replay, as_layer, layer_names, require_model
+from .containers import call_as_layer, layer_names
+from .replay import Call, Replay, as_layer, require_model
 
 Part: TypeAlias = Callable[..., Any]
 Replacement: TypeAlias = Part | Sequence[Part] | None
@@ -70,27 +72,48 @@ class _Rewriter:
         self._successors: dict[int, list[nn.Module]] = defaultdict(list)
 
     def rewrite_inside(self, module: nn.Module, path: str, seed: int | None) -> None:
-        replay, called = None, set()
         if isinstance(module, Model):
-            replay, called = _Substitution(module), set(layer_names(module))
-            seed = seed if module.seed is None else module.seed
+            self._rewrite_model(module, path, seed if module.seed is None else module.seed)
+            return
+        for key, child in self._changed(module, path, seed):
+            replace_child(module, key, self._as_one_module(f"{path}.{key}".lstrip("."), child))
+        if isinstance(module, Layer):
+            module._arguments = self._substituted(module._arguments, module)
+
+    def _rewrite_model(self, model: Model, path: str, seed: int | None) -> None:
+        replay = _Substitution(model)
+        called = {model.get_submodule(name): name for name in layer_names(model)}
+        called |= {model.get_submodule(c.path): c.path for c in model._graph.module_calls}
+        for key, child in self._changed(model, path, seed):
+            where, parts = f"{path}.{key}".lstrip("."), self._parts[child]
+            if child not in called:
+                owner, _, name = key.rpartition(".")
+                replace_child(model.get_submodule(owner), name, self._as_one_module(where, child))
+            elif isinstance(child, Container) and called[child] == key:
+                replay.replace_container(key, child, parts)
+            elif called[child] == key:
+                replay.parts[key] = parts
+            if child not in parts:
+                _refuse_if_read(model, key, where)
+        replay.apply(seed)
+
+    def _changed(
+        self, module: nn.Module, path: str, seed: int | None
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """The children that `fn` replaces, and those of containers, by their paths in `module`."""
         for key, child in list(module._modules.items()):
             if child is None:
                 continue
             where = f"{path}.{key}".lstrip(".")
+            own_seed = None if seed is None else seed_for(seed, key)
+            if isinstance(child, Container):
+                yield from ((f"{key}.{k}", m) for k, m in self._changed(child, where, own_seed))
+            elif child not in self._parts:
+                self.rewrite_inside(child, where, own_seed)
             if child not in self._parts:
-                self.rewrite_inside(child, where, None if seed is None else seed_for(seed, key))
                 self._parts[child] = self._replacement_for(where, child)
-            if self._parts[child] == [child]:
-                continue
-            if replay is not None and key in called:
-                replay.parts[key] = self._parts[child]
-            else:
-                replace_child(module, key, self._as_one_module(where, child))
-        if replay is not None:
-            replay.apply(seed)
-        elif isinstance(module, Layer):
-            module._arguments = self._substituted(module._arguments, module)
+            if self._parts[child] != [child]:
+                yield key, child
 
     def finish_new_layers(self, module: nn.Module, path: str) -> None:
         """Put each new layer in its parent's mode, and check that it was built."""
@@ -173,11 +196,29 @@ class _Rewriter:
         return next((m for m in owner.modules() if m in successors), value) if successors else value
 
 
+def _refuse_if_read(model: Model, key: str, path: str) -> None:
+    for _, weight in model._graph.weights:
+        if weight.startswith(f"{key}."):
+            raise ValueError(
+                f"{path} cannot be replaced, since the model also reads {weight} directly; change "
+                "the torch module before you convert it"
+            )
+
+
 class _Substitution(Replay):
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.parts: dict[str, list[Part]] = {}
         self._layers: dict[nn.Module, Layer] = {}
+        self._followed: set[str] = set()  # the containers that stay, with new layers after them
+
+    def replace_container(self, path: str, container: Container, parts: list[Part]) -> None:
+        """Run `parts` in place of a container's steps or, if it is the first, after them."""
+        stays = container in parts[:1]
+        if stays:
+            self._followed.add(path)
+        self.parts[path] = parts[stays:]
+        call_as_layer(self.model, path, after=stays)
 
     def call(self, call: Call) -> Any:
         if not isinstance(call.target, Layer) or call.path not in self.parts:
@@ -193,7 +234,8 @@ class _Substitution(Replay):
         for part in parts:
             if isinstance(part, nn.Module):
                 layer = self._layers.setdefault(part, as_layer(part))
-                if layer is call.target or (len(parts) == 1 and layer.name is None):
+                is_only = len(parts) == 1 and call.path not in self._followed
+                if layer is call.target or (is_only and layer.name is None):
                     self.names.give(layer, call.path)
                 result = record(
                     layer, args, kwargs, call.site if layer is call.target else layer._site

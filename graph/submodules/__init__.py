@@ -1,0 +1,1 @@
+"""What lets a model keep the submodules, parameters and modes of the module that it came from."""
