@@ -1,5 +1,6 @@
-"""Saving, loading, rewriting and optimizing whole models."""
+"""Converting, saving, loading, rewriting and optimizing whole models."""
 
+from .conversion.from_torch import from_torch
 from .freezing import freeze, unfreeze
 from .io.adapter_files import load_adapter, save_adapter
 from .io.model_files import load, save
@@ -12,6 +13,7 @@ from .rewriting.rewrite import rewrite
 __all__ = [
     "cut",
     "freeze",
+    "from_torch",
     "load",
     "load_adapter",
     "load_weights",

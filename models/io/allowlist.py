@@ -12,7 +12,10 @@ import torch
 from ... import functional as F, layers as L
 from ...functional.transformer.attention import extend_cache, split_heads
 from ...graph import Layer
+from ...graph.submodules.by_mode import ByMode
 from ...runtime.fused import DenseStack, Fused
+from ..conversion.operations import OPERATIONS
+from ..conversion.outputs import Outputs
 from ..rewriting.adapted_layers import ADAPTED, QUANTIZED
 from ..rewriting.inline import Attend
 
@@ -70,6 +73,31 @@ _TORCH = """
     nonzero argwhere masked_select masked_scatter unique unique_consecutive bincount index_put
     scalar_tensor new_tensor
     fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 view_as_real view_as_complex real imag conj angle
+    __invert__ __neg__ __rand__ __ror__ __rxor__ __rmod__ __lshift__ __rshift__ short byte char
+    tensor randperm poisson tril_indices triu_indices hann_window hamming_window fftfreq rfftfreq
+    meshgrid broadcast_tensors cartesian_prod block_diag tensor_split hsplit vsplit dsplit adjoint
+    index_reduce slice_scatter select_scatter diagonal_scatter histc nanquantile
+    bitwise_left_shift bitwise_right_shift gcd lcm ldexp nextafter fix i0 erfcx ndtr log_ndtr entr
+    addbmm addr ger vdot matrix_power svd svdvals eigh eigvalsh qr lstsq solve_triangular pdist
+    trapezoid cumulative_trapezoid stft istft resolve_conj conj_physical
+    dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu embedding_bag
+    max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices max_unpool1d
+    max_unpool2d max_unpool3d lp_pool3d lstm gru rnn_tanh rnn_relu
+    lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell ctc_loss multi_margin_loss
+    multilabel_soft_margin_loss
+"""
+# The stock modules that a `Wrap` may hold. A name that ends in `Nd` stands for 1d, 2d and 3d.
+_MODULES = """
+    Sequential Identity Flatten Unflatten Linear Bilinear Embedding EmbeddingBag ConvNd
+    ConvTransposeNd Fold Unfold BatchNormNd InstanceNormNd GroupNorm LayerNorm RMSNorm
+    LocalResponseNorm MaxPoolNd AvgPoolNd LPPoolNd AdaptiveMaxPoolNd AdaptiveAvgPoolNd MaxUnpoolNd
+    ZeroPadNd ConstantPadNd ReflectionPadNd ReplicationPadNd CircularPadNd Upsample PixelShuffle
+    PixelUnshuffle ChannelShuffle Dropout DropoutNd AlphaDropout FeatureAlphaDropout CELU ELU GELU
+    GLU Hardshrink Hardsigmoid Hardswish Hardtanh LeakyReLU LogSigmoid LogSoftmax Mish PReLU ReLU
+    ReLU6 RReLU SELU SiLU Sigmoid Softmax Softmax2d Softmin Softplus Softshrink Softsign Tanh
+    Tanhshrink Threshold CosineSimilarity PairwiseDistance RNN GRU LSTM RNNCell GRUCell LSTMCell
+    MultiheadAttention TransformerEncoderLayer TransformerDecoderLayer TransformerEncoder
+    TransformerDecoder Transformer
 """
 _RETURN_TYPES = "max min sort topk median cummax cummin kthvalue aminmax mode nanmedian"
 _NAMESPACES = {
@@ -92,6 +120,7 @@ def operations() -> dict[str, Any]:
                 found[f"{prefix}.{name}"] = function
     ours = {name: getattr(F, name) for name in F.__all__ if name != "cond"}
     ours |= {"split_heads": split_heads, "extend_cache": extend_cache}
+    ours |= {function.__name__: function for function in OPERATIONS}
     return found | {f"ranvier.{name}": f for name, f in ours.items() if hasattr(f, "shape_rule")}
 
 
@@ -101,22 +130,38 @@ def activations() -> dict[str, Any]:
     return {name: f for name, f in operations().items() if name.rpartition(".")[2] in names}
 
 
+def is_operation(function: Any) -> bool:
+    return id(function) in _operation_ids()
+
+
+@cache
+def _operation_ids() -> set[int]:
+    return set(map(id, operations().values()))
+
+
 def name_of(function: Any, table: dict[str, Any]) -> str | None:
     return next((name for name, known in table.items() if known is function), None)
 
 
 @cache
 def layers() -> dict[str, type[Layer]]:
-    """The built-in layers except `Lambda` and `Wrap`, and the layers that rewriting makes."""
-    exported = [getattr(L, name) for name in L.__all__ if name not in ("Lambda", "Wrap")]
-    classes = (*exported, *ADAPTED.values(), *QUANTIZED.values(), Attend, DenseStack, Fused)
+    """The built-in layers except `Lambda`, and the layers that converting and rewriting make."""
+    exported = [getattr(L, name) for name in L.__all__ if name != "Lambda"]
+    made = (*ADAPTED.values(), *QUANTIZED.values(), Attend, ByMode, DenseStack, Fused)
+    classes = (*exported, *made)
     return {
         cls.__name__: cls for cls in classes if isinstance(cls, type) and issubclass(cls, Layer)
     }
 
 
 @cache
+def torch_modules() -> dict[str, type[torch.nn.Module]]:
+    names = {name.replace("Nd", f"{rank}d") for name in _MODULES.split() for rank in (1, 2, 3)}
+    return {name: getattr(torch.nn, name) for name in names}
+
+
+@cache
 def containers() -> dict[str, type]:
     results = _RETURN_TYPES.split()
     named = {f"torch.return_types.{name}": getattr(torch.return_types, name) for name in results}
-    return {"collections.OrderedDict": OrderedDict, **named}
+    return {"collections.OrderedDict": OrderedDict, "ranvier.Outputs": Outputs, **named}

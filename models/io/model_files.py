@@ -24,6 +24,7 @@ from ..rewriting.adapted_layers import without_alphas
 from ..rewriting.replay import keep_dtype, require_model
 from . import limits
 from .comparison import first_difference, unsaved_buffers
+from .converted import UNSAVED
 from .filesystem import PathLike, local_path
 from .fingerprints import remember_base, remembered_base
 from .from_json import rebuild
@@ -46,8 +47,8 @@ def save(model: Model, path: PathLike) -> None:
     as this model. If anything fails, a file already at `path` is left whole.
 
     Raises:
-        ValueError: If the model holds code, as a `Lambda` or a `Wrap` does, or a layer has an
-            attribute that its constructor would not give it again.
+        ValueError: If the model holds code, as a `Lambda` or your own torch module does, or a
+            layer has an attribute that its constructor would not give it again.
 
     Examples:
         >>> import tempfile
@@ -61,7 +62,7 @@ def save(model: Model, path: PathLike) -> None:
     require_built(model)
     description = Description(model)
     state = model.state_dict(keep_vars=True)
-    for name, value in state.items():
+    for name, value in (state | description.buffers).items():
         _require_values(name, value)
     groups = tied_names(state)
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -81,7 +82,7 @@ def save(model: Model, path: PathLike) -> None:
     if base := remembered_base(model):
         document["lora_base"] = base
     text = json.dumps(document, separators=(",", ":"), allow_nan=False)
-    tensors = {names[0]: state[names[0]].detach() for names in groups}
+    tensors = {names[0]: state[names[0]].detach() for names in groups} | description.buffers
     try:
         rebuilt = _on_meta(_parsed(text), tensors.__getitem__, description.classes)
         problem = first_difference(model, rebuilt) or _first_mismatch(rebuilt, tensors)
@@ -142,6 +143,7 @@ def load(path: PathLike, *, classes: Iterable[type] = (), device: Any = None) ->
     # A constant has no initializer, so it is read even for a model on the meta device.
     places = {name: old.device if device.type == "meta" else device for name, old in state.items()}
     file.verify(name for name, place in places.items() if place.type != "meta")
+    file.verify(name for name in file.tensors if name.startswith(UNSAVED))
     with swappable(model):
         for name, old in state.items():
             replace_contents(old, file.tensors[name].to(places[name], copy=True))
@@ -208,7 +210,7 @@ def _seeded() -> Iterator[None]:
 def _first_mismatch(model: nn.Module, tensors: Mapping[str, Tensor]) -> str | None:
     """How the sizes that the architecture claims differ from those of the tensors, if they do."""
     state = without_alphas(model, model.state_dict(keep_vars=True))
-    tensors = without_alphas(model, tensors)
+    tensors = {k: x for k, x in without_alphas(model, tensors).items() if not k.startswith(UNSAVED)}
     claimed = {names[0]: state[names[0]] for names in tied_names(state)}
     for name in (*claimed, *tensors):
         if name not in tensors:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ... import initializers
 from ...functional.trees.leaves import leaves_of
@@ -15,26 +15,35 @@ from ...graph import Layer, Model
 from ...graph.entry import Port
 from ...graph.layer import describe
 from ...graph.model import is_plain_model
-from ...graph.steps import DEVICE, DTYPE, FIRST_VALUE, Slot, Step
+from ...graph.steps import DEVICE, DTYPE, Slot, Step
+from ...graph.submodules.paths import ByPath
 from ...shapes.callsite import Site
 from ...shapes.errors import format_dtype
 from ..rewriting.rewrite import replaced_children
 from . import allowlist
 from .arguments import named_arguments
+from .converted import UNSAVED, describe_members, describe_tensor, saved_outputs
 from .json_values import Encoder, UnsavableError, encode_new_sizes
+from .torch_modules import constructor_arguments
 
 _HINT = (
-    "Write it with Ranvier's layers and torch's common functions, or as an rv.Layer subclass to "
-    "pass to rv.load(path, classes=[...]). Or save model.state_dict(), and read that with "
-    "rv.load_weights."
+    "Convert it with rv.from_torch, or write it with Ranvier's layers and torch's common "
+    "functions, or as an rv.Layer subclass to pass to rv.load(path, classes=[...]). Or save "
+    "model.state_dict(), and read that with rv.load_weights."
 )
 
 
 class Description:
-    """`layers` holds a record for each layer, after those that it refers to. The model is last."""
+    """A model as JSON.
+
+    Attributes:
+        layers: A record for each layer, after those that it refers to. The model is last.
+        buffers: What the file must hold besides the `state_dict`, by name.
+    """
 
     def __init__(self, model: Model) -> None:
         self.layers: list[dict[str, Any]] = []
+        self.buffers: dict[str, Tensor] = {}
         self._paths = {module: path for path, module in model.named_modules()}
         self._indices: dict[nn.Module, int] = {}
         self._numbers: dict[int, int] = {}  # the file's number for each slot of the current model
@@ -56,7 +65,12 @@ class Description:
 
     def _record(self, layer: nn.Module) -> dict[str, Any]:
         if not isinstance(layer, Layer):
-            raise UnsavableError("it is a plain torch module, and a file holds no code")
+            name = allowlist.name_of(type(layer), allowlist.torch_modules())
+            if name is None:
+                raise UnsavableError(
+                    "it is not one of torch's own modules, and a file holds no code"
+                )
+            return {"torch": name, "arguments": self._encode.each(constructor_arguments(layer))}
         common = {"name": layer.name, "site": _site(layer._site)}
         if isinstance(layer, Model):
             if not is_plain_model(layer):
@@ -82,24 +96,38 @@ class Description:
         if path is None:
             raise UnsavableError("it is a layer's argument but not its child")
         prefix = f"{path}." if path else ""
-        calls = {s.name: self._refer(model._modules[s.name]) for s in graph.steps if not s.function}
+        members = ByPath(model)
+        calls = {s.name: self._refer(members[s.name]) for s in graph.steps if not s.function}
 
-        slots = [
-            *range(FIRST_VALUE, FIRST_VALUE + len(entry.ports)),
-            *graph.constants,
-            *(slot for step in graph.steps for slot in step.writes if slot is not None),
-        ]
+        def store(name: str, tensor: Tensor) -> str:
+            if not model._is_converted:
+                return prefix + name
+            self.buffers[UNSAVED + prefix + name] = tensor
+            return UNSAVED + prefix + name
+
+        extra: dict[str, Any] = {}
+        if model._is_converted:
+            extra["members"] = describe_members(model, self._refer, store)
+        slots = graph.value_slots(len(entry.ports))
         self._numbers = numbers = {slot: number for number, slot in enumerate(slots)}
-        constants = ((name, graph.specs[slot]) for slot, name in graph.constants.items())
-        return {
+        if graph.weights:
+            extra["weights"] = [describe_tensor(path, members[path]) for _, path in graph.weights]
+        if graph.module_calls:
+            extra["module_calls"] = [self._encode([*call]) for call in graph.module_calls]
+        constants = [
+            [store(name, members[name]), self._encode(spec.dtype)]
+            for slot, name in graph.constants.items()
+            if (spec := graph.specs[slot])
+        ]
+        return extra | {
             "seed": None if model.seed is None else int(model.seed),
             "dtype": format_dtype(model._current_dtype()),
             "inputs": [self._input(port, prefix) for port in entry.ports],
             "signature": self._encode(entry.inputs),
-            "constants": [[prefix + name, self._encode(s.dtype)] for name, s in constants if s],
+            "constants": constants,
             "layers": calls,
             "steps": [self._step(step) for step in graph.steps],
-            "outputs": self._encode(graph.outputs),
+            "outputs": self._encode(saved_outputs(model)),
             "asserted": [
                 [numbers[slot], *self._encode([c.left, c.relation, c.right, c.needed_by])]
                 for slot, claims in graph.asserted.items()

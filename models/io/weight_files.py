@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from .converted import UNSAVED
 from .safetensors_files import TensorFile
 
 _TORCH_OPENINGS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # the zip format, and the one before it
@@ -29,7 +30,7 @@ def _read_file(path: Path) -> Any:
     if not is_torch_file(path):
         file = TensorFile(path)
         file.verify()
-        return file.tensors
+        return {name: x for name, x in file.tensors.items() if not name.startswith(UNSAVED)}
     try:
         return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -134,7 +134,7 @@ def test_nothing_that_a_file_names_is_imported_or_called(file, name):
     file.layers[0]["arguments"]["activation"] = {"function": name}
     with pytest.raises(ValueError, match="no value that this release knows"):
         file.load()
-    for cls in (name, "Lambda", "Wrap"):
+    for cls in (name, "Lambda"):
         file.layers[0]["class"] = cls
         with pytest.raises(ValueError, match="which this release lacks"):
             file.load()

@@ -86,6 +86,7 @@ def test_operations_come_back(function, tmp_path):
 
 def test_every_operation_with_a_shape_rule_can_be_saved():
     savable = {plain_name(f) for f in vocabulary.operations().values()}
+    savable |= {entry.alone for name, entry in OPERATORS.items() if name in savable}
     assert {name for name, entry in OPERATORS.items() if entry.dtype} - savable == set()
 
 
@@ -283,8 +284,7 @@ def changed(change):
     ("make", "message"),
     [
         (lambda: rv.Sequential("b 4", L.Lambda(torch.relu, name="f")), "f, Lambda.*holds code"),
-        (lambda: rv.Sequential("b 4", nn.Linear(4, 2)), "wrap_0, Wrap.*load_weights"),
-        (lambda: rv.Sequential("b 4", L.Chain(nn.ReLU())), "chain_0.0.module, ReLU.*plain torch"),
+        (lambda: rv.Sequential("b 4", type("Own", (nn.ReLU,), {})()), "wrap_0.module.*from_torch"),
         (lambda: rv.Sequential("b 4", L.Dense(2, activation=lambda x: x)), "dense_0.*<lambda>"),
         (lambda: rv.Sequential("b 4", F.operation()(lambda x: x)), "not among the functions"),
         (lambda: changed(lambda m: setattr(m.head, "forward", abs)), "given another forward"),

@@ -1,0 +1,1 @@
+"""Runs a `forward` on placeholders with named sizes, and records its torch calls."""
