@@ -44,10 +44,10 @@ class Inliner(Replay):
     def can_inline(self, call: Call) -> bool:
         layer, given = call.target, symbols_in((call.args, call.kwargs))
         if isinstance(layer, Model):
-            is_whole = len(given) == len(layer._entry.ports) and not _may_be_absent(given)
+            is_whole = len(given) == len(layer._entry.ports) and not may_be_absent(given)
             return is_whole and is_plain_model(layer)
         looked_at = [value for key, value in call.kwargs.items() if key not in _PASSED_ON]
-        if type(layer) not in _COMPOSITES or _may_be_absent((call.args, looked_at)):
+        if type(layer) not in _COMPOSITES or may_be_absent((call.args, looked_at)):
             return False
         activation = vars(layer).get("activation")
         is_known = getattr(activation, "func", activation) in ACTIVATIONS.values()
@@ -75,7 +75,7 @@ class Inliner(Replay):
             shell._modules[key] = None if child is None else self._child_recorder(call, key)
         # Rename it: symbols are rejected inside a `forward`, whose train/eval mode would be lost.
         result = with_own_code(type(shell).forward, "opened")(shell, *call.args, **call.kwargs)
-        if isinstance(shell, L.MultiHeadAttention) and _may_be_absent(call.kwargs):
+        if isinstance(shell, L.MultiHeadAttention) and may_be_absent(call.kwargs):
             node = symbols_in(result)[0].node
             while node.target is not F.attention:
                 node = node.inputs[0].node
@@ -88,5 +88,5 @@ class Inliner(Replay):
         return lambda *args, **kwargs: self.call(Call(path, child, args, kwargs, outer.site))
 
 
-def _may_be_absent(tree: Any) -> bool:
+def may_be_absent(tree: Any) -> bool:
     return any(isinstance(x, Input) and x.default is None for x in symbols_in(tree))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -15,13 +16,16 @@ from ... import functional as F, layers as L
 from ...functional.normalization import channel_index
 from ...functional.transformer.attention import split_heads
 from ...graph import Layer, Model, Symbol
-from ...graph.layer import is_patched
+from ...graph.layer import describe, is_patched
 from ...graph.model import is_plain_model
 from ...graph.steps import FIRST_VALUE, Step
+from ...graph.submodules.by_mode import ByMode
+from ...graph.submodules.paths import ByPath
 from ...graph.symbol import Node
 from ...runtime.fused import IN_PLACE, DenseStack, Fused, is_fusable
 from ..freezing import freeze
 from .adapted_layers import LoRAConv, LoRADense
+from .custom_code import CustomCode
 from .folding import folded, joined, stacked, without_activation
 from .inline import Inliner
 from .lora_and_int8 import merged
@@ -51,6 +55,8 @@ def optimize(model: Model) -> Model:
     It inlines composite layers, drops dropout, merges low-rank updates, folds batch norm into the
     layer before, joins dense layers that read one tensor, pools before activating, adds and
     activates in place, and runs small dense layers as one. A layer with a hook is left as it is.
+    Torch modules and custom layers are opened as by `from_torch`, and a warning names any that
+    cannot be.
 
     Examples:
         >>> model = rv.Sequential("batch 1 8 8", L.Conv(4, 3), L.BatchNorm(), L.Dropout(0.5))
@@ -58,11 +64,18 @@ def optimize(model: Model) -> Model:
         ['conv_0']
     """
     require_model(model, "optimize")
-    return freeze(_optimize(deepcopy(model).eval())).eval()
+    closed: dict[str, str] = {}
+    result = freeze(_optimize(deepcopy(model).eval(), closed)).eval()
+    for path, reason in closed.items():
+        warnings.warn(
+            f"optimize could not open {path}, and left it as it is: {reason}", stacklevel=2
+        )
+    return result
 
 
-def _optimize(model: Model) -> Model:
-    _Inlining(model).apply()
+def _optimize(model: Model, closed: dict[str, str]) -> Model:
+    """Optimize in place. `closed` gains each layer that could not be opened, with the reason."""
+    _Inlining(model, closed).apply()
     # Fusing removes intermediate values, so attach their assertions to the first input.
     claims = tuple(claim for claims in model._graph.asserted.values() for claim in claims)
     model._graph = replace(model._graph, asserted={FIRST_VALUE: claims})
@@ -80,6 +93,8 @@ def _is_plain(target: Any, kinds: Sequence[type] | None = None) -> bool:
 
 class _Stage(Replay):
     """One optimization pass. It may merge a call with the call that produced its input."""
+
+    keeps_unused = False
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -114,6 +129,15 @@ class _Stage(Replay):
 
 
 class _Inlining(Inliner, _Stage):
+    def __init__(self, model: Model, closed: dict[str, str]) -> None:
+        super().__init__(model)
+        self._closed, self._custom = closed, CustomCode()
+        self._optimized: set[Model] = set()
+
+    def weight(self, path: str, tensor: torch.Tensor) -> Symbol:
+        """Move a weight that steps read directly to the model, as its layer may be folded."""
+        return super().weight(path.replace(".", "_"), tensor)
+
     def call(self, call: Call) -> Any:
         target, first = call.target, call.args[0] if call.args else None
         if target is F.dropout and not call.kwargs["training"] and first is not None:
@@ -123,13 +147,20 @@ class _Inlining(Inliner, _Stage):
         if self.can_inline(call):
             return self.inline(call)
         if is_plain_model(target):
-            self.once(_optimize, target)
+            if target not in self._optimized:
+                self._optimized.add(_optimize(target, self._closed))
+        elif isinstance(opened := self._custom.opened(call), Call):
+            return self.inline(opened)
+        elif opened is not None:
+            self._closed[describe(target, call.path)] = opened
         if first is None:
             return super().call(call)
 
         kind, activation = type(target), vars(target).get("activation")
         if kind in _DROPOUTS or (kind is L.Activation and activation is None):
             return first
+        if kind is ByMode:
+            return call.args[1]
         if kind in (LoRADense, LoRAConv):
             return self.call(call._replace(target=self.once(merged, target)))
         if kind is L.Add and len(first) == 2:
@@ -163,12 +194,12 @@ class _Joining(_Stage):
         self._needs_contiguous = set(model._graph.output_slots)
         for step in model._graph.steps:
             if self._is_projection(step):
-                self._siblings[step.reads[0]].append(model._modules[step.name])
+                self._siblings[step.reads[0]].append(ByPath(model)[step.name])
             if step.function not in takes_slices:
                 self._needs_contiguous.update(step.reads)
 
     def _is_projection(self, step: Step) -> bool:
-        layer: Any = self.model._modules.get(step.name) if step.function is None else None
+        layer: Any = ByPath(self.model)[step.name] if step.function is None else None
         return step.is_simple and _is_plain(layer, [L.Dense]) and layer.activation is None
 
     def step(self, step: Step, call: Call) -> Any:
