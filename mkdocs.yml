@@ -27,6 +27,7 @@ nav:
   - index.md
   - Models:
       - composing.md
+      - converting.md
       - layers.md
       - sequences.md
       - custom-layers.md

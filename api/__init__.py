@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .models import (
         cut,
         freeze,
+        from_torch,
         load,
         load_adapter,
         load_weights,
@@ -84,6 +85,7 @@ __all__ = [
     "explain",
     "fit",
     "freeze",
+    "from_torch",
     "functional",
     "initialize",
     "initializers",

@@ -16,6 +16,7 @@ from ..ops.sizes import specs_of
 from ..shapes.dims import Dim
 from ..shapes.spec import Spec
 from .errors.misuse import explain_call
+from .fake.cache import remembered
 from .layer import Layer, Module
 from .module_state import restoring
 from .symbol import Node, Symbol, composing
@@ -40,7 +41,7 @@ def infer(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _trace(lambda: body(*args, **kwargs), lambda: _fake(body, args, kwargs))
 
     result = specs_of(target, args, kwargs)
-    return _fake(target, args, kwargs) if result is None else result
+    return remembered(_fake, target, args, kwargs) if result is None else result
 
 
 def _infer_layer(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

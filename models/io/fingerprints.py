@@ -20,6 +20,7 @@ from ...graph.steps import FIRST_VALUE, Slot
 from ...shapes.errors import format_dtype
 from ..rewriting.adapted_layers import LowRank, rounded, unadapted, without_alphas
 from .arguments import named_arguments
+from .converted import saved_outputs
 from .json_values import Encoder, UnsavableError
 from .safetensors_files import text_checksum
 from .weights import tied_names
@@ -155,14 +156,10 @@ def _describe(module: nn.Module) -> dict[str, Any]:
 def _steps(model: Model) -> list[list[str]]:
     """The name of each step and a checksum of its arguments. The outputs come last."""
     graph = model._graph
-    slots = [
-        *range(FIRST_VALUE + len(model._entry.ports)),
-        *graph.constants,
-        *(slot for step in graph.steps for slot in step.writes if slot is not None),
-    ]
+    slots = [*range(FIRST_VALUE), *graph.value_slots(len(model._entry.ports))]
     encode = _Outline({slot: number for number, slot in enumerate(slots, -FIRST_VALUE)})
     calls = [(step.name, [encode(step.args), encode.each(step.kwargs)]) for step in graph.steps]
-    calls.append(("return", encode(graph.outputs)))
+    calls.append(("return", encode(saved_outputs(model))))
     return [[name, text_checksum(json.dumps(given, sort_keys=True))] for name, given in calls]
 
 
