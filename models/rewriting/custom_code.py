@@ -31,7 +31,8 @@ class CustomCode:
     def opened(self, call: Call) -> Call | str | None:
         """The same call of a model, or why there is none, or None if opening would gain nothing."""
         layer, arguments = call.target, (call.args, call.kwargs)
-        if isinstance(layer, Fused) or not _holds_layers_to_optimize(layer):
+        hides_code = isinstance(layer, L.Wrap) and not _is_torchs(layer.module)
+        if isinstance(layer, Fused) or not (hides_code or _holds_layers_to_optimize(layer)):
             return None
         if type(layer).__module__.startswith("ranvier.") and not isinstance(layer, L.Wrap):
             return "it is not one fixed series of calls"
@@ -68,11 +69,14 @@ def _name(size: Dim, taken: dict[Dim, str]) -> str:
     return str(size) if str(size).isidentifier() else f"size_{len(taken)}"
 
 
+def _is_torchs(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.")
+
+
 def _holds_layers_to_optimize(module: nn.Module) -> bool:
     """Torch's own attention and recurrent modules are left to the kernels that they choose."""
-    is_torchs = type(module).__module__.startswith("torch.nn.modules.")
     is_container = isinstance(module, nn.Sequential | nn.ModuleList | nn.ModuleDict)
-    children = () if is_torchs and not is_container else module.children()
+    children = () if _is_torchs(module) and not is_container else module.children()
     return any(
         isinstance(child, _OPTIMIZED)
         or counterpart(child, lambda x: x) is not None
