@@ -7,10 +7,10 @@ import torch
 
 
 @contextmanager
-def exporting(enabled: bool) -> Iterator[None]:
+def claiming(*, compiling: bool, exporting: bool) -> Iterator[None]:
     """Set what `torch.compiler.is_compiling` and `is_exporting` return, as `torch.export` does."""
     before = torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag
-    torch.compiler._is_compiling_flag = torch.compiler._is_exporting_flag = enabled
+    torch.compiler._is_compiling_flag, torch.compiler._is_exporting_flag = compiling, exporting
     try:
         yield
     finally:

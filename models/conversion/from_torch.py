@@ -94,12 +94,12 @@ def convert(
         if x.pattern.dtype == "float":
             x._dtype = tracer.members.dtype
     given = {renewed[x]: tensor for x, tensor in given.items()}
-    # Under export a library may call an operator of its own in place of one that can be saved.
-    for tracer.as_export in (True, False):
+    # For the compiler, a library may call an operator of its own in place of one of torch's.
+    for tracer.as_compiled in (True, False):
         try:
             return _trace_and_verify(tracer, inputs, given, to_inline)
         except FailedTrace as failure:
-            if tracer.as_export or not isinstance(failure.error, UnknownBranch):
+            if tracer.as_compiled or not isinstance(failure.error, UnknownBranch):
                 error = failure.error
             if not isinstance(error, UnsavableCall):
                 break
@@ -191,6 +191,7 @@ def _require_plain(root: nn.Module) -> None:
                     hint = "remove it, and register it on the converted model's layer"
                     raise ConversionError(f"{where} has a hook", hint, site_of(hook))
     tensors = dict([*root.named_parameters(), *root.named_buffers()])
+    starts: dict[int, str] = {}
     for path, x in tensors.items():
         if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided:
             raise ConversionError(
@@ -199,6 +200,9 @@ def _require_plain(root: nn.Module) -> None:
         if x.is_meta or x.device != next(iter(tensors.values())).device:
             hint = "load the weights, and move the whole module to one device"
             raise ConversionError(f"{path} is on the device {x.device}", hint)
+        if x.numel() and (first := starts.setdefault(x.data_ptr(), path)) != path:
+            hint = "tie them by assigning the parameter itself, not its data"
+            raise ConversionError(f"{first} and {path} are two tensors in the same memory", hint)
         for hook in (x._backward_hooks or {}).values():
             hint = "remove it, and register it on the converted model's parameter"
             raise ConversionError(f"{path} has a hook", hint, site_of(hook))

@@ -35,6 +35,7 @@ class Members:
         floating = [p for p in root.parameters() if p.is_floating_point()]
         self.dtype = min(floating, key=lambda p: p.ndim < 2, default=torch.empty(0)).dtype
         self._tensor_paths: dict[Hashable, str] = {id(x): k for k, x in self.tensors.items()}
+        self._memory = {x.untyped_storage().data_ptr() for x in self.tensors.values()}
         self._constants: list[str] = []
         self._copies: dict[int, Any] = {id(x): x for x in self.tensors.values() if shares_tensors}
         self.layers: dict[nn.Module, Counterpart] = {}
@@ -71,7 +72,13 @@ class Members:
                 "it uses a learned tensor that the module does not hold",
                 "register it, or its module, as an attribute; for a list, use nn.ModuleList",
             )
-        flat = tensor.to_dense().cpu().resolve_conj().contiguous().view(-1)
+        tensor = tensor.to_dense()
+        if tensor.numel() and tensor.untyped_storage().data_ptr() in self._memory:
+            raise ConversionError(
+                "it uses a tensor that shares memory with a parameter or buffer, and follows it",
+                "take that view in forward",
+            )
+        flat = tensor.cpu().resolve_conj().contiguous().view(-1)
         content = tensor.shape, tensor.dtype, flat.view(torch.uint8).numpy().tobytes()
         if content not in self._tensor_paths:
             names = (f"tensor_{count}" for count in itertools.count())

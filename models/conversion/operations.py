@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...functional.operation import operation
 from ...functional.trees.leaves import tensors_in
-from ...shapes.errors import unknown_name
+from ...shapes.errors import ShapeError, format_shape, unknown_name
+from ...shapes.requirements import agree
 from ...shapes.spec import Spec
 
 # The in-place methods that have no out-of-place twin.
@@ -79,4 +80,17 @@ def without_autocast(name: str, *args: Any, **kwargs: Any) -> Tensor:
         return AUTOCAST[name](*args, **kwargs)
 
 
-OPERATIONS = (after, check_all, finfo, updated, without_autocast)
+def _grouped_shape(rows: Any, weights: Any, **_: Any) -> Spec:
+    if (rows.ndim, weights.ndim) != (2, 3) or not agree(rows.shape[1], weights.shape[1]):
+        shapes = f"{format_shape(rows.shape)} and {format_shape(weights.shape)}"
+        raise ShapeError(f"expected (rows, in) and (groups, in, out), got {shapes}")
+    return Spec((rows.shape[0], weights.shape[2]), rows.dtype)
+
+
+@operation(_grouped_shape)
+def grouped_mm(rows: Tensor, weights: Tensor, **options: Any) -> Tensor:
+    """Torch's function, with a shape rule: its kernel for fake tensors takes only bfloat16."""
+    return torch.nn.functional.grouped_mm(rows, weights, **options)
+
+
+OPERATIONS = (after, check_all, finfo, grouped_mm, updated, without_autocast)

@@ -17,6 +17,7 @@ from .verification import Verifier
 
 _MOST_TRIES = 24
 _MOST_BRANCHES = 64  # that are reached only from the other side of another
+_LARGE = 64.0  # scales the inputs, since the two sides may differ only for large values
 _MODES = (False, True)
 
 
@@ -106,9 +107,10 @@ class SizeBranches:
         sizes = find_sizes([*wanted, *others], start) or find_sizes(wanted, start)
         if sizes is None or len(self._seen) > len(self._asked) + _MOST_BRANCHES:
             return False
-        try:
-            traces = [self._tracer.trace(training, sizes) for training in _MODES]
-        except FailedTrace:
+        ones = {name: 1 for name in comparison.names if sizes[name] == 1}
+        # Code for a size of 1 may write that number, which a named size does not agree with.
+        traces = self._traces_at(sizes, {}) or (self._traces_at(sizes, ones) if ones else [])
+        if not traces:
             return False
         is_special |= comparison.relation == "==" and not comparison.answer
         is_special |= _is_one(comparison, sizes)
@@ -127,11 +129,17 @@ class SizeBranches:
             if find_sizes([other.opposite(), held, *self._rules], sizes)
         )
 
+    def _traces_at(self, sizes: dict[str, int], fixed: dict[str, int]) -> list[Trace]:
+        try:
+            return [self._tracer.trace(training, sizes, fixed=fixed) for training in _MODES]
+        except FailedTrace:
+            return []
+
     def _agrees(self, comparison: Comparison, sizes: dict[str, int], training: bool) -> bool:
         """Whether the model gives the module's outputs at `sizes`. Raises if it gives others."""
         if not self._verifier.is_affordable(sizes):
             return False
-        difference = self._verifier.difference(training, sizes, gradients=False)
+        difference = self._verifier.difference(training, sizes, self._verifier.is_small)
         # In training they may differ only in what they draw. And one can do without a size of 1.
         if difference and not (training or _is_one(comparison, sizes) or self._verifier.error):
             names = " and ".join(sorted(comparison.names))
@@ -140,7 +148,7 @@ class SizeBranches:
                 f"give {names} a size in the pattern, or {KEEP_AS_LAYER}",
                 comparison.site,
             )
-        return difference is None
+        return not (difference or self._verifier.difference(training, sizes, False, _LARGE))
 
 
 def _is_one(comparison: Comparison, sizes: dict[str, int]) -> bool:

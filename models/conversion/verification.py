@@ -28,6 +28,8 @@ from .tracing.tracer import Tracer, restored
 CANNOT_RUN = "the module does not run"
 
 _SAMPLE = 4096  # values kept of each gradient, so that a large model's are not held twice
+_SMALL_MODEL = 10**7  # parameters
+_SEED = 0x5EED_C0DE  # not one that a `forward` would set itself
 _GROWTH = 16  # how much larger than the examples an input may be
 _LARGE = 2.0**12  # a custom backward may clip only large gradients
 
@@ -42,6 +44,7 @@ class Verifier:
         given: The example tensors that the user passed for some of them.
 
     Attributes:
+        is_small: Whether a further run costs little.
         error: What either of the two raised in the last comparison, if anything.
     """
 
@@ -58,19 +61,24 @@ class Verifier:
         self._given, self._examples = given, examples
         self._custom = [site for trace in traces for site in trace.custom_functions]
         self._skips_layers = [bool(trace.random_branches) for trace in traces]
+        self.is_small = sum(p.numel() for p in model.parameters()) < _SMALL_MODEL
         self.error: Exception | None = None
 
     def verify(self) -> None:
         """Compare at sizes other than the examples, in both modes. Raises `ConversionError`."""
-        near = {name: 2 if size < 8 else size + 3 for name, size in self._examples.items()}
-        far = {name: size + 1 if size < 8 else size - 5 for name, size in self._examples.items()}
-        for training, start, gradients in (
-            (False, near, True),
-            (True, near, True),
-            (False, far, False),
-            (False, dict.fromkeys(near, 1), False),
-        ):
-            sizes = find_sizes(self._model._graph.requirements, start) or self._examples
+        examples, requirements = self._examples, self._model._graph.requirements
+
+        def sizes_near(batch: int, change: int) -> dict[str, int]:
+            start = {name: batch if n < 8 else max(n + change, 1) for name, n in examples.items()}
+            return find_sizes(requirements, start) or examples
+
+        runs = [(False, sizes_near(2, 3), False), (True, sizes_near(2, 3), True)]
+        runs.append((False, sizes_near(1, -5), True))
+        if self.is_small:
+            runs.append((False, sizes_near(4, 6), True))
+        if (least := sizes_near(1, -max(examples.values(), default=0))) != runs[2][1]:
+            runs.append((False, least, False))
+        for training, sizes, gradients in runs:
             difference = self.difference(training, sizes, gradients)
             if difference is CANNOT_RUN and gradients:
                 difference = self.difference(training, sizes := self._examples)
@@ -116,7 +124,7 @@ class Verifier:
         return count(sizes) <= max(_GROWTH * count(self._examples), _SAMPLE)
 
     def difference(
-        self, training: bool, sizes: dict[str, int], gradients: bool = True
+        self, training: bool, sizes: dict[str, int], gradients: bool = True, scale: float = 1.0
     ) -> str | None:
         """What differs, or `CANNOT_RUN`, or None. Without `gradients` the fast path is checked."""
         module, model = self._tracer.module, self._model
@@ -136,7 +144,7 @@ class Verifier:
         seeds = _extreme_seeds() if self._skips_layers[training] else [None]
         for seed in seeds:
             run = partial(self._run, training=training, gradients=gradients, reseed=seed)
-            usable = self._first_usable(partial(run, module, original), sizes)
+            usable = self._first_usable(partial(run, module, original), sizes, scale)
             if usable is None:
                 return CANNOT_RUN
             try:
@@ -149,12 +157,12 @@ class Verifier:
         return None
 
     def _first_usable(
-        self, run: Callable[[list[Tensor]], Results], sizes: dict[str, int]
+        self, run: Callable[[list[Tensor]], Results], sizes: dict[str, int], scale: float
     ) -> tuple[list[Tensor], Results] | None:
         """Inputs that the module takes, if possible with finite results, and those results."""
         usable = None
         for has_gradient in (True, False):  # some modules set `requires_grad` on their input
-            for tensors in self._random_inputs(sizes):
+            for tensors in self._random_inputs(sizes, scale):
                 tensors = [
                     x.requires_grad_(has_gradient and x.is_floating_point()) for x in tensors
                 ]
@@ -169,7 +177,7 @@ class Verifier:
                 break
         return usable
 
-    def _random_inputs(self, sizes: dict[str, int]) -> Iterator[list[Tensor]]:
+    def _random_inputs(self, sizes: dict[str, int], scale: float) -> Iterator[list[Tensor]]:
         """Inputs to try in turn. The later ones suit masks, small vocabularies and logarithms."""
         generator, device = torch.Generator().manual_seed(0), self._tracer.members.device
         for draw, high in ((torch.randn, 8), (torch.randn, 2), (torch.rand, 2), (torch.rand, 1)):
@@ -180,7 +188,7 @@ class Verifier:
                 if x in self._given:
                     tensor = self._given[x].detach()
                 elif x.dtype.is_floating_point or x.dtype.is_complex:
-                    tensor = draw(shape, dtype=x.dtype, **options)
+                    tensor = scale * draw(shape, dtype=x.dtype, **options)
                 elif high == 1:
                     tensor = torch.ones(shape, dtype=x.dtype)
                 else:
@@ -206,7 +214,7 @@ class Verifier:
         with restored(module), preserved(module, tensors), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module.train(training)
-            torch.manual_seed(0)
+            torch.manual_seed(_SEED)
             with torch.set_grad_enabled(gradients), _Comparable(reseed):
                 result = call([x.clone() for x in leaves.values()])
             outputs = {

@@ -23,13 +23,13 @@ from ....functional.trees.containers import deep_map, deep_new
 from ....functional.trees.leaves import tensors_in
 from ....functional.trees.nodes import split
 from ....graph import Layer
-from ....graph.fake.tracing_state import exporting, is_in_custom_function
+from ....graph.fake.tracing_state import claiming, is_in_custom_function
 from ....graph.symbol import INPUT_DEVICE
 from ....ops.table import operation_name
 from ....shapes.callsite import user_site
 from ....shapes.symbolic import Symbolic
 from ..errors import KEEP_AS_LAYER, ConversionError, UnsavableCall
-from ..operations import IN_PLACE_ONLY, updated
+from ..operations import IN_PLACE_ONLY, grouped_mm, updated
 from .aliasing import Aliases, Traced, result_of
 from .decompositions import DECOMPOSITIONS
 from .index_loops import Indices, each_index, searched_vector
@@ -86,7 +86,7 @@ class RecordingMode(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         try:
-            with exporting(False):
+            with claiming(compiling=False, exporting=False):
                 if getattr(func, "__self__", None) is self:
                     return func(*args, **kwargs)
                 return self._call(func, args, dict(kwargs or {}))
@@ -183,6 +183,8 @@ class RecordingMode(TorchFunctionMode):
             return False
         if "dropout" in name and not (kwargs.get("training", True) and kwargs.get("p", True)):
             return self._record(identity, args[:1], {}, label=func)
+        if name == "_grouped_mm":  # its public form is not shown to a function mode
+            func = grouped_mm
         if func is nn.functional.batch_norm:
             return self._record(F.batch_norm, args, kwargs, has_effect=kwargs["training"])
         return self._record(operator.getitem if name == "getitem" else func, args, kwargs)

@@ -14,7 +14,7 @@ from .... import layers as L
 from ....functional.trees.containers import deep_new
 from ....functional.trees.leaves import leaves_of, tensors_in
 from ....graph import Layer, Symbol
-from ....graph.data_dependent import name_new_sizes
+from ....graph.data_dependent import Renaming, name_new_sizes
 from ....graph.inference import infer
 from ....graph.symbol import INPUT_DEVICE, Node, composing
 from ....ops.table import operation_name
@@ -52,6 +52,7 @@ class Recorder:
 
     Args:
         dtype: Takes the place of the module's dtype.
+        fixed: Take the places of some of the inputs' named sizes.
 
     Attributes:
         modules: The paths of the modules whose `forward` is running, outermost first.
@@ -59,8 +60,11 @@ class Recorder:
             whether that entry is not zero.
     """
 
-    def __init__(self, members: Members, memo: Memo, dtype: torch.dtype) -> None:
+    def __init__(
+        self, members: Members, memo: Memo, dtype: torch.dtype, fixed: dict[str, int]
+    ) -> None:
         self.members, self.dtype, self._memo = members, dtype, memo
+        self._fixed = Renaming(fixed)
         self.trace, self.modules = Trace(), [""]
         self.iteration: Hashable = None
         self.is_run: Value | None = None
@@ -71,7 +75,8 @@ class Recorder:
         self.trace, self._counts = Trace(), Counter()
 
     def input(self, position: int, spec: Spec) -> Value:
-        return Value(self._in_dtype(spec), position, self._memo.key(position), True, False)
+        spec = self._in_dtype(self._fixed.spec(spec))
+        return Value(spec, position, self._memo.key(position), True, False)
 
     def weight(self, tensor: Tensor) -> Value:
         path = self.members.path_of(tensor)

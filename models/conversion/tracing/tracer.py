@@ -22,7 +22,7 @@ from torch.overrides import handle_torch_function
 from ....functional.trees.containers import deep_flatten, deep_new, deep_unflatten
 from ....functional.trees.nodes import format_path
 from ....graph import Input
-from ....graph.fake.tracing_state import exporting
+from ....graph.fake.tracing_state import claiming
 from ....graph.graph import ModuleCall
 from ....graph.module_state import ShallowSnapshot, preserved
 from ....graph.symbol import symbols_in
@@ -58,15 +58,15 @@ class Tracer:
     """Traces a call of `members.root`, in whose arguments `Input`s stand for tensors.
 
     Attributes:
-        as_export: Whether the code is told that it is being exported. Libraries then skip the
-            shortcuts that read a tensor's values.
+        as_compiled: Whether the code is told that it is being compiled. It is always told that it
+            is being exported. Libraries then skip the shortcuts that read a tensor's values.
     """
 
     def __init__(self, members: Members, args: Any, kwargs: dict[str, Any]) -> None:
         self.members, self.module, self._memo = members, members.root, Memo()
         self.arguments = args, kwargs
         self.inputs: list[Any] = symbols_in(self.arguments)
-        self.as_export = True
+        self.as_compiled = True
         self._checks: dict[bool, dict[Hashable, bool]] = {False: {}, True: {}}  # by mode
         self._users_of_len: dict[int, dict[str, Any]] = {}
 
@@ -84,6 +84,7 @@ class Tracer:
         autocast: bool = False,
         unlikely: Collection[int] = (),
         skips_first_index: bool = False,
+        fixed: dict[str, int] | None = None,
     ) -> Trace:
         """Trace in one mode, as at the `examples`. Raises `FailedTrace`.
 
@@ -91,12 +92,13 @@ class Tracer:
             dtype: Trace as if the module had been converted to it.
             autocast: Trace under autocast, to see where the code turns that off.
             unlikely: The positions of the random branches that go as they would for a low draw.
+            fixed: Sizes that the code gets as plain numbers.
             skips_first_index: Leave index 0 out of each loop over nonzero entries.
         """
         known = self._checks[training]
 
         def attempt(answers: dict[Hashable, bool]) -> Trace:
-            record = Recorder(self.members, self._memo, dtype or self.members.dtype)
+            record = Recorder(self.members, self._memo, dtype or self.members.dtype, fixed or {})
             branches = ValueBranches(record, answers, unlikely)
             mode = RecordingMode(record, examples, autocast, branches)
             mode.skips_first_index = skips_first_index
@@ -138,7 +140,7 @@ class Tracer:
             for module in self.members.paths:
                 vars(module).update(forward=self._observed(module, mode), _compiled_call_impl=None)
             try:
-                with exporting(self.as_export), mode:
+                with claiming(compiling=self.as_compiled, exporting=True), mode:
                     self.module.train(training)
                 trace = self._stateless_call(mode)
                 if mode.refusal is None:
@@ -186,7 +188,7 @@ class Tracer:
         record, trace = mode.record, mode.record.trace
         values = [record.input(position, x) for position, x in enumerate(self.inputs)]
         args, kwargs = self.with_inputs([mode.placeholder(Traced(value)) for value in values])
-        with exporting(self.as_export), mode:
+        with claiming(compiling=self.as_compiled, exporting=True), mode:
             result = self.module(*args, **kwargs)
         if record.iteration is not None:
             fact = "it leaves a loop over nonzero entries early"

@@ -188,10 +188,14 @@ def resize_if_needed(self, x):
     return up + x.mT
 
 
+def shortcut_for_one_step(self, x):
+    return x.view(-1, 1, 4) + x if x.shape[1] == 1 else x.cumsum(1) + x
+
+
 FORWARDS = [
     *(assign_slices, write_through_views, keep_the_old_value, stop_gradients, stochastic_depth),
     *(attend, unused_draw, constants, select_by_value, custom_function, cached_table),
-    *(pad_if_needed, resize_if_needed),
+    *(pad_if_needed, resize_if_needed, shortcut_for_one_step),
 ]
 
 
@@ -386,3 +390,19 @@ def test_a_transformers_model_with_its_own_class_of_output(attention, tmp_path):
     result = reloaded(model, tmp_path)(tokens, attention_mask=mask)
     assert_close(dict(result), dict(expected))
     assert result.pooler_output is result[1]
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
+def test_a_transformers_mixture_of_experts(experts, tmp_path):
+    hf = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 20}
+    config = hf.MixtralConfig(
+        num_hidden_layers=1, num_key_value_heads=1, experts_implementation=experts, **sizes
+    )
+    net = hf.MixtralModel(config).eval()
+    model = rv.from_torch(net, "batch seq: int64", "batch seq: int64", kwargs={"use_cache": False})
+    model = reloaded(model, tmp_path)
+    for tokens in (torch.randint(20, (1, 2)), torch.randint(20, (3, 7))):
+        inputs = tokens, torch.ones_like(tokens)
+        assert_close(model(*inputs).last_hidden_state, net(*inputs).last_hidden_state)

@@ -199,6 +199,23 @@ def test_a_branch_at_a_size_too_large_to_try_becomes_a_requirement():
         model(torch.ones(100_001))
 
 
+def test_a_special_size_that_differs_only_for_large_values_is_not_accepted():
+    model = rv.from_torch(Net(lambda self, x: x.clamp(max=8) if len(x) == 9 else x), "batch")
+    assert model(torch.full((8,), 20.0)).max() == 20
+    with pytest.raises(rv.ShapeError, match="batch to differ from 9"):
+        model(torch.ones(9))
+
+
+def test_tensors_that_share_memory_are_refused_since_their_copies_would_not():
+    net = Net(lambda self, x: self.a(x) @ self.view, a=nn.Linear(4, 4), b=nn.Linear(4, 4))
+    net.view = net.a.weight.data.T
+    with pytest.raises(ValueError, match="shares memory with a parameter"):
+        rv.from_torch(net, "batch 4")
+    net.b.weight.data = net.a.weight.data
+    with pytest.raises(ValueError, match="a.weight and b.weight are two tensors"):
+        rv.from_torch(net, "batch 4")
+
+
 def test_bad_arguments_are_named():
     with pytest.raises(TypeError, match="takes an nn.Module, not function"):
         rv.from_torch(lambda x: x, "batch")
