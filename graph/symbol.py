@@ -174,6 +174,10 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
     def mT(self) -> Any:
         return self.transpose(-2, -1)
 
+    @property
+    def mH(self) -> Any:
+        return self.mT.conj()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(f"neither a symbol nor a tensor has an attribute {name!r}")

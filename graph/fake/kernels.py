@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -28,6 +29,22 @@ def _pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
     if h % factor or w % factor:
         raise RuntimeError(f"pixel_unshuffle needs a height and a width that divide by {factor}")
     return x.new_empty((*lead, channels * factor**2, h // factor, w // factor))
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    pairs = zip_longest(reversed(input.shape), reversed(other.shape), fillvalue=1)
+    shape = [a * b for a, b in pairs][::-1]
+    return input.new_empty(shape, dtype=torch.result_type(input, other))
+
+
+def _gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Any, reduction: str = "mean", **_: Any
+) -> Tensor:
+    """Torch's reads the variance, to check that it is not negative."""
+    if isinstance(var, Tensor) and var.shape != input.shape:
+        var = var[..., None] if var.ndim == input.ndim - 1 else var
+    losses: Tensor = (input - target) / var
+    return losses if reduction == "none" else losses.sum()
 
 
 def _reshape(input: Tensor, *sizes: Any, **options: Any) -> Any:
@@ -73,6 +90,8 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "rnn_relu": _recurrent,
     "max_pool1d": _max_pool1d,
     "pixel_unshuffle": _pixel_unshuffle,
+    "kron": _kron,
+    "gaussian_nll_loss": _gaussian_nll_loss,
     "reshape": _reshape,
     "view": _view,
     "unflatten": _unflatten,

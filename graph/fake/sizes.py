@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -82,7 +83,8 @@ class FakeSizes:
                 raise NoFormulaError("the size of a result depends on the input's values")
             return self._dims.setdefault(expr, data_dependent_size())
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
-            numerator, divisor = self._ratio(expr.args[0])
+            scaled = kind != "CeilToInt" and self._scaled(expr.args[0])
+            numerator, divisor = scaled or self._ratio(expr.args[0])
             return -(-numerator // divisor) if kind == "CeilToInt" else numerator // divisor
         parts = [self._size(arg) for arg in expr.args]
         match kind, parts:
@@ -108,6 +110,17 @@ class FakeSizes:
         for size in sizes:
             at_least(largest - size, 0)
         return largest
+
+    def _scaled(self, expr: Any) -> tuple[Size, int] | None:
+        """`0.6 * n` as `(3 * n, 5)`, if rounding never takes the product below a whole number."""
+        scale, *sizes = expr.args if type(expr).__name__ == "Mul" else [expr]
+        if not scale.is_Float or [type(size).__name__ for size in sizes] != ["ToFloat"]:
+            return None
+        stored = Fraction(float(scale))
+        meant = stored.limit_denominator(1024)
+        if float(meant) != float(scale) or stored < meant * (1 - Fraction(1, 2**54)):
+            return None  # as 0.29 * 100 is 28.999999999999996
+        return self._size(sizes[0].args[0]) * meant.numerator, meant.denominator
 
     def _ratio(self, expr: Any) -> tuple[Size, Size]:
         """A scaled size, such as interpolation makes, as a numerator and a divisor."""
