@@ -157,7 +157,8 @@ def _steps(model: Model) -> list[list[str]]:
     """The name of each step and a checksum of its arguments. The outputs come last."""
     graph = model._graph
     slots = [*range(FIRST_VALUE), *graph.value_slots(len(model._entry.ports))]
-    encode = _Outline({slot: number for number, slot in enumerate(slots, -FIRST_VALUE)})
+    numbers = {slot: number for number, slot in enumerate(slots, -FIRST_VALUE)}
+    encode = _Outline({**numbers, **dict(graph.weights)})  # a weight is known by its path
     calls = [(step.name, [encode(step.args), encode.each(step.kwargs)]) for step in graph.steps]
     calls.append(("return", encode(saved_outputs(model))))
     return [[name, text_checksum(json.dumps(given, sort_keys=True))] for name, given in calls]
@@ -166,8 +167,8 @@ def _steps(model: Model) -> list[list[str]]:
 class _Outline(Encoder):
     """Encodes any value. One that a model file could not hold is reduced to its name."""
 
-    def __init__(self, numbers: Mapping[int, int]) -> None:
-        super().__init__(lambda x: {"value": numbers[x.index]} if isinstance(x, Slot) else "layer")
+    def __init__(self, labels: Mapping[int, int | str]) -> None:
+        super().__init__(lambda x: {"value": labels[x.index]} if isinstance(x, Slot) else "layer")
 
     def __call__(self, value: Any) -> Any:
         try:

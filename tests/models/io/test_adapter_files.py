@@ -181,6 +181,32 @@ def test_a_custom_layer_is_compared_by_its_arguments_and_keeps_its_changed_buffe
         rv.load_adapter(make(0.1), path)
 
 
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.ModuleList([nn.ModuleDict({"query": nn.Linear(4, 4)})])
+        self.first, self.second = nn.Parameter(torch.rand(4)), nn.Parameter(torch.rand(4))
+        self.swapped = False
+
+    def forward(self, x):
+        gain, shift = (self.second, self.first) if self.swapped else (self.first, self.second)
+        return self.layer[0]["query"](x) * gain + shift
+
+
+@pytest.mark.interop
+def test_a_converted_module_takes_its_adapter_until_it_uses_its_weights_otherwise(path):
+    module, x = Affine().eval(), vectors()
+    tuned = rv.lora(rv.from_torch(module, "batch 4"), 2, only="layer.0.query")
+    rv.save_adapter(trained(rv.unfreeze(tuned, "first"), x), path)
+    assert held(path) == {"first"}
+    base = rv.from_torch(module, "batch 4")
+    assert_same(rv.load_adapter(base, path)(x), tuned(x))
+    assert_same(rv.load_adapter(rv.quantize(base), path)(x), rv.quantize(tuned)(x))
+    module.swapped = True
+    with pytest.raises(ValueError, match="is mul, and had other arguments"):
+        rv.load_adapter(rv.from_torch(module, "batch 4"), path)
+
+
 CONVERSIONS = {
     "float32": copy.deepcopy,
     "float64": lambda model: copy.deepcopy(model).double(),
