@@ -69,9 +69,22 @@ def _is_named(place: Site | None, text: str) -> bool:
 
 def causes_of(records: Sequence[Record], axes: Sequence[Axis]) -> list[Cause]:
     """Where the `axes` at fault got their sizes, and what put them where they are in `records`."""
-    origins = [cause for axis in axes for cause in _origins(axis, records)]
+    found = [cause for axis in axes for cause in _origins(axis, records)]
     words = {event: text for axis in axes for text, event in history(axis)}
-    return origins + [c for record in records for c in changes_behind(record, axes, words)]
+    for record in records:
+        found += changes_behind(record, [*axes, *misplaced(record, axes)], words)
+        lacking = {size for other in records for size in other.shape} - {1, *record.shape}
+        for change in record.changes[-2:]:
+            lost = (axis for axis in change.before if axis not in leaves(change.after))
+            if not change.event.layer and any(a.size in lacking and not a.parts for a in lost):
+                found.append(Cause.of(POSSIBLE + 1, change.event))
+    return found
+
+
+def misplaced(record: Record, axes: Sequence[Axis]) -> list[Axis]:
+    """The axes of a tensor that have the size which another tensor wants in another place."""
+    wanted = {axis.size for axis in axes[:2] if axis not in record.axes} - {1}
+    return [axis for axis in record.axes if axis.size in wanted]
 
 
 def changes_behind(
@@ -123,6 +136,7 @@ def _origins(axis: Axis, records: Sequence[Record]) -> Iterator[Cause]:
         is_stride = lossy and event is lossy.born and event.op not in (*_CUTS, "getitem")
         points = LIKELY if is_stride else 0.5 if event.before is None else POSSIBLE - age / 2
         yield Cause(points, event.place, text)
+        yield from sizes_given_to(event, points + 1) if age == 0 and axis.whole else ()
     # A size that the other operand has too is right, and only in the wrong place.
     is_misplaced = any(axis.size in each.shape and axis not in each.axes for each in records)
     for age, each in enumerate(lineage(axis)):
@@ -138,7 +152,8 @@ def _points(change: Change, record: Record, axes: Sequence[Axis]) -> float:
     if op in MOVES:
         touched = {new for old, new in zip(before, after, strict=True) if old is not new}
     if not touched:  # It did nothing, where a transpose or a cut along another axis was needed.
-        return 6 if len(after) > 2 and not related.isdisjoint(after) else 0
+        could_hide = op not in _RESHAPES or len(set(change.event.after)) < len(after)
+        return 6 if could_hide and len(after) > 2 and not related.isdisjoint(after) else 0
     if change.event.layer or op in _BYSTANDERS:
         return 1
     is_slice = op == "getitem" and len(after) <= len(before)

@@ -19,6 +19,8 @@ def note_changes(step: Step) -> None:
     """Give each result its operands' changes, and this call if it is one."""
     earlier = merged(step.records)
     before = step.first.axes if step.records else ()
+    if any(not recut.clean for recut in step.recuts):
+        step.table.recut = step.event
     for result in step.made.values():
         result.changes = earlier
         if _is_change(step, before, result):

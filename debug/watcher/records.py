@@ -135,6 +135,7 @@ class Table:
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Tensor], Shape, Record]] = {}
         self.constructors = Constructors()
+        self.recut: Event | None = None  # the last reshape that cut across axes
         self.listed: tuple[bytes, Axis] | None = None  # the last NumPy index, and its axis
 
     @staticmethod

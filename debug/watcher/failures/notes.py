@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import sys
 import traceback
 from collections import deque
@@ -14,7 +15,7 @@ from torch import Tensor
 from ....ops.table import named
 from ....shapes.callsite import Site
 from ....shapes.errors import ShapeError, format_dtype
-from ..causes import CERTAIN, LIKELY, Cause, causes_of, cite, passed_along, sizes_given_to
+from ..causes import CERTAIN, LIKELY, POSSIBLE, Cause, causes_of, cite, passed_along, sizes_given_to
 from ..findings import Report
 from ..history import constructed
 from ..names import einops_call
@@ -33,6 +34,7 @@ from .layers import diagnose_module
 from .operators import Diagnosis, diagnose
 from .python_code import ABOUT_SHAPES, Split, diagnose_python
 
+_LACKS_A_TRANSPOSE = re.compile("transpose|permute")
 _HEADING = "ranvier: "
 _MOST_OPERANDS = 6
 _SPLITS = named("split chunk unbind")
@@ -126,7 +128,10 @@ class Failures:
         causes = [*sizes_given_to(step.event, LIKELY)]
         if layer := step.event.layer:
             causes.append(Cause(LIKELY, layer.place, constructed(layer)))
-        causes += [cause for x in step.tensors[:2] for cause in passed_along(x, frames)]
+        if _LACKS_A_TRANSPOSE.search(diagnosis.hint):  # and a line that lacks one leaves no change
+            for tensor, record in zip(step.tensors[:2], step.records, strict=False):
+                if record.axes and not (record.arranged or record.source.op == "parameter"):
+                    causes += passed_along(tensor, frames)
         return self._explain(error, step.place, opening, step.records, diagnosis, causes, frames)
 
     def _explain(
@@ -143,6 +148,8 @@ class Failures:
         remarks = ((each.event, each.remark()) for record in records for each in record.suspicions)
         causes += [Cause(CERTAIN, event.place, remark) for event, remark in remarks if remark]
         causes += causes_of(records, axes)
+        if recut := self.table.recut:  # its sizes may have reached the operands as plain numbers
+            causes += [Cause.of(POSSIBLE + 1, recut), *sizes_given_to(recut, POSSIBLE)]
         told = {cause.place for cause in causes if cause.points > 0}
         causes += [Cause.of(1, e) for e in events if e.before is not None and e.place not in told]
         lines, places = cite(place, fact + hint, causes, frames)

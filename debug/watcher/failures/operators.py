@@ -132,7 +132,7 @@ def clash_of(first: Record, second: Record, skip: int = 0) -> tuple[Axis, Axis] 
     return next(((a, b) for a, b in pairs if a.size != b.size and 1 not in (a.size, b.size)), None)
 
 
-@diagnoses("elementwise comparison broadcast_tensors expand_as copy")
+@diagnoses("elementwise comparison broadcast_tensors expand_as copy masked_scatter")
 def _broadcasting(step: Step) -> Diagnosis | None:
     for first, second in itertools.combinations(step.records, 2):
         if clash := clash_of(first, second):
