@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -71,7 +72,7 @@ def restoring_generators(devices: Iterable[torch.device] = ()) -> Iterator[None]
 def preserved(
     root: nn.Module, inputs: Any, *, training: bool | None = None, copy_buffers: bool = True
 ) -> Iterator[None]:
-    """Restore train/eval modes, buffers, attributes and every random generator after the block.
+    """Restore train/eval modes, buffers, attributes, hooks and random generators after the block.
 
     Args:
         inputs: What the module will be called with. Their devices' generators are restored too.
@@ -86,7 +87,9 @@ def preserved(
 
     with restoring_generators(x.device for x in tensors), ExitStack() as restore:
         for module in root.modules():
-            restore.enter_context(ShallowSnapshot([vars(module), module._buffers]))
+            # `forward` may add to these, as it does to a cache, or when it installs hooks.
+            held = [x for x in vars(module).values() if isinstance(x, dict | list | set | deque)]
+            restore.enter_context(ShallowSnapshot([vars(module), module._buffers, *held]))
             restore.callback(setattr, module, "training", module.training)  # for a scripted module
             module.training = module.training if training is None else training
             for name, buffer in list(module._buffers.items()):

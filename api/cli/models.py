@@ -89,7 +89,7 @@ def _diagnose(options: argparse.Namespace) -> int:
         return 1
     diagnosis.skipped = {rule: _as_options(why) for rule, why in diagnosis.skipped.items()}
     print(_without_launcher(repr(diagnosis), options.model))
-    return int(bool(diagnosis) or not diagnosis.passed)
+    return int(bool(diagnosis) or not set(diagnosis.passed) - {"size-coincidence"})
 
 
 def _position_or_name(text: str) -> int | str:

@@ -87,16 +87,15 @@ def _first_passing(
 
 
 def reads_a_sequence(experiment: Experiment, results: Results) -> bool:
-    """Whether the module treats the axis as time: it pools it, or relates it as RNNs do."""
+    """Whether the module was written to treat the axis as time: it pools it, or relates it."""
     if not experiment.compared:
         return True
     problem = results[MIXING]
     if not isinstance(problem, Problem):
         return False
+    if any(getattr(m, "batch_first", True) is False for m in experiment.probe.module.modules()):
+        return False  # that is torch's default, so it may well have been forgotten
     if problem.location and problem.location.operation.family in _SEQUENCE_LAYERS:
-        return True
-    modules = experiment.probe.module.modules()
-    if not problem.location and any(not getattr(m, "batch_first", True) for m in modules):
         return True
     later = experiment.change(experiment.indices >= experiment.count // 2, _others(experiment))
     return attempt(partial(check, experiment, later, "", "")) is None

@@ -51,7 +51,7 @@ def diagnose(
         mask: The position or keyword of the padding mask, which has an entry for each sample and
             position.
         batch_dim: The batch axis of the first input. By default it is the one that a pattern calls
-            `batch`, or else 0, or 1 if the module turns out to be time-first.
+            `batch`, or else 0, or 1 if the module's own code turns out to be time-first.
 
     Raises:
         Exception: Whatever the module raises on the inputs as given, with the watcher's note.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 
 from ...functional.trees.containers import deep_flatten, deep_unflatten
 from ...functional.trees.nodes import Path
-from ...graph.module_state import ShallowSnapshot, preserved
+from ...graph.module_state import preserved
 from .comparison import Tolerance
 
 Tensors: TypeAlias = dict[Path, Tensor]
@@ -49,10 +48,7 @@ class Probe:
         copies = {path: _copy(x) for path, x in inputs.items()}
         args, kwargs = deep_unflatten(self._structure, self.leaves | copies)
         state = preserved(self.module, inputs, training=self.training)
-        # These hold what `forward` may add to, such as a cache, or hooks that it installs.
-        attributes = (x for module in self.module.modules() for x in vars(module).values())
-        containers = ShallowSnapshot(x for x in attributes if isinstance(x, dict | list | deque))
-        with state, containers, torch.no_grad(), around or nullcontext():
+        with state, torch.no_grad(), around or nullcontext():
             return self.module(*args, **kwargs)
 
     def run(self, inputs: Tensors, around: AbstractContextManager[Any] | None = None) -> Tensors:

@@ -82,4 +82,6 @@ def _message(rule: str, problems: Sequence[Problem], root: nn.Module) -> str:
         lines += [f"it starts in {name_of(location.operation.module, root)}", *location.lines()]
     others = dict.fromkeys(problem.fact.splitlines()[0] for problem in problems)
     lines += [f"also, {each}" for each in list(others)[1:]]
-    return "\n  ".join(map(printable, [*lines, f"hint: {hint(rule, module)}"]))
+    fix = hint(rule, module)
+    fix += ", or give diagnose batch_dim=1 for a time-first input" * ("batch_first" in fix)
+    return "\n  ".join(map(printable, [*lines, f"hint: {fix}"]))

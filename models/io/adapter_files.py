@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import glob
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...graph import Layer, Model
 from ...graph.module_state import restoring_generators
@@ -213,7 +215,11 @@ def _parsed(text: str) -> dict[str, Any]:
 def _adapted(base: Model, document: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Model:
     layers, new_layers = document["layers"], set(document["new_layers"])
     if new_layers:
-        base = rewrite(base, lambda k, _: _constructed(layers[k]) if k in new_layers else None)
+        replaced = partial(
+            rewrite, fn=lambda k, _: _constructed(layers[k]) if k in new_layers else None
+        )
+        _refuse_unheld_weights(replaced(_without_values(base)), new_layers, tensors)
+        base = replaced(base)
     if difference := next(differences(base, document, tensors), None):
         raise ValueError(f"it was made for another base\n  {difference}")
 
@@ -229,6 +235,18 @@ def _adapted(base: Model, document: Mapping[str, Any], tensors: Mapping[str, Ten
     load_weights(model, kept | values)  # with all the names, so that it reports a missing one
     trainable = [glob.escape(name) for name in document["trainable"] if name in wanted]
     return unfreeze(model, *trainable) if trainable else model
+
+
+def _without_values(model: Model) -> Model:
+    """A copy whose parameters are on the meta device, where a new layer of any size is free."""
+    empty = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, empty)
+
+
+def _refuse_unheld_weights(model: Model, paths: set[str], tensors: Mapping[str, Tensor]) -> None:
+    weights = (p for path in paths for p in model.get_submodule(path).parameters())
+    if sum(p.numel() for p in weights) > sum(x.numel() for x in tensors.values()):
+        raise ValueError("it is damaged: its new layers have more weights than it holds")
 
 
 def _constructed(description: Mapping[str, Any]) -> Layer:

@@ -237,10 +237,11 @@ def test_a_model_too_large_to_record_at_once_is_recorded_in_parts(monkeypatch):
     assert "# merge" in cited(only(rv.diagnose(Decoder("merge"), *padded(3, 7), mask=1)))
 
 
-def test_a_time_first_layer_is_a_mistake_once_the_batch_is_known():
+def test_a_time_first_layer_is_a_mistake_unless_the_input_is_said_to_be():
     tagger, tokens = nn.Sequential(nn.Embedding(9, 4), nn.GRU(4, 4)), torch.randint(9, (2, 6))
-    assert "taken to be axis 1" in str(rv.diagnose(tagger, tokens))
-    for found in rv.diagnose(tagger, tokens, batch_dim=0), rv.diagnose(tagger, "batch seq: int64"):
+    assert "taken to be axis 1" in str(rv.diagnose(tagger, tokens, batch_dim=1))
+    assert rv.diagnose(tagger, tokens, batch_dim=1) == []
+    for found in rv.diagnose(tagger, tokens), rv.diagnose(tagger, "batch seq: int64"):
         assert "batch_first=True" in only(found).message
 
 

@@ -342,3 +342,18 @@ def test_a_table_prints_to_a_stream_that_lacks_its_characters(encoding, name):
     assert set(lines[1]) == {"-"}
     assert lines[5].startswith(f"` {name} ")
     assert lines[5].index("ReLU") == lines[0].index("Type")
+
+
+def test_hooks_that_forward_installs_are_undone_with_the_flag_that_notes_them():
+    class Lazy(nn.Linear):
+        hooked = False
+
+        def forward(self, x):
+            if not self.hooked:
+                self.hooked = True
+                self.register_forward_hook(lambda _, __, y: y + 1)
+            return super().forward(x)
+
+    module = nn.Sequential(Lazy(2, 2))
+    rv.summary(module, torch.ones(1, 2))
+    assert not module[0].hooked and not module[0]._forward_hooks
