@@ -344,7 +344,7 @@ def test_a_file_that_is_no_whole_adapter_is_refused(spoil, message, path):
 
 def test_a_new_layer_that_the_file_cannot_fill_is_refused_before_it_is_allocated(path):
     base = rv.Sequential("batch 2", L.Dense(2, name="body"), L.Dense(4, name="head"))
-    tuned = rv.rewrite(rv.lora(base, "body"), lambda k, _: L.Dense(3) if k == "head" else None)
+    tuned = rv.rewrite(rv.lora(base, only="body"), lambda k, _: L.Dense(3) if k == "head" else None)
     rv.save_adapter(tuned, path)
     edited(path, lambda document, _: document["layers"]["head"]["options"].update(units=10**12))
     with pytest.raises(ValueError, match="more weights than it holds"):
