@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...shapes.eager import is_eager, is_sharded
 from ...shapes.torch_internals import foreach_div, foreach_div_, foreach_mul, foreach_norm
 from ..arguments import arguments, factory_of
 from ..base import GradientTransformation
@@ -38,7 +39,8 @@ def run_clipping(steps: list[GradientTransformation], gradients: list[Tensor]) -
 
 def _clipped(gradients: list[Tensor], max_norm: Any) -> list[Tensor]:
     """`clip_by_global_norm` in a few kernel launches. It never synchronizes with a GPU."""
-    if gradients[0].is_cpu and max_norm > _SMALLEST:
+    sample = gradients[0]
+    if sample.is_cpu and (is_eager(sample) or is_sharded(sample)) and max_norm > _SMALLEST:
         norm = _norm(gradients)
         if norm <= max_norm:
             return gradients

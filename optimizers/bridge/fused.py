@@ -11,7 +11,7 @@ from torch import Tensor
 from ...shapes.eager import is_sharded
 from ..arguments import arguments, factory_of, steps
 from ..base import GradientTransformation
-from ..leaves import HALF
+from ..leaves import HALF, Scalar
 from ..masking import Mask
 from ..moments import scale_by_adam, trace
 from ..rates import add_decayed_weights, scale_by_learning_rate, scale_by_schedule
@@ -42,8 +42,17 @@ class Kernel(NamedTuple):
     rate: float
     schedule: Schedule | None
 
-    def step(self, rows: Iterable[tuple[Tensor, Tensor, dict[str, Any], bool]], lr: float) -> None:
-        """Update each `(param, gradient, state, whether it decays)` in place."""
+    def step(
+        self,
+        rows: Iterable[tuple[Tensor, Tensor, dict[str, Any], bool]],
+        lr: Scalar,
+        skip: Tensor | None,
+    ) -> None:
+        """Update each `(param, gradient, state, whether it decays)` in place, unless `skip`."""
+        # The kernels take these tensors only as float32.
+        given: dict[str, Any] = {"lr": lr.float() if isinstance(lr, Tensor) else lr}
+        if skip is not None:
+            given["found_inf"] = skip.float()
         names = (*self.moments, "count") if "nu" in self.moments else self.moments
         end = 2 + len(self.moments)
         batches: dict[tuple[Any, ...], list[Sequence[Tensor]]] = {}
@@ -55,34 +64,38 @@ class Kernel(NamedTuple):
                 batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
             else:
                 exact = full_precision(param, state)
-                self._step_on_copies(local_parts([exact, *tensors[1:]]), end, lr, decays)
+                self._step_on_copies(local_parts([exact, *tensors[1:]]), end, given, decays)
                 if exact is not param:
                     round_into(param, state, exact)
         for (decays, _, _), batch in batches.items():
-            self._launch(batch, lr, decays)
+            self._launch(batch, given, decays)
 
-    def _step_on_copies(self, tensors: list[Tensor], end: int, lr: float, decays: bool) -> None:
+    def _step_on_copies(
+        self, tensors: list[Tensor], end: int, given: dict[str, Any], decays: bool
+    ) -> None:
         param = tensors[0]
         copies = [tensor.to(param).contiguous() for tensor in tensors[:end]]
         copies += [count.to(param.device) for count in tensors[end:]]
-        self._launch([copies], lr, decays)
+        self._launch([copies], given, decays)
         for tensor, copy in zip(tensors, copies, strict=True):
             if copy is not tensor and tensor is not tensors[1]:
                 tensor.copy_(copy)
 
-    def _launch(self, batch: list[Sequence[Tensor]], lr: float, decays: bool) -> None:
+    def _launch(self, batch: list[Sequence[Tensor]], given: dict[str, Any], decays: bool) -> None:
         params, gradients, *state = zip(*batch, strict=True)
         if "nu" in self.moments:
             mu, nu, counts = state
-            # Given a number, the CPU loop would wrap it in a new tensor for each count.
-            if counts[0].is_cpu:
+            if "found_inf" in given:
+                torch._foreach_add_(list(counts), 1 - given["found_inf"], alpha=1)
+            elif counts[0].is_cpu:
+                # Given a number, the CPU loop would wrap it in a new tensor for each count.
                 torch._foreach_add_(list(counts), counts[0].new_ones(()), alpha=1)
             else:
                 torch._foreach_add_(list(counts), 1)
             state = [mu, nu, (), counts]
         decay = self.weight_decay if decays else 0.0
         kernel = getattr(torch, self.name)
-        kernel(params, gradients, *(state or [()]), lr=lr, weight_decay=decay, **self.options)
+        kernel(params, gradients, *(state or [()]), weight_decay=decay, **given, **self.options)
         # The kernels skip this, so a retained graph would silently use the new values.
         torch.autograd.graph.increment_version(params)
 

@@ -8,6 +8,7 @@ from typing import Any
 from ..arguments import arguments, factory_of, remake, steps
 from ..base import GradientTransformation
 from ..chains import chain
+from ..leaves import Scalar
 from ..masking import masked, selected
 from ..moments import trace
 from ..schedules import Schedule, value_at
@@ -69,7 +70,7 @@ class Hyperparameters:
         """Everything but the learning rate that `build` reads from `group`."""
         return [group[key] for key in self._keys]
 
-    def build(self, group: Group, rate: float) -> GradientTransformation:
+    def build(self, group: Group, rate: Scalar) -> GradientTransformation:
         """Make the chain without its initial clipping, with `group`'s entries and `rate`."""
         entries = dict(group)
         if "betas" in self.defaults:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import torch
@@ -17,11 +17,14 @@ from ...shapes.torch_internals import disable_compiler
 from ..base import GradientTransformation
 from .clipping import run_clipping
 from .hyperparameters import Group, Hyperparameters
-from .stepper import State, Stepper
+from .stepper import Condition, State, Stepper
 
 
 class TransformationOptimizer(torch.optim.Optimizer):
     """Applies a transformation to each group of parameters, in place."""
+
+    # A `Skipper` sets one for each group, during its call to `step`.
+    conditions: Sequence[Condition] = ()
 
     def __init__(self, transformation: GradientTransformation, params: Iterable[Any]) -> None:
         self.transformation = transformation
@@ -75,7 +78,9 @@ class TransformationOptimizer(torch.optim.Optimizer):
     def _update(self, extra_args: dict[str, Any]) -> None:
         batches = []
         gradients: list[Tensor] = []
-        for group, stepper in zip(self.param_groups, self._steppers, strict=True):
+        for group, stepper, condition in zip_longest(
+            self.param_groups, self._steppers, self.conditions
+        ):
             params, start = [], len(gradients)
             for param in group["params"]:
                 gradient = param.grad
@@ -86,12 +91,12 @@ class TransformationOptimizer(torch.optim.Optimizer):
                     dense = gradient.layout is torch.strided
                     gradients.append(gradient if dense else gradient.to_dense())
             if params:
-                batches.append((group, stepper, params, slice(start, len(gradients))))
+                batches.append((group, stepper, condition, params, slice(start, len(gradients))))
 
         if gradients and self._settings.clipping:
             gradients = run_clipping(self._settings.clipping, gradients)
-        for group, stepper, params, span in batches:
-            stepper.step(group, self.state, params, gradients[span], extra_args)
+        for group, stepper, condition, params, span in batches:
+            stepper.step(group, self.state, params, gradients[span], extra_args, condition)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients."""
@@ -103,11 +108,16 @@ class TransformationOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 param.grad = None
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state in torch's format, complete even before the first step."""
+    def prepare(self) -> list[bool]:
+        """Make any state that is missing, and say for each group whether it is fused."""
         with torch.no_grad():
             for group, stepper in zip(self.param_groups, self._steppers, strict=True):
                 stepper.prepare(group, self.state, [p for p in group["params"] if p.requires_grad])
+        return [stepper.kernel is not None for stepper in self._steppers]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state in torch's format, complete even before the first step."""
+        self.prepare()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

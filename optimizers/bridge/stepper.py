@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...functional.trees.paths import leaves_by_path
 from ...shapes.errors import ShapeError, format_shape
 from ..base import run
-from ..leaves import as_tensor, check_shape, widen
+from ..leaves import Scalar, as_tensor, check_shape, widen
 from ..masking import selected
 from ..rounding import REMAINDER, full_precision, round_into, zero_remainder
 from ..sharding import allow_plain_tensors, placed_like
@@ -20,6 +20,18 @@ from .hyperparameters import Group, Hyperparameters
 from .state_layout import Entries, Key, Name, Position, assemble, take_apart, with_own_counts
 
 State = dict[Tensor, dict[str, Any]]
+
+
+class Condition(NamedTuple):
+    """Makes a step depend on a flag that stays on the device.
+
+    Attributes:
+        skip: A boolean scalar. If it is true, the parameters and their own state stay as they are.
+        rate: Maps the planned learning rate and `skip` to the rate to use.
+    """
+
+    skip: Tensor
+    rate: Callable[[float, Tensor], Tensor] | None = None
 
 
 class _Member(NamedTuple):
@@ -47,6 +59,11 @@ class Stepper:
         self._members: dict[int, _Member] = {}
         self._fusable = False
 
+    @property
+    def kernel(self) -> Kernel | None:
+        """The fused kernel that steps the group, if there is one, as of the last `prepare`."""
+        return self._kernel if self._fusable else None
+
     def step(
         self,
         group: Group,
@@ -54,19 +71,24 @@ class Stepper:
         params: list[Tensor],
         gradients: list[Tensor],
         extra_args: dict[str, Any],
+        condition: Condition | None,
     ) -> None:
         """Update `params`, which are those of the group that have a gradient."""
         members = self.prepare(group, state, params)
-        kernel, rate = self._kernel, float(group["lr"])
-        if kernel is None or not self._fusable:
-            self._step_unfused(group, members, params, gradients, extra_args)
-        else:
+        kernel, planned = self.kernel, float(group["lr"])
+        if kernel is not None:
             if kernel.schedule is not None:
                 count = group["state"]["count"]
-                rate *= float(kernel.schedule(count))
+                planned *= float(kernel.schedule(count))
                 group["state"]["count"] = count + 1
+            planned *= kernel.rate
+        skip = None if condition is None else condition.skip
+        rate = condition.rate(planned, condition.skip) if condition and condition.rate else planned
+        if kernel is None:
+            self._step_unfused(group, members, params, gradients, extra_args, rate, skip)
+        else:
             _, entries, decays = zip(*members, strict=True)
-            kernel.step(zip(params, gradients, entries, decays, strict=True), rate * kernel.rate)
+            kernel.step(zip(params, gradients, entries, decays, strict=True), rate, skip)
         self._settings.advance(group)
 
     def prepare(self, group: Group, state: State, params: list[Tensor]) -> list[_Member]:
@@ -132,12 +154,14 @@ class Stepper:
         params: list[Tensor],
         gradients: list[Tensor],
         extra_args: dict[str, Any],
+        rate: Scalar,
+        skip: Tensor | None,
     ) -> None:
         keys = [member.key for member in members]
         by_key = dict(zip(keys, params, strict=True))
         stored: Entries = {m.key: m.entries for m in members}
         stored[None] = group.get("state", {})
-        tx = self._settings.build(group, float(group["lr"]))
+        tx = self._settings.build(group, rate)
 
         with allow_plain_tensors(params):
             wide = dict(zip(keys, map(widen, gradients), strict=True))
@@ -160,10 +184,14 @@ class Stepper:
                         # Gradients and parameters change in place, so state must not alias them.
                         value = value.clone() if value.data_ptr() in inputs else value
                         value = placed_like(value, stored[owner][name])
+                        if skip is not None and owner is not None:
+                            value = torch.where(skip, stored[owner][name], value)
                     stored[owner][name] = value
             for key, update in moves.items():
                 param = by_key[key]
                 move = placed_like(update, param) if update.ndim else update
+                if skip is not None:
+                    move = torch.where(skip, -0.0, move)  # Adding 0.0 would change a -0.0.
                 if exact[key] is param:
                     param.add_(move)
                 else:

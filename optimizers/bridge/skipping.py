@@ -1,0 +1,137 @@
+"""Optimizer steps that a flag on the device can skip, so that the host need not wait to read it.
+
+What is on the device, the parameters and their state, is left as it was by the kernels. What is on
+the host, a group's `lr` and step counts, moves on as if no step were skipped, and is set back once
+the flags have been read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from ..arguments import factory_of
+from ..base import GradientTransformation
+from ..stateless import stateless, stateless_with_tree_map
+from .hyperparameters import Group
+from .optimizer import TransformationOptimizer
+from .stepper import Condition
+
+
+class Skipper:
+    """Steps an optimizer unless a flag is set. Ask `can_skip` before each `step`.
+
+    Args:
+        final: Whether every step after a skipped one is skipped too.
+        watched: Whether other code may read or change `param_groups` before `settle`.
+    """
+
+    def __init__(self, optimizer: Optimizer, *, final: bool, watched: bool) -> None:
+        self._optimizer, self._final, self._watched = optimizer, final, watched
+        self._ours = optimizer if type(optimizer) is TransformationOptimizer else None
+        self._takes_nan = self._ours is not None and _takes_nan(self._ours.transformation)
+        self._steps = 0
+        self._logs: dict[int, _GroupLog] = {}
+
+    def can_skip(self) -> bool:
+        """Whether the next step, with the present gradients, can be skipped on the device."""
+        optimizer = self._optimizer
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            return False
+        if self._ours is None:
+            return _takes_found_inf(optimizer)
+        if not self._takes_nan:
+            return False
+        fused = self._ours.prepare()
+        # After a skip the host's counts are ahead, and only a learning rate can make up for that.
+        return self._final or not any(
+            (self._watched and _counts_steps(group)) or ("state" in group and not is_fused)
+            for group, is_fused in zip(optimizer.param_groups, fused, strict=True)
+        )
+
+    def step(self, skip: Tensor) -> None:
+        """Update the parameters, unless the boolean scalar `skip` is true."""
+        optimizer: Any = self._optimizer
+        conditions = [self._condition(group, skip) for group in optimizer.param_groups]
+        self._steps += 1
+        # `found_inf` is how `GradScaler` tells torch's fused optimizers to skip.
+        name, value = ("conditions", conditions) if self._ours else ("found_inf", skip.float())
+        setattr(optimizer, name, value)
+        try:
+            optimizer.step()
+        finally:
+            delattr(optimizer, name)
+
+    def settle(self, skipped: Sequence[bool]) -> None:
+        """Take the flags of the steps since the last call, and set back what the host counted."""
+        for log in self._logs.values():
+            updates = sum(not skipped[step] for step in log.before)
+            if updates < len(log.before):
+                log.group.update(list(log.before.values())[updates])
+        self._steps, self._logs = 0, {}
+
+    def _condition(self, group: Group, skip: Tensor) -> Condition:
+        scheduled = not self._final and self._ours is not None and _counts_steps(group)
+        if not (self._final or (scheduled and _with_gradients(group))):
+            return Condition(skip)
+        log = self._logs.setdefault(id(group), _GroupLog(group))
+        log.before[self._steps] = {k: dict(v) if k == "state" else v for k, v in group.items()}
+        return Condition(skip, log.rate if scheduled else None)
+
+
+class _GroupLog:
+    """A parameter group's entries before each step, had none been skipped."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.before: dict[int, Group] = {}
+        self._rates: list[Tensor] = []
+        self._updates: Tensor | None = None
+
+    def rate(self, planned: float, skip: Tensor) -> Tensor:
+        """Note the rate that the host plans, and look up the one for the count of real updates."""
+        if self._updates is None:
+            self._updates = torch.zeros_like(skip, dtype=torch.int64)
+        self._rates.append(torch.full_like(skip, planned, dtype=torch.float64))
+        rate = torch.stack(self._rates).take(self._updates)
+        self._updates = self._updates + ~skip
+        return rate
+
+
+def _counts_steps(group: Group) -> bool:
+    return "lr_scale" in group or "state" in group
+
+
+def _with_gradients(group: Group) -> list[Tensor]:
+    return [param for param in group["params"] if param.grad is not None]
+
+
+def _takes_found_inf(optimizer: Optimizer) -> bool:
+    """Whether it is one of torch's fused optimizers, and has made its state.
+
+    If SGD skipped its first step, it would keep a momentum that was never initialized.
+    """
+    return type(optimizer) in (SGD, Adam, AdamW) and all(
+        group["fused"]
+        and (group.get("momentum") == 0 or all(map(optimizer.state.get, _with_gradients(group))))
+        for group in optimizer.param_groups
+    )
+
+
+def _takes_nan(value: Any) -> bool:
+    """Whether every step in `value` is known to run harmlessly on a gradient that is not finite."""
+    if isinstance(value, Mapping):
+        return all(map(_takes_nan, value.values()))
+    if not isinstance(value, GradientTransformation):
+        return True
+    if value._recipe is None or factory_of(value) in (stateless, stateless_with_tree_map):
+        return False  # The user wrote it.
+    _, given, parts = value._recipe
+    if given is None:
+        return all(map(_takes_nan, parts or ()))
+    # Muon's spectral norm takes an SVD, which raises an error on NaN.
+    return given.get("preconditioning") != "spectral" and _takes_nan(given)
