@@ -16,6 +16,7 @@ from ..functional.options import Channels, channel_axis, positive, probability
 from ..graph import Layer, Weight
 from ..graph.layer import any_layout
 from ..initializers.lookup import InitializerLike
+from ..shapes.eager import is_eager_on_cpu
 from ..shapes.torch_internals import BatchNormBase
 
 
@@ -100,13 +101,17 @@ class BatchNorm(_Norm, _TorchBatchNorm):
         return batch_norm_shape(x, self.running_mean, None, channels=self.channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        momentum = self.momentum
-        if momentum is None:
-            momentum = 1 / (int(self.num_batches_tracked) + 1) if self.training else 0.0
+        momentum, count = self.momentum, self.num_batches_tracked
+        running = statistics = self.running_mean, self.running_var
+        # Reading the count would wait for a GPU. So take the batch's statistics, and average below.
+        by_hand = momentum is None and self.training and not is_eager_on_cpu(count)
+        if by_hand:
+            momentum, statistics = 1.0, (running[0].clone(), running[1].clone())
+        elif momentum is None:
+            momentum = 1 / (int(count) + 1) if self.training else 0.0
         y = F.batch_norm(
             x,
-            self.running_mean,
-            self.running_var,
+            *statistics,
             self.weight,
             self.bias,
             training=self.training,
@@ -115,7 +120,11 @@ class BatchNorm(_Norm, _TorchBatchNorm):
             channels=self.channels,
         )
         if self.training:
-            self.num_batches_tracked.add_(1)
+            count.add_(1)
+        if by_hand:
+            for average, latest in zip(running, statistics, strict=True):
+                wide = torch.promote_types(average.dtype, torch.float32)
+                average.copy_(average.to(wide).lerp(latest.to(wide), 1 / count.to(wide)))
         return y
 
     memory_layout = any_layout

@@ -21,6 +21,7 @@ from ..operation import operation
 from .targets import (
     as_weight,
     class_axis,
+    converted,
     holds_probabilities,
     paired,
     require_tensors,
@@ -68,7 +69,7 @@ def cross_entropy(
     if soft and ignore_index != -100:
         raise ValueError(f"{who}: ignore_index needs class indices, but the target is floating")
     if weight is not None:
-        weight = torch.as_tensor(weight, dtype=logits.dtype, device=logits.device)
+        weight = converted(weight, logits)
         if weight.shape != (classes,):
             fact = f"expected one weight per class, ({classes},), got {format_shape(weight.shape)}"
             raise ShapeError(fact, who=who)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -121,9 +121,16 @@ def holds_probabilities(who: str, prediction: Tensor, target: Tensor, axis: int)
     )
 
 
+def converted(values: Tensor | Sequence[float] | float, like: Tensor) -> Tensor:
+    """`values` with the dtype and device of `like`. A copy to a GPU does not wait for its work."""
+    tensor = torch.as_tensor(values, dtype=like.dtype, device=getattr(values, "device", "cpu"))
+    # `non_blocking` is safe only on CUDA, which has read the source or keeps it alive on return.
+    return tensor.to(like.device, non_blocking=like.device.type == "cuda")
+
+
 def as_weight(who: str, name: str, weight: Tensor | float, prediction: Tensor) -> Tensor:
     """Return a weight on `prediction`'s device, if there is no doubt which axes it belongs to."""
-    weight = torch.as_tensor(weight, dtype=prediction.dtype, device=prediction.device)
+    weight = converted(weight, prediction)
     per_column = weight.ndim == 1 and prediction.ndim == 2
     wanted = prediction.shape[1:] if per_column else prediction.shape
     if weight.ndim == 0 or (

@@ -48,3 +48,14 @@ def test_a_synchronized_one_normalizes_the_same_axis(channels, affine, hold):
 def test_initialize_uses_the_layers_own_initializer():
     model = rv.Sequential("b 3", L.BatchNorm(weight_init="zeros", name="norm"), device="meta")
     assert not rv.initialize(model).norm.weight.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("spread", [1.0, 1e-6])
+def test_the_plain_average_compiles_without_reading_its_count(dtype, spread):
+    rv.Sequential("batch 3", layer := L.BatchNorm(momentum=None)).to(dtype)
+    oracle = nn.BatchNorm1d(3, momentum=None, dtype=dtype)
+    compiled = torch.compile(layer, backend="eager", fullgraph=True)
+    for x in spread * (torch.randn(4, 5, 3, dtype=dtype) + 3):
+        assert_close(compiled(x), oracle(x))
+        assert_close(layer.state_dict(), oracle.state_dict(), rtol=1e-5, atol=0)
