@@ -21,14 +21,18 @@ from .modes import evaluation_mode
 from .objective.meters import Meters
 from .objective.terms import METRICS, Objective
 from .precision import Precision
-from .snapshots import Snapshot
+from .snapshots import BufferName, Snapshot
 
 _OPTION = re.compile(r"pass ((?:dim|threshold)=-?[\d.]+)")
 
 
 @contextlib.contextmanager
-def restoring_state(model: nn.Module, objective: Objective, *, resuming: bool) -> Iterator[None]:
+def restoring_state(
+    model: nn.Module, objective: Objective, *, resuming: bool
+) -> Iterator[list[BufferName]]:
     """Restore buffers and attributes on exit, except in modules that initialized themselves lazily.
+
+    The list that this yields is filled on exit, with the buffers that training will change.
 
     Args:
         resuming: Whether a checkpoint will be loaded. Then only the buffers that it holds are
@@ -39,8 +43,10 @@ def restoring_state(model: nn.Module, objective: Objective, *, resuming: bool) -
     weights = {module: _weights_id(module) for module in modules}
     buffers = {module: _buffers_id(module) for module in modules}
     unbuilt = [m for m in modules if hasattr(m, "reset_running_stats") and _lacks_statistics(m)]
+    changed: list[BufferName] = []
     try:
-        yield
+        yield changed
+        changed += [(m, name) for m, old in snapshots.items() for name in old.changing_buffers()]
     finally:
         model.zero_grad()
         initialized = {module for module in modules if _weights_id(module) != weights[module]}

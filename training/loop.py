@@ -30,19 +30,20 @@ class Loop:
     lock: ModeLock
     # Checkpointing and the progress display, which run after the callbacks to see their changes.
     observers: list[Callback] = field(default_factory=list)
-    _updated: bool = field(default=False, init=False)
 
     def train(self) -> None:
         run = self.run
         with contextlib.ExitStack() as stack:
             for callback in (*self.callbacks, *self.observers):
                 stack.callback(callback.close)
+            # An unread step that was not finite comes before any later error, and may be its cause.
+            stack.callback(self.stepper.close)
             self._notify("on_fit_start")
             while run.epoch < run.epochs and not run.stopping:
                 self._epoch()
             self.cluster.copy_from_first(run.model.buffers())
             self._notify("on_fit_end")
-        if run.skipped and not self._updated and run.rank == 0:
+        if run.skipped and not self.stepper.updated and run.rank == 0:
             warn(
                 "no step updated the weights, since no gradient was finite in float16\n  hint: the "
                 "loss scale takes some steps to settle; train for longer, or use 'bfloat16'"
@@ -55,12 +56,11 @@ class Loop:
         batches = self.source.batches(run.epoch, skip=run.batch)
         while not run.stopping and (group := list(itertools.islice(batches, self.accumulate))):
             with self.lock:
-                run.logs = self.stepper.step(group, run.step + 1)
-            run.skipped = self.stepper.skipped
-            self._updated |= not run.skipped
+                self.stepper.step(group, run.step + 1)
             run.step += 1
             run.batch += len(group)
             self._notify("on_step_end")
+        self.stepper.read()
         if run.stopping and run.batch != run.batches:
             return
 

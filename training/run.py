@@ -15,6 +15,9 @@ from .history import History
 class Run:
     """The state of one call to `fit`, which every hook of a callback receives.
 
+    On an accelerator, looking at `logs`, `skipped`, `model` or `optimizer` after a step waits for
+    the device, and raises the `FloatingPointError` of any step so far that was not finite.
+
     Attributes:
         model: The model, without DDP's or the compiler's wrapper.
         optimizer: Always a torch optimizer, also when `fit` was given a transformation.

@@ -6,15 +6,20 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ..graph.module_state import ShallowSnapshot
+from ..shapes.torch_internals import foreach_copy_
+
+BufferName = tuple[nn.Module, str]
 
 # Not copied: hooks, parameters and submodules, which torch's own tools add to as a model runs.
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Snapshot:
@@ -39,6 +44,16 @@ class Snapshot:
         held = [*self._buffers.values(), *attributes, *items]
         self._tensors = [(x, x.detach().clone()) for x in held if _is_plain_tensor(x)]
 
+    def changing_buffers(self) -> Iterator[str]:
+        """Name the running statistics, and the buffers of the `state_dict` that have changed."""
+        module, copies = self._module, {id(tensor): old for tensor, old in self._tensors}
+        for name, buffer in module._buffers.items():
+            old = copies.get(id(self._buffers.get(name)))
+            saved = name not in module._non_persistent_buffers_set
+            statistic = name in _STATISTICS and _is_plain_tensor(buffer)
+            if statistic or (saved and old is not None and _differs(buffer, old)):
+                yield name
+
     def restore(self) -> None:
         for name, buffer in self._buffers.items():
             self._module._buffers[name] = buffer
@@ -48,6 +63,81 @@ class Snapshot:
                 tensor.data = old
             elif not torch.equal(tensor, old):
                 tensor.detach().copy_(old)
+
+
+class BufferBackup:
+    """A copy of some buffers from before a step, at a few kernel launches for all of them."""
+
+    def __init__(self, names: Iterable[BufferName]) -> None:
+        self._names = list(names)
+        self._find()
+
+    def save(self) -> None:
+        if self._names and not self.in_place():
+            self._find()
+        for group in self._groups:
+            foreach_copy_(group.saved.parts, group.buffers)
+
+    def in_place(self) -> bool:
+        """Whether each buffer still has the memory and the shape that it had at `save`."""
+        return [_memory(_buffer(*name)) for name in self._names] == self._memory
+
+    def restore(self) -> None:
+        for group in self._groups:
+            foreach_copy_(group.buffers, group.saved.parts)
+        for (module, name), buffer in self._found.items():
+            if _memory(_buffer(module, name)) != _memory(buffer):
+                module._buffers[name] = buffer
+
+    def restore_if(self, flag: Tensor) -> None:
+        """`restore` if a boolean scalar is true, without reading it. They must be `in_place`."""
+        for buffers, saved, scratch in self._groups:
+            foreach_copy_(scratch.parts, buffers)
+            torch.where(flag.to(saved.flat.device), saved.flat, scratch.flat, out=scratch.flat)
+            foreach_copy_(buffers, scratch.parts)
+
+    def _find(self) -> None:
+        held = {name: _buffer(*name) for name in self._names}
+        self._memory = [_memory(buffer) for buffer in held.values()]
+        self._found = {key: x.detach() for key, x in held.items() if x is not None}
+        kinds: dict[object, list[Tensor]] = {}
+        for buffer in self._found.values():
+            kinds.setdefault((buffer.device, buffer.dtype), []).append(buffer)
+        self._groups = [_Group(kind, _packed(kind), _packed(kind)) for kind in kinds.values()]
+
+
+class _Packed(NamedTuple):
+    flat: Tensor
+    parts: list[Tensor]  # views of `flat`
+
+
+class _Group(NamedTuple):
+    buffers: list[Tensor]
+    saved: _Packed
+    scratch: _Packed
+
+
+def _packed(like: list[Tensor]) -> _Packed:
+    sizes = [tensor.numel() for tensor in like]
+    flat = like[0].new_empty(sum(sizes))
+    parts = zip(flat.split_with_sizes(sizes), like, strict=True)
+    return _Packed(flat, [part.view_as(tensor) for part, tensor in parts])
+
+
+def _buffer(module: nn.Module, name: str) -> Tensor | None:
+    buffers = module._buffers  # In a scripted module, it has no `get`.
+    return buffers[name] if name in buffers else None  # noqa: SIM401
+
+
+def _memory(buffer: Tensor | None) -> object:
+    return None if buffer is None else (buffer.data_ptr(), buffer.shape)
+
+
+def _differs(buffer: Tensor | None, old: Tensor) -> bool:
+    """Whether `buffer` has other values than `old`, in the same shape."""
+    if type(buffer) is not Tensor or (buffer.shape, buffer.device) != (old.shape, old.device):
+        return False
+    return not torch.equal(buffer, old)
 
 
 def _containers(values: Iterable[Any]) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from .accumulation import Accumulator
 from .checkpoint.callback import Checkpoint, Saver, find_checkpoint
 from .data.formats import DEFAULT_BATCH_SIZE, as_source
 from .data.sources import Reader
+from .deferred import DeferredRun, DeferredStepper
 from .distributed import placement
 from .distributed.cluster import Cluster
 from .dry_run import dry_run, restoring_state, suggesting_drop_last
@@ -21,6 +22,7 @@ from .history import History, require_loggable
 from .inference import measure_all
 from .loop import Loop
 from .modes import training_mode
+from .objective import scalars
 from .objective.meters import Meters
 from .objective.terms import Loss, Metrics, Objective, named_metrics
 from .optimizer_setup import PendingOptimizer
@@ -29,6 +31,7 @@ from .precision import Precision, PrecisionName
 from .progress import display
 from .randomness import RandomStream, derive
 from .run import Callback, Run
+from .snapshots import BufferBackup
 from .step import Stepper
 
 if TYPE_CHECKING:
@@ -142,11 +145,11 @@ def fit(
         lock = stack.enter_context(training_mode(model))
 
         meters, validate = Meters(objective, functions, cluster), None
-        with lock, restoring_state(model, objective, resuming=saved is not None):
+        with lock, restoring_state(model, objective, resuming=saved is not None) as changed:
             names = dry_run(given, source, objective, meters, autocast, training=True)
             if epochs and (last := source.tiny_last_batch()) is not None:
                 # A user's callback may stop before that batch, or freeze batch norm.
-                own = all(type(c).__module__.startswith(f"{__package__}.") for c in callbacks)
+                own = all(_is_ours(type(callback)) for callback in callbacks)
                 with suggesting_drop_last(certain=own):
                     dry_run(given, source, objective, meters, autocast, training=True, last=last)
             if held_out is not None:
@@ -159,7 +162,9 @@ def fit(
         forward: Any = placement.replicate(given, cluster)
         if compile is not False:
             forward = torch.compile(forward, **({} if compile is True else compile))
-        run = Run(
+        # Several processes exchange numbers in each step, and must all raise at the same one.
+        alone = cluster.size == 1 and not placement.has_shards(model)
+        run = (DeferredRun if alone and scalars.reads_later(cluster.device) else Run)(
             model=model,
             optimizer=pending.bind(),
             epochs=epochs,
@@ -168,7 +173,14 @@ def fit(
             batches=source.length,
         )
         accumulator = Accumulator(forward, objective, autocast, cluster, randomness)
-        stepper = Stepper(accumulator, run.optimizer, meters, check_finite=check_finite)
+        parts = accumulator, meters, BufferBackup(changed if check_finite else ())
+        if isinstance(run, DeferredRun):
+            watched = not all(_is_ours(callback.on_step_end) for callback in callbacks)
+            stepper: Stepper = DeferredStepper(
+                run, *parts, check_finite=check_finite, watched=watched
+            )
+        else:
+            stepper = Stepper(run, *parts, check_finite=check_finite)
         loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, lock)
         if checkpoint is not None:
             loop.observers.append(Saver(checkpoint, loop, saved))
@@ -189,6 +201,10 @@ def _split_callbacks(given: Iterable[Callback]) -> tuple[list[Callback], Checkpo
     if len(checkpoints) > 1:
         raise ValueError(f"a run has one Checkpoint to resume from, but got {len(checkpoints)}")
     return callbacks, checkpoints[0] if checkpoints else None
+
+
+def _is_ours(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(f"{__package__}.")
 
 
 def _agree_on_seed(seed: int | None, cluster: Cluster) -> int:

@@ -141,7 +141,6 @@ def test_compile_trains_through_the_compiler():
 def test_a_non_finite_loss_stops_before_the_weights_or_statistics_are_damaged():
     model, (x, y) = classifier(nn.BatchNorm1d(8)), points()
     expected = train_by_hand(copy.deepcopy(model), (x[:10], y[:10]), batch_size=5)
-    expected[1].num_batches_tracked += 1
     x[12, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="the loss is nan at step 3"):
         train(model, (x, y), batch_size=5, shuffle=False)

@@ -94,6 +94,7 @@ class Saver(Callback):
 
     def _save(self) -> None:
         loop = self._loop
+        loop.stepper.read()
         own = {"random": self._randomness.state_dict(), "meters": loop.stepper.meters.state_dict()}
         self._writer.write(self._shared_state(), own)
 

@@ -15,6 +15,7 @@ from ..data.batches import Batch
 from ..distributed.cluster import Cluster
 from ..first_batch_checks import Inspector
 from ..history import require_distinct
+from . import scalars
 from .stateful_metrics import StatefulMetric
 from .terms import THRESHOLDED, Function, Objective, Term, measure
 
@@ -28,12 +29,17 @@ class Sums:
 
     def add(self, terms: Mapping[str, Term]) -> None:
         for name, (_, (total, count)) in terms.items():
-            self.totals[name] = self.totals.get(name, 0) + _number(total)
+            self.totals[name] = self.totals.get(name, 0) + scalars.kept(total)
             if count is not None:
-                self.counts[name] = self.counts.get(name, 0) + _number(count)
+                self.counts[name] = self.counts.get(name, 0) + scalars.kept(count)
+
+    def values(self) -> dict[str, Any]:
+        """This process's values, left on their device."""
+        divisors = {name: count + (count == 0) for name, count in self.counts.items()}
+        return {k: v / divisors[k] if k in divisors else v for k, v in self.totals.items()}
 
     def compute(self, cluster: Cluster) -> dict[str, float]:
-        local = [float(number) for number in (*self.totals.values(), *self.counts.values())]
+        local = scalars.read([*self.totals.values(), *self.counts.values()])
         numbers = iter(cluster.sum_numbers(local))
         values = {name: next(numbers) for name in self.totals}
         for name in self.counts:
@@ -156,10 +162,3 @@ def _multi_label(outputs: Tensor, targets: Tensor) -> bool:
         and targets.shape[1] > 1
     )
     return rows and bool(((targets.sum(1) - 1).abs() > 0.1).any())
-
-
-def _number(value: Tensor | int) -> Tensor | float:
-    if not isinstance(value, Tensor):
-        return value
-    # MPS has no float64.
-    return value.item() if value.is_cpu or value.is_mps else value.detach().double()
