@@ -78,7 +78,8 @@ class DeferredStepper(Stepper):
         watched: bool,
     ) -> None:
         super().__init__(run, accumulator, meters, buffers, check_finite=check_finite)
-        self._skipper = Skipper(self.optimizer, final=not self.scaler.is_enabled(), watched=watched)
+        self._skipper = Skipper(self.optimizer, final=not self.scaler.is_enabled())
+        self._watched = watched
         self._one = torch.ones((), dtype=torch.float32, device=self._cluster.device)
         self._failed = self._one == 0
         self._unread: list[_Unread] = []
@@ -150,6 +151,8 @@ class DeferredStepper(Stepper):
             self._skipper.step(skipped)
         else:
             self.optimizer.step()
+        if self._watched and self._skipper.may_be_ahead():
+            self.read()
 
     def _scale_may_be_low(self) -> bool:
         """Whether the loss scale may be down to 1, where an overflow runs its batches again."""

@@ -27,11 +27,10 @@ class Skipper:
 
     Args:
         final: Whether every step after a skipped one is skipped too.
-        watched: Whether other code may read or change `param_groups` before `settle`.
     """
 
-    def __init__(self, optimizer: Optimizer, *, final: bool, watched: bool) -> None:
-        self._optimizer, self._final, self._watched = optimizer, final, watched
+    def __init__(self, optimizer: Optimizer, *, final: bool) -> None:
+        self._optimizer, self._final = optimizer, final
         self._ours = optimizer if type(optimizer) is TransformationOptimizer else None
         self._takes_nan = self._ours is not None and _takes_nan(self._ours.transformation)
         self._steps = 0
@@ -48,8 +47,8 @@ class Skipper:
             return False
         fused = self._ours.prepare()
         # After a skip the host's counts are ahead, and only a learning rate can make up for that.
-        return self._final or not any(
-            (self._watched and _counts_steps(group)) or ("state" in group and not is_fused)
+        return self._final or all(
+            is_fused or "state" not in group
             for group, is_fused in zip(optimizer.param_groups, fused, strict=True)
         )
 
@@ -65,6 +64,10 @@ class Skipper:
             optimizer.step()
         finally:
             delattr(optimizer, name)
+
+    def may_be_ahead(self) -> bool:
+        """Whether a schedule in `param_groups` may be ahead of later updates, until `settle`."""
+        return not self._final and bool(self._logs)
 
     def settle(self, skipped: Sequence[bool]) -> None:
         """Take the flags of the steps since the last call, and set back what the host counted."""

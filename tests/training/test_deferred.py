@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import shutil
 import threading
 from functools import partial
 
@@ -337,9 +336,7 @@ def test_resuming_is_exact(tmp_path, precision):
             return model, dict(train(model, data, callbacks=callbacks, **options))
 
     expected, history = run()
-    run(training.Checkpoint(tmp_path, every=7, keep=None))
-    for path in sorted(tmp_path.glob("step*"))[1:]:
-        shutil.rmtree(path)
+    run(training.Checkpoint(tmp_path), Hook(on_step_end=lambda run: run.step == 7 and run.stop()))
     model, resumed = run(training.Checkpoint(tmp_path), resume=True)
     assert resumed == history
     assert_same_weights(model, expected, exactly=True)

@@ -20,7 +20,7 @@ def state_after(make, skips, *, final, on_device):
     torch.manual_seed(0)
     params = list(flat(trainable(random_tree())).values())
     optimizer = make(params)
-    skipper = Skipper(optimizer, final=final, watched=False)
+    skipper = Skipper(optimizer, final=final)
     for index, skip in enumerate(skips):
         for param, gradient in zip(params, leaves(random_tree()), strict=True):
             param.grad = gradient * (torch.nan if skip else 1)
@@ -70,4 +70,4 @@ def test_a_step_of_the_users_is_found_inside_a_wrapper():
         parts = {"all": optimizers.MultiSteps(optimizers.chain(inner, optimizers.sgd(0.1)), 2)}
         tx = optimizers.partition(parts, "all")
         optimizer = optimizers.as_optimizer(tx, trainable([torch.ones(2)]))
-        assert Skipper(optimizer, final=True, watched=False).can_skip() is expected
+        assert Skipper(optimizer, final=True).can_skip() is expected
