@@ -24,7 +24,7 @@ from ..io.weights import require_built
 from .composition import compose, require
 from .errors import ConversionError, UnsavableCall
 from .members import Members
-from .size_branches import SizeBranches, trace_both_modes
+from .size_branches import SizeBranch, SizeBranches, first_examples, trace_both_modes
 from .tracing.tracer import FailedTrace, Tracer, site_of
 from .tracing.value_branches import UnknownBranch
 from .variants import check_index_loops, in_other_precision, mark_precision, mark_random_branches
@@ -97,7 +97,7 @@ def convert(
     # For the compiler, a library may call an operator of its own in place of one of torch's.
     for tracer.as_compiled in (True, False):
         try:
-            return _trace_and_verify(tracer, inputs, given, to_inline)
+            return _from_any_side(tracer, inputs, given, to_inline)
         except FailedTrace as failure:
             if tracer.as_compiled or not isinstance(failure.error, UnknownBranch):
                 error = failure.error
@@ -114,12 +114,36 @@ def convert(
     raise ConversionError(fact, hint, next(sites, None)) from error
 
 
-def _trace_and_verify(tracer: Tracer, inputs: list[Any], given: Any, to_inline: bool) -> Model:
-    examples, traces = trace_both_modes(tracer)
+def _from_any_side(tracer: Tracer, *arguments: Any) -> Model:
+    """The sizes first traced may take a shortcut, and the other side of the branch suit all."""
+    start = first_examples(tracer.inputs)
+    branches: list[SizeBranch] = []
+    while len(branches) <= 2 * len(start):
+        try:
+            model = _trace_and_verify(tracer, start, *arguments)
+        except SizeBranch as branch:
+            branches.append(branch)
+            start = branch.sizes
+            continue
+        except (ConversionError, FailedTrace):
+            if not branches:
+                raise
+            break
+        needs = [requirement.needed_by for requirement in model._graph.requirements]
+        if not any(f"branch at {branch.site}" in who for branch in branches for who in needs):
+            return model
+        break
+    raise branches[0]
+
+
+def _trace_and_verify(
+    tracer: Tracer, start: dict[str, int], inputs: list[Any], given: Any, to_inline: bool
+) -> Model:
+    examples, traces = trace_both_modes(tracer, start)
     layers = len(tracer.members.layers)
     others = [in_other_precision(tracer, training, examples) for training in (False, True)]
     if len(tracer.members.layers) < layers:  # some are called with autocast turned off
-        examples, traces = trace_both_modes(tracer)
+        examples, traces = trace_both_modes(tracer, start)
     for training, trace, other in zip((False, True), traces, others, strict=True):
         check_index_loops(tracer, trace, training, examples)
         mark_random_branches(tracer, trace, training, examples)

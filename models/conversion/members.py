@@ -23,6 +23,7 @@ class Members:
         paths: The first path of each submodule.
         layers: The layer that takes the place of a submodule, whose `forward` is then not traced.
         tensors: Each parameter, buffer and constant, by its first path.
+        device_types: Those whose autocast matters, since a model may move to a GPU later.
         dtype: That of the first matrix, since norms often stay in float32.
     """
 
@@ -32,6 +33,7 @@ class Members:
         self.tensors: dict[str, Tensor] = dict([*root.named_parameters(), *root.named_buffers()])
         self.saved = {id(x) for x in root.state_dict(keep_vars=True).values()}
         self.device = next((x.device for x in self.tensors.values()), torch.get_default_device())
+        self.device_types = {self.device.type, "cuda"}
         floating = [p for p in root.parameters() if p.is_floating_point()]
         self.dtype = min(floating, key=lambda p: p.ndim < 2, default=torch.empty(0)).dtype
         self._tensor_paths: dict[Hashable, str] = {id(x): k for k, x in self.tensors.items()}

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from ...graph import Input
-from ...shapes.dims import names_in
+from ...shapes.dims import evaluate, names_in
 from ...shapes.requirements import Requirement
 from .errors import KEEP_AS_LAYER, ConversionError
 from .size_search import Condition, find_sizes
@@ -21,6 +21,19 @@ _LARGE = 64.0  # scales the inputs, since the two sides may differ only for larg
 _MODES = (False, True)
 
 
+class SizeBranch(ConversionError):
+    """The calls that were traced give other numbers than the module does at `sizes`."""
+
+    def __init__(self, comparison: Comparison, sizes: dict[str, int]) -> None:
+        names = " and ".join(sorted(comparison.names))
+        super().__init__(
+            f"it branches on {names}, and computes something else on each side",
+            f"give {names} a size in the pattern, or {KEEP_AS_LAYER}",
+            comparison.site,
+        )
+        self.sizes = sizes
+
+
 def first_examples(inputs: Sequence[Input]) -> dict[str, int]:
     """Small sizes that differ, and stay odd when halved, so that code takes its general path."""
     batches, lengths, sides = itertools.count(3, 2), itertools.count(15, 8), itertools.count(63, 32)
@@ -32,9 +45,9 @@ def first_examples(inputs: Sequence[Input]) -> dict[str, int]:
     return examples
 
 
-def trace_both_modes(tracer: Tracer) -> tuple[dict[str, int], list[Trace]]:
+def trace_both_modes(tracer: Tracer, start: dict[str, int]) -> tuple[dict[str, int], list[Trace]]:
     """Example sizes that the module takes, and its traces there in evaluation and in training."""
-    examples: dict[str, int] | None = first_examples(tracer.inputs)
+    examples: dict[str, int] | None = start
     needed: list[Condition] = []
     failures: list[FailedTrace] = []
     for _ in range(_MOST_TRIES):
@@ -82,7 +95,7 @@ class SizeBranches:
         """One for each comparison on whose other side the module fails or makes other calls.
 
         Raises:
-            ConversionError: If the module works on both sides, and computes something else.
+            SizeBranch: If the module works on both sides, and computes something else.
         """
         for comparison in self._asked:
             others = [other for other in self._asked if other != comparison]
@@ -112,8 +125,10 @@ class SizeBranches:
         traces = self._traces_at(sizes, {}) or (self._traces_at(sizes, ones) if ones else [])
         if not traces:
             return False
-        is_special |= comparison.relation == "==" and not comparison.answer
-        is_special |= _is_one(comparison, sizes)
+        # The other side is special if it is for one value only, as with `if padding > 0`.
+        gap = comparison.left - comparison.right
+        elsewhere = Comparison(gap, "==", evaluate(gap, sizes), False, comparison.site)
+        is_special |= find_sizes([*wanted, elsewhere], sizes) is None
         for training, trace, first in zip(_MODES, traces, self._traces, strict=True):
             is_same = trace.computes_as(first)
             if not (is_same or (self._agrees(comparison, sizes, training) and is_special)):
@@ -142,12 +157,7 @@ class SizeBranches:
         difference = self._verifier.difference(training, sizes, self._verifier.is_small)
         # In training they may differ only in what they draw. And one can do without a size of 1.
         if difference and not (training or _is_one(comparison, sizes) or self._verifier.error):
-            names = " and ".join(sorted(comparison.names))
-            raise ConversionError(
-                f"it branches on {names}, and computes something else on each side",
-                f"give {names} a size in the pattern, or {KEEP_AS_LAYER}",
-                comparison.site,
-            )
+            raise SizeBranch(comparison, sizes)
         return not (difference or self._verifier.difference(training, sizes, False, _LARGE))
 
 

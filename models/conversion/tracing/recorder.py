@@ -105,7 +105,7 @@ class Recorder:
         self._counts[place] += 1
         has_effect |= target is check_all or (target is updated and args[1] in RANDOM_FILLS)
         has_effect |= name in _RANDOM and not isinstance(target, Layer)
-        autocast = torch.is_autocast_enabled(self.members.device.type)
+        autocast = all(map(torch.is_autocast_enabled, self.members.device_types))
         call = Call(target, args, kwargs, site, module, (place, self._counts[place]))
         call.has_effect, call.autocast = has_effect, autocast
         self.trace.calls.append(call)

@@ -134,7 +134,9 @@ class Tracer:
         record, autocast = mode.record, mode.is_under_autocast
         with ExitStack() as stack:
             stack.enter_context(restored(self.module))
-            stack.enter_context(torch.autocast(self.members.device.type, enabled=autocast))
+            for kind in self.members.device_types:
+                stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+                torch.set_autocast_enabled(kind, autocast)
             for names in self._users_of_len.values():
                 stack.enter_context(_with_named_len(names))
             for module in self.members.paths:
@@ -246,7 +248,7 @@ class Tracer:
 
     def _needs_opening(self, module: nn.Module, mode: RecordingMode) -> bool:
         """A layer would follow autocast, so trace the `forward` of one that is called without."""
-        is_off = not torch.is_autocast_enabled(self.members.device.type)
+        is_off = not all(map(torch.is_autocast_enabled, self.members.device_types))
         if mode.is_under_autocast and is_off and any(p.ndim > 1 for p in module.parameters()):
             del self.members.layers[module]
         return module not in self.members.layers

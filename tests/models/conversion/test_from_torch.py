@@ -192,10 +192,19 @@ def shortcut_for_one_step(self, x):
     return x.view(-1, 1, 4) + x if x.shape[1] == 1 else x.cumsum(1) + x
 
 
+def pad_to_windows(self, x):
+    padding = (5 - x.shape[1] % 5) % 5
+    return nnf.pad(x, (0, 0, 0, padding)) if padding > 0 else x
+
+
+def pad_to_pairs(self, x):
+    return nnf.pad(x, (0, 0, 0, x.shape[1] % 2)) if x.shape[1] % 2 >= 1 else x
+
+
 FORWARDS = [
     *(assign_slices, write_through_views, keep_the_old_value, stop_gradients, stochastic_depth),
     *(attend, unused_draw, constants, select_by_value, custom_function, cached_table),
-    *(pad_if_needed, resize_if_needed, shortcut_for_one_step),
+    *(pad_if_needed, resize_if_needed, shortcut_for_one_step, pad_to_windows, pad_to_pairs),
 ]
 
 
@@ -203,7 +212,7 @@ FORWARDS = [
 def test_outputs_and_gradients_are_the_same_at_other_sizes_in_both_modes(forward, tmp_path):
     net = Net(forward, linear=nn.Linear(4, 4))
     model = reloaded(rv.from_torch(net, "batch seq 4"), tmp_path)
-    for shape in ((4, 8, 4), (1, 1, 4), (2, 3, 4)):
+    for shape in ((4, 8, 4), (1, 1, 4), (2, 5, 4)):
         assert_same(model, net, torch.randn(shape))
 
 
@@ -338,6 +347,18 @@ def test_dtypes_follow_the_model_as_they_follow_the_module(dtype, tmp_path):
     for each in (model.to(dtype), rv.from_torch(net, "batch 4")):
         for form in (each, reloaded(each, tmp_path), rv.rewrite(each, lambda *_: None)):
             assert_close(form(x.to(dtype)), net(x.to(dtype)), atol=0, rtol=0)
+
+
+def test_autocast_that_is_turned_off_for_a_gpu_is_noticed_on_the_cpu():
+    def forward(self, x):
+        with torch.autocast("cuda", enabled=False):
+            return x @ x.T
+
+    with torch.no_grad():
+        model, x = rv.from_torch(Net(forward), "batch 4"), torch.randn(3, 4)
+    assert not torch.is_autocast_enabled("cuda")
+    with torch.autocast("cpu"):
+        assert model(x).dtype == torch.float32
 
 
 def test_ranvier_layers_are_kept_whole_and_no_wrap_is_left():
