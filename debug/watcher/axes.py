@@ -54,6 +54,24 @@ class Scramble:
 
 
 @dataclass(slots=True, eq=False)
+class Scope:
+    """How long a name holds: until the function at this `depth` of the call stack returns."""
+
+    depth: int
+    ended: bool = False
+
+    def __bool__(self) -> bool:
+        return not self.ended
+
+
+ALWAYS = Scope(0)
+
+
+def longest(*scopes: Scope | None) -> Scope | None:
+    return min(filter(None, scopes), key=lambda scope: scope.depth, default=None)
+
+
+@dataclass(slots=True, eq=False)
 class Axis:
     """One axis. Axes found to be the same share a `root`, which holds `name` and what follows."""
 
@@ -69,15 +87,15 @@ class Axis:
     link: Axis | None = None
 
     name: str | None = None
-    asserted: bool = False  # the name is from an assertion, an annotation or a model's input
-    called: tuple[str, Site] | None = None  # what the latest of those called it, and where
-    batch: bool = False  # named so, or stacked by a data loader
+    asserted: Scope | None = None  # the name is from an assertion, annotation or model's input
+    called: tuple[str, Site] | None = None  # what the latest assertion called it, and where
+    batch_in: Scope | None = None  # it was named the batch, or stacked by a data loader
     ordered: Event | None = None  # the call that showed it to be a sequence, such as a shift
     apart: bool = False  # a convolution or attention took it for its batch
+    attended: bool = False  # attention or a recurrent layer took it for its sequence
     counted: Event | None = None  # where activations were given positions along it
-    indexed: Axis | None = (
-        None  # for an axis of indices, the merged axis that they last picked from
-    )
+    indexed: Event | None = None  # for an axis of indices, the merge that they last picked from
+    indexed_order: Shape = ()  # and the sizes that it merged
     tabled: bool = False  # it was broadcast against itself on purpose, as for distances
     applied: frozenset[tuple[str, str]] = frozenset()  # vectors broadcast along it, in a square
     picks: frozenset[int] = frozenset()  # up to three of the integers it was indexed with
@@ -88,6 +106,15 @@ class Axis:
         while axis.link is not None:
             axis = axis.link
         return axis
+
+    @property
+    def batch(self) -> bool:
+        return bool(self.batch_in)
+
+    @property
+    def is_batch_by_letter(self) -> bool:
+        """Whether only an einops pattern says so, where `b` is often any leading axis."""
+        return self.batch and not self.asserted and self.batch_in is not ALWAYS
 
     @property
     def is_feature(self) -> bool:
@@ -110,20 +137,13 @@ class Axis:
         """Whether this is one of `axes`, or was merged into one."""
         return any(self.same(axis) or self.among(axis.parts) for axis in axes)
 
-    def set_name(self, name: str, position: int, place: Site) -> None:
+    def set_name(self, name: str, position: int, scope: Scope) -> None:
         """Take a name from an assertion, an annotation or a model's input. The first one stays."""
         root = self.root
-        root.called = name, place
-        if not root.asserted:
-            root.name, root.asserted = name, True
-            root.batch |= means_batch(name, position)
-
-    def lend_name(self, name: str, position: int, *, may_be_batch: bool) -> None:
-        """Take a name from an einops pattern. Other axes of that name need not be this one."""
-        root = self.root
-        if root.name is None:
-            root.name = name
-            root.batch |= may_be_batch and self.role is Role.DATA and means_batch(name, position)
+        if longest(root.asserted, scope) is not root.asserted:
+            root.name, root.asserted = name, scope
+            if means_batch(name, position):
+                root.batch_in = longest(root.batch_in, scope)
 
     def twin(self) -> Axis:
         """A second object for the same axis, for a tensor that has it twice, as `x @ x.T` does."""
@@ -210,8 +230,11 @@ def unify(first: Axis, second: Axis) -> None:
     new.link = old
     if old.name is None or (new.asserted and not old.asserted):
         old.name, old.asserted, old.called = new.name, new.asserted, new.called
-    old.batch |= new.batch
+    if old.name == new.name:
+        old.asserted = longest(old.asserted, new.asserted)
+    old.batch_in = longest(old.batch_in, new.batch_in)
     old.apart |= new.apart
+    old.attended |= new.attended
     old.ordered = old.ordered or new.ordered
     old.counted = old.counted or new.counted
 

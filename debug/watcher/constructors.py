@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...shapes.callsite import Site
 from .axes import Event
-from .stack import is_library, outward
+from .stack import is_library, outward, variables
 
 
 class Constructors:
@@ -43,6 +43,6 @@ def _passes_sizes_on(frame: FrameType, module: nn.Module, parameter: Tensor) -> 
     code = frame.f_code
     if code.co_name != "__init__":
         return False
-    given = [frame.f_locals.get(name) for name in code.co_varnames[: code.co_argcount]]
+    given = [variables(frame).get(name) for name in code.co_varnames[: code.co_argcount]]
     sizes = {value for value in given if type(value) is int}
     return bool(given) and given[0] is module and not sizes.isdisjoint(parameter.shape)

@@ -13,16 +13,39 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...ops.signature import Role
 from ...shapes.callsite import Site
-from .axes import Axes
+from .axes import Axes, Scope, longest, means_batch
 from .source import Function, assignments, function_at, is_installed, text_of
-from .stack import is_library, module_name, outward
+from .stack import is_library, module_name, outward, variables
 from .step import Step
 
 Names = Sequence[str | None]
 
 _ANY_NUMBER = "..."
 _DTYPES = re.compile(r"(Shaped|Bool|Num|Real|Inexact|Complex|B?Float|U?Int(eger)?)\d*")
+
+
+class Scopes:
+    """The running functions that have named axes.
+
+    A function's "batch" is whatever it treats as independent. To its caller that may be the frames
+    of a video or the rows of a grid, so the name proves nothing once the function has returned.
+    """
+
+    def __init__(self) -> None:
+        self._running: dict[tuple[int, CodeType], Scope] = {}  # a frame would hold its tensors
+
+    def of(self, frame: FrameType) -> Scope:
+        key = id(frame), frame.f_code
+        if key not in self._running:
+            self._running[key] = Scope(len([*outward(frame)]))
+        return self._running[key]
+
+    def end_all_but(self, frames: Iterable[FrameType]) -> None:
+        if self._running:
+            for key in self._running.keys() - {(id(each), each.f_code) for each in frames}:
+                self._running.pop(key).ended = True
 
 
 class EinopsCall(NamedTuple):
@@ -49,32 +72,50 @@ def einops_call(frames: Iterable[FrameType]) -> EinopsCall | None:
     return EinopsCall([each for each in given if isinstance(each, Tensor)], sides)
 
 
-def lend_einops_names(step: Step) -> None:
+def einsum_name(step: Step, operand: int, position: int, letter: object) -> str:
+    """What the program calls an axis of an einsum. einops passes torch other letters."""
+    if call := einops_call(outward(step.frame)):
+        tokens = [name for group in call.sides[operand] for name in group]
+        names = _one_for_each_axis(tokens, step.tensors[operand].ndim)
+        return (names[position] if names else None) or _ANY_NUMBER
+    return str(letter)
+
+
+def lend_einops_names(step: Step, scopes: Scopes) -> None:
     """Name the operands of einops's first torch call, and the axes that it splits them into."""
     call = einops_call(outward(step.frame))
     for tensor, groups in zip(*call, strict=False) if call else ():
         if any(tensor is each for each in step.tensors):
-            _lend(step.of(tensor).axes, [group[0] if len(group) == 1 else "" for group in groups])
+            scope = scopes.of(next(f for f in outward(step.frame) if not is_library(f)))
+            axes = step.of(tensor).axes
+            if groups and len(groups[0]) > 1 and axes[0].root.is_batch_by_letter:
+                axes[0].root.batch_in = None  # "(b frames)" says that it is more than the batch
+            _lend(axes, [g[0] if len(g) == 1 else "" for g in groups], scope)
             if step.op == "reshape" and any(len(group) > 1 for group in groups):
-                _lend(step.result.axes, [name for g in groups for name in g if name != "1"])
+                _lend(step.result.axes, [name for g in groups for name in g if name != "1"], scope)
 
 
-def _lend(axes: Axes, tokens: list[str]) -> None:
+def _lend(axes: Axes, tokens: list[str], scope: Scope) -> None:
     # A pattern's letters are often generic, so they never overrule or repeat what is known.
     names = _one_for_each_axis(tokens, len(axes)) or ()
     for position, (axis, name) in enumerate(zip(axes, names, strict=False)):
-        if name and not any(each.root.name == name for each in axes):
-            axis.lend_name(name, position, may_be_batch=not any(a.root.batch for a in axes))
+        root, others = axis.root, [each.root for each in axes if each is not axis]
+        if name and root.name is None and not any(each.name == name for each in others):
+            root.name = name
+        is_batch = name and name == root.name and means_batch(name, position)
+        if is_batch and axis.role is Role.DATA and not any(each.batch for each in others):
+            root.batch_in = longest(root.batch_in, scope)
 
 
-def annotated(step: Step) -> Iterator[tuple[Tensor, Names]]:
+def annotated(step: Step, scopes: Scopes) -> Iterator[tuple[Tensor, Names, Scope]]:
     """The operands that are arguments of a running function, with their jaxtyping names."""
-    for frame in outward(step.frame) if "jaxtyping" in sys.modules else ():
+    for frame in [*outward(step.frame)][::-1] if "jaxtyping" in sys.modules else ():
         for name, tokens, until in () if is_library(frame) else _annotations(frame):
-            value = frame.f_locals.get(name) if frame.f_lineno <= until else None
+            # Read even when too late: before Python 3.13, the last copy keeps tensors alive.
+            value = variables(frame).get(name)
             for tensor in (each for each in step.tensors if each is value):
-                if names := _one_for_each_axis(tokens, tensor.ndim):
-                    yield tensor, names
+                if frame.f_lineno <= until and (names := _one_for_each_axis(tokens, tensor.ndim)):
+                    yield tensor, names, scopes.of(frame)
 
 
 def _one_for_each_axis(tokens: list[str], rank: int) -> Names | None:

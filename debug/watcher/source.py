@@ -6,6 +6,7 @@ import ast
 import functools
 import linecache
 import sysconfig
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
@@ -94,6 +95,7 @@ def _inside(place: Site) -> Iterable[ast.AST]:
 @functools.lru_cache(maxsize=8)
 def _statements(text: str) -> list[ast.stmt]:
     try:
-        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
+        with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
+            return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
     except SyntaxError:  # a notebook's cell, or a file that has been edited since
         return []

@@ -6,15 +6,16 @@ Module hooks would tell the same, but they switch off fast paths and so change r
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
+from typing import Any
 
 from torch import nn
 
 from ...shapes.callsite import Site
 from ...shapes.torch_internals import DISPATCHING_MODULES
 
-_LIBRARIES = frozenset({"torch", "ranvier", "einops", "typeguard", "contextlib"})
+_LIBRARIES = frozenset({"torch", "ranvier", "einops", "jaxtyping", "typeguard", "contextlib"})
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:
@@ -48,6 +49,15 @@ def is_at_a_breakpoint() -> bool:
     return any(f.f_code.co_name == "interaction" and module_name(f) == "pdb" for f in frames)
 
 
+def variables(frame: FrameType) -> Mapping[str, Any]:
+    """A frame's variables, or none if reading them could change the program.
+
+    Before Python 3.13, reading them overwrites the dictionary that `locals()` and pdb both use.
+    """
+    is_shared = "locals" in frame.f_code.co_names or (frame.f_trace and is_at_a_breakpoint())
+    return {} if is_shared else frame.f_locals
+
+
 def swaps_tensors(frame: FrameType) -> bool:
     """Whether the calling function uses `swap_tensors`, which refuses weakly referenced tensors."""
     while frame.f_back is not None and frame.f_globals.get("__name__") in DISPATCHING_MODULES:
@@ -65,7 +75,7 @@ def running_modules(frames: Iterable[FrameType]) -> Iterator[nn.Module]:
     for frame in frames:
         if frame.f_code.co_name == "forward":
             # A kernel's `forward` holds its `layer`, and may call that of a copy.
-            module = frame.f_locals.get("layer" if _is_kernel(frame) else "self")
+            module = variables(frame).get("layer" if _is_kernel(frame) else "self")
             if isinstance(module, nn.Module) and not _is_kernel(frame.f_back, "composites"):
                 yield module
 

@@ -20,17 +20,17 @@ from ...runtime.batch_norm import batch_norm
 from ...shapes import ShapeError, axis_names
 from ...shapes.eager import is_tracing
 from ..observer import Observer, TorchCall
-from .axes import fresh, unify
+from .axes import ALWAYS, Scope, fresh, unify
 from .changes import note_changes
 from .checks.subscriptions import PATTERN, checks_for
 from .failures import Failures
 from .findings import Report
 from .followers import follow
 from .followers.signature import signature_of
-from .names import annotated, lend_einops_names
+from .names import Scopes, annotated, lend_einops_names
 from .nans import NanFinder
 from .records import Table
-from .stack import module_name, swaps_tensors, updates_weights
+from .stack import module_name, outward, swaps_tensors, updates_weights
 from .step import Check, Step, is_readable
 
 _HOUSEKEEPING = ("torch.nn.init", "ranvier.training.")  # no axes of the user's pass through these
@@ -64,6 +64,7 @@ class Tracker:
     ) -> None:
         self.report, self.checks = report, checks
         self.table = table or Table()
+        self.scopes = Scopes()
         self.failures = Failures(self.table, report)
         self.nans = NanFinder(report) if nan else None
         self.thread = threading.get_ident()
@@ -87,6 +88,7 @@ class Tracker:
             _following.remove(self)
             axis_names.listeners.remove(self._on_names)
             self._guarded(self.report.settle)
+            self.scopes.end_all_but(())
             if self.nans:
                 self.nans.close()
 
@@ -119,8 +121,9 @@ class Tracker:
             return None
         if name == "backward" and not kwargs.get("retain_graph"):
             self.report.settle()
-        for tensor, names in annotated(step):
-            self._take_names(tensor, names)
+        self.scopes.end_all_but(outward(frame))
+        for tensor, names, scope in annotated(step, self.scopes):
+            self._take_names(tensor, names, scope)
         step.read_operands()
         if operator and function.__name__ == f"{name}_":  # it may be about to change the shape
             with contextlib.suppress(Exception):
@@ -146,11 +149,12 @@ class Tracker:
             with contextlib.suppress(ShapeError):  # torch takes a form that the table does not
                 follow(step)
         if step.made:
-            lend_einops_names(step)
+            lend_einops_names(step, self.scopes)
             self._check(step)
         elif any(record.axes for record in step.records) and any(y.ndim for y in results):
             in_place = results[0] is step.tensors[0] and step.event.after == step.event.before
-            if not (in_place or module_name(step.frame).startswith(_HOUSEKEEPING)):
+            is_empty = not all(tensor.numel() for tensor in results)  # as for an idle expert
+            if not (in_place or is_empty or module_name(step.frame).startswith(_HOUSEKEEPING)):
                 self.report.unfollowed.setdefault(step.op, step.place)
         # Whatever was not followed gets new axes, or if changed in place keeps its own.
         for i, tensor in enumerate(results):
@@ -171,17 +175,20 @@ class Tracker:
     def _on_names(self, tensor: Any, given: Sequence[str | None]) -> None:
         """Receive the axis names from an assertion, an annotation or a model's input."""
         if not torch.compiler.is_compiling() and threading.get_ident() == self.thread:
-            self._guarded(self._take_names, tensor, given)
+            self._guarded(self._take_names, tensor, given, ALWAYS)
 
-    def _take_names(self, tensor: Any, given: Sequence[str | None]) -> None:
+    def _take_names(self, tensor: Any, given: Sequence[str | None], scope: Scope) -> None:
         if Table.holds(tensor) and not is_tracing():
-            frame = sys._getframe()
+            frame = sys._getframe(1)  # this frame would be in a cycle, and keep every caller alive
+            self.scopes.end_all_but(outward(frame))
             step = Step(PATTERN, None, [tensor, given], {}, frame, self.table, self.report)
             step.read_operands()
             self._check(step)
-            for position, name in enumerate(given):
+            for position, (axis, name) in enumerate(zip(step.first.axes, given, strict=True)):
                 if name:
-                    step.first.axes[position].set_name(name, position, step.place)
+                    axis.set_name(name, position, scope)
+                if name and scope is ALWAYS:
+                    axis.root.called = name, step.place
 
 
 def _is_elementwise(function: Any, step: Step) -> bool:

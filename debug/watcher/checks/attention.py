@@ -25,7 +25,10 @@ class Counted(Suspicion):
 def _product(step: Step) -> None:
     if step.pairs and step.signature and not step.flagged:
         left, right = (step.of(tensor) for tensor, _ in step.signature.operands)
-        if not _check_heads(step, left, right, step.pairs) and step.result.kind is Kind.SCORES:
+        if _check_heads(step, left, right, step.pairs) or step.result.kind is not Kind.SCORES:
+            return
+        # Only an axis that both operands have is a batch. "ibd,jbd->ijb" leads with its queries.
+        if any(axis in pair for axis in step.result.axes[:1] for pair in step.pairs):
             _check_positions(step, step.result)
 
 
@@ -46,7 +49,8 @@ def _check_heads(step: Step, left: Record, right: Record, pairs: Pairs) -> bool:
         for ours, theirs, other in ((axis, met, right), (met, axis, left)):
             heads = [each for each in leaves(other.axes) if each.is_heads]
             roles = {each.role for each in leaves([theirs]) if each.varies}
-            if heads and roles == {Role.DATA} and any(each.is_heads for each in leaves([ours])):
+            split = [each for each in leaves([ours]) if each.is_heads]
+            if heads and split and roles == {Role.DATA} and not _are_positions(split[0], heads[0]):
                 step.flag(
                     "axis-mismatch",
                     f"{step.op} pairs heads with positions: {label(left, pair[0])} of {left} "
@@ -56,6 +60,12 @@ def _check_heads(step: Step, left: Record, right: Record, pairs: Pairs) -> bool:
                 )
                 return True
     return False
+
+
+def _are_positions(split: Axis, heads: Axis) -> bool:
+    """Whether `split` was cut from one vector for each sample, and `heads` from a sequence."""
+    before, after = split.born.before or (), split.born.after
+    return len(before) == 2 < len(heads.born.before or ()) and before[0] == after[0]
 
 
 def _facing(first: Axis, second: Axis) -> Iterator[tuple[Axis, Axis]]:
@@ -70,9 +80,9 @@ def _check_positions(step: Step, scores: Record) -> None:
     if len(scores.axes) < 3:
         return
     batch, queries = leaves(scores.axes)[0].root, scores.axes[-2].root
-    batch.apart = True
+    batch.apart = queries.attended = True
     counted = batch.counted
-    if not counted or batch.ordered or queries.counted or queries.ordered:
+    if not counted or batch.ordered or batch.attended or queries.counted or queries.ordered:
         return
     if queries.role is Role.DATA and (counted.op == "cumsum" or batch.size == queries.size):
         step.flag(
@@ -81,6 +91,7 @@ def _check_positions(step: Step, scores: Record) -> None:
             f"{scores} for its batch",
             "pass dim=1" if counted.op == "cumsum" else "use unsqueeze(0) on the positions",
             at=counted,
+            unless=lambda: batch.root.attended,  # axial attention takes each axis in turn
         )
 
 
@@ -126,7 +137,8 @@ def _biased(step: Step, first: Record, second: Record) -> None:
         if reshape.check_used(step, bias.axes, Use.POSITIONS):
             return
         heads = [axis for axis in bias.axes[-2:] if axis.born.op == "embedding"]
-        if heads and bias.axes[-3].role is Role.RANGE and bias.axes[-3].size == heads[0].size > 1:
+        is_by_pair = [axis.role for axis in bias.axes[-3:]].count(Role.RANGE) == 2
+        if heads and is_by_pair and bias.axes[-3].size == heads[0].size > 1:
             step.flag(
                 "axis-mismatch",
                 f"add puts the heads of the bias {bias}, {label(bias, heads[0])}, on the positions "

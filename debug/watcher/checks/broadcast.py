@@ -63,7 +63,9 @@ class Outer(Suspicion):
     def confirm(self, step: Step) -> None:
         fact = f"{self.fact}, and {step} takes in every pair"
         unless = self._is_tabled if self.doubtful else None
-        step.flag("broadcast", fact, self.hint, at=self.event, causes=[self.column], unless=unless)
+        # A layer's output inherits `shaped` from its input, which did not make the column.
+        causes = [self.column] * (self.column.before is not None or 1 in self.column.after)
+        step.flag("broadcast", fact, self.hint, at=self.event, causes=causes, unless=unless)
 
     def _is_tabled(self) -> bool:
         """Whether one side is also paired with itself, as in an energy distance."""
@@ -184,7 +186,9 @@ def _no_pairs(step: Step) -> None:
     added = _added_axes(first)
     is_one = first.source is second.source or first.kind is second.kind is Kind.RANGE
     is_alike = added and added == _added_axes(second) and first.shape == second.shape
-    if is_one and is_alike and result.numel() > 1 and not result.any():
+    # A grid less its own copy, or with only a batch axis added, is a displacement that starts at 0.
+    is_displacement = first.shaped is second.shaped or (added == [0] and result.ndim > 3)
+    if is_one and is_alike and not is_displacement and result.numel() > 1 and not result.any():
         step.flag(
             "broadcast",
             f"sub takes {second} from {first}, which has its new axis in the same place, so the "

@@ -53,7 +53,7 @@ def check_features(step: Step, x: Record, dim: int, *, anywhere: bool = False) -
     axis = x.axes[dim]
     if reshape.check_used(step, (axis,), Use.FEATURES) or axis.size == 1:
         return
-    if axis.root.batch and len(x.axes) > 1:
+    if axis.root.batch and len(x.axes) > 1 and not (axis.root.is_batch_by_letter and x.arranged):
         step.flag(
             "feature-axis",
             f"{step.op} takes the batch, axis {dim} of {x}, for its features or channels",

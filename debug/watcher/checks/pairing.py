@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Sequence
 
 from ....ops.signature import Role
-from ..axes import Axis, leaves, means_batch
+from ..axes import Axis, Event, Shape, leaves, means_batch
 from ..followers.signature import labelled
+from ..names import einsum_name
 from ..records import Kind, Record
 from ..source import in_one_function
 from ..step import Step
@@ -25,7 +26,7 @@ def label(record: Record, axis: Axis) -> str:
 def alike(first: Axis, second: Axis) -> bool:
     """Whether two axes are known to be one, by identity or by name."""
     ours, theirs = first.root, second.root
-    same_name = ours.asserted and theirs.asserted and ours.name == theirs.name
+    same_name = bool(ours.asserted and theirs.asserted) and ours.name == theirs.name
     return ours is theirs or (
         first.size == second.size and (same_name or ours.batch & theirs.batch)
     )
@@ -54,20 +55,23 @@ def check_order(step: Step, first: Record, second: Record, pairs: Pairs) -> bool
             not alike(a, b) and a.role is Role.DATA and a.among(theirs.parts) for a, b in facing
         )
         tiled = (ours.parts[0].role is Role.INSERTED) != (theirs.parts[0].role is Role.INSERTED)
-        if moved or (tiled and _are_reversed(ours, theirs)):
+        if moved or (tiled and _are_reversed(_sizes(ours), _sizes(theirs))):
             _report_order(step, first, second, ours, theirs)
             return True
     return False
 
 
-def _are_reversed(ours: Axis, theirs: Axis) -> bool:
+def _are_reversed(ours: Shape, theirs: Shape) -> bool:
     """Whether two axes were merged from the same two unequal sizes, in opposite orders."""
-    sizes = [part.size for part in ours.parts]
-    return len(sizes) == 2 and sizes != sizes[::-1] == [part.size for part in theirs.parts]
+    return len(ours) == 2 and ours != ours[::-1] == theirs
 
 
-def _order(axis: Axis) -> str:
-    return "·".join(str(part.size) for part in axis.parts)
+def _sizes(merged: Axis) -> Shape:
+    return tuple(part.size for part in merged.parts)
+
+
+def _order(sizes: Shape, merge: Event) -> str:
+    return f"{'·'.join(map(str, sizes))} by {merge}"
 
 
 def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs: Axis) -> None:
@@ -76,7 +80,7 @@ def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs:
     step.flag(
         "mask-axis" if is_mask else "axis-mismatch",
         f"{step.op} pairs {first} with {second}, which were flattened in different orders: "
-        f"{_order(ours)} by {ours.born}, {_order(theirs)} by {theirs.born}",
+        f"{_order(_sizes(ours), ours.born)}, {_order(_sizes(theirs), theirs.born)}",
         "repeat copies the whole batch, and repeat_interleave each sample: use the other"
         if repeated
         else "transpose or permute one side before flattening, so that both have the batch first",
@@ -88,7 +92,7 @@ def _report_order(step: Step, first: Record, second: Record, ours: Axis, theirs:
 def check_targets(step: Step, prediction: Record, target: Record, pairs: Pairs) -> bool:
     """Report targets that lie in another order than their predictions."""
     for ours, theirs in pairs:
-        if _are_reversed(ours, theirs):
+        if _are_reversed(_sizes(ours), _sizes(theirs)):
             _report_order(step, prediction, target, ours, theirs)
             return True
     if check_order(step, prediction, target, pairs):
@@ -172,18 +176,20 @@ def _lone_letters(step: Step) -> None:
     if step.signature is None or len(step.signature.operands) != 2:
         return
     (_, left), (_, right) = step.signature.operands
-    lone = {
-        letter: axes[0]
-        for letter, axes in labelled(step).items()
-        if len(axes) == 1 and axes[0].size > 1 and letter not in step.signature.result
-    }
+    summed = {k: axes for k, axes in labelled(step).items() if k not in step.signature.result}
+    lone = {letter: axes[0] for letter, axes in summed.items() if len(axes) == 1 < axes[0].size}
+    if len(lone) < len([axes for axes in summed.values() if axes[0].size > 1]):
+        # "id,jd->" totals the dot products of every pair of rows.
+        lone = {letter: axis for letter, axis in lone.items() if axis.role is not Role.DATA}
     for ours, theirs in itertools.product(lone.keys() & left, lone.keys() & right):
         if lone[ours].size == lone[theirs].size:
+            first = einsum_name(step, 0, [*left].index(ours), ours)
+            second = einsum_name(step, 1, [*right].index(theirs), theirs)
             step.flag(
                 "axis-mismatch",
-                f"einsum sums over {ours!r} in its first operand and over {theirs!r} in its "
+                f"einsum sums over {first!r} in its first operand and over {second!r} in its "
                 f"second, each alone, though both have size {lone[ours].size}",
-                f"to pair them, write {ours!r} in place of {theirs!r}",
+                f"to pair them, write {first!r} in place of {second!r}",
             )
 
 
@@ -195,14 +201,15 @@ def _shuffled(step: Step) -> None:
     (merged,), index = step.removed, step.result.axes[0]
     if not merged.parts or any(part.role is not Role.DATA for part in merged.parts):
         return
-    earlier, index.indexed = index.indexed, merged
-    if earlier and _are_reversed(earlier, merged):
-        orders = f"{_order(earlier)} by {earlier.born}, and {_order(merged)} by {merged.born}"
+    earlier, order = index.indexed, index.indexed_order
+    index.indexed, index.indexed_order = merged.born, _sizes(merged)
+    if earlier and _are_reversed(order, _sizes(merged)):
+        orders = f"{_order(order, earlier)}, and {_order(_sizes(merged), merged.born)}"
         step.flag(
             "axis-mismatch",
             f"one index picks from two tensors that were flattened in different orders: {orders}",
             "transpose or permute one side before flattening",
-            causes=[merged.born, earlier.born],
+            causes=[merged.born, earlier],
         )
 
 
@@ -213,7 +220,9 @@ def _names(step: Step) -> None:
     for position, (axis, name) in enumerate(zip(record.axes, names, strict=True)):
         if not (name and axis.root.asserted and axis.size > 1):
             continue
-        for other in (each for each in record.axes if not each.same(axis)):
+        for other, its_name in zip(record.axes, names, strict=True):
+            if other.same(axis) or its_name == name:  # "batch batch" is a table of pairs
+                continue
             called, place = other.root.called or (None, None)
             is_batch = means_batch(name, position) and other.root.batch and not axis.root.batch
             # Other names, such as `n` and `m`, mean the same only within one function.

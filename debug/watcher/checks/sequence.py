@@ -171,8 +171,9 @@ def _check_sequence(step: Step, time: Axis, batch: Axis, batch_first: bool) -> N
         return
     what = "attention" if step.op == _ATTENTION else step.op
     along = Along(step.event, what, time, batch, step.first.shape[-1], batch_first)
-    for table in step.first.suspicions:
-        if isinstance(table, TableTurned) and table.axis.same(batch) and not time.root.batch:
+    time.root.attended = True
+    for table in () if time.root.batch or batch.root.attended else step.first.suspicions:
+        if isinstance(table, TableTurned) and table.axis.same(batch):
             fact = f"add gives positions to axis 1, but {step} takes that axis for the batch"
             step.flag("batch-first", fact, _TIME_FIRST_TABLE, at=table.event, causes=[table.cut])
             return
@@ -244,7 +245,7 @@ def _given_positions(step: Step, first: Record, second: Record) -> None:
         if shared and counts_positions(table, table.axes[-2]):
             if not _check_table(step, table, inner):
                 inner.root.ordered = step.event
-        elif table.shape[1:-1] == (1,) and _is_time_first_table(table):
+        elif table.shape[1:-1] == (1,) and _is_time_first_table(step, table):
             what = "the position table"
             along = Along(step.event, what, outer, inner, result.shape[2], batch_first=False)
             if outer.root.batch:
@@ -260,7 +261,7 @@ def _check_table(step: Step, table: Record, axis: Axis) -> bool:
     """
     rows = table.axes[-2]
     was_time_first = rows.born.op == "getitem" and (rows.born.before or ())[1:-1] == (1,)
-    if axis.root.batch and rows.source:
+    if axis.root.batch and rows.source and (was_time_first or _is_stored(step, rows)):
         fact = f"add gives positions, {table}, to axis 1 of {step.result}, which is the batch"
         step.flag("batch-first", fact, _TIME_FIRST_TABLE, causes=[rows.born])
     elif was_time_first:
@@ -274,13 +275,19 @@ def counts_positions(table: Record, rows: Axis) -> bool:
     return rows.size > 1 and (rows.role in (Role.RANGE, Role.WEIGHT) or is_prefix)
 
 
-def _is_time_first_table(table: Record) -> bool:
+def _is_time_first_table(step: Step, table: Record) -> bool:
     """Whether this is `(positions, 1, features)`, rather than one vector for each sample."""
     rows = table.axes[0]
     if rows.role is Role.RANGE:
         return True
-    return (
-        rows.source is not None
-        and counts_positions(table, rows)
-        and (rows.born.before or ())[1:] in (table.shape[1:], table.shape[2:])
-    )
+    if rows.source is None or not counts_positions(table, rows):
+        return False
+    row = (rows.born.before or ())[1:]
+    return row == table.shape[1:] or (row == table.shape[2:] and _is_stored(step, rows))
+
+
+def _is_stored(step: Step, rows: Axis) -> bool:
+    """Whether `rows` were cut from a range, a parameter or a buffer, and not from a data set."""
+    modules = running_modules(outward(step.frame))
+    buffers = (each for module in modules for each in module.buffers(recurse=False))
+    return rows.role is not Role.DATA or any(each.shape == rows.born.before for each in buffers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from ....ops.signature import Removal, Role
 from ..axes import Axes, Axis, Use, leaves
@@ -30,6 +31,7 @@ class OverData(Suspicion):
     poolable: Axes = ()  # the other axes, if a layer of one unit made the scores
     logged: bool = False
     pooled_by: set[str] = field(default_factory=set)
+    totalled: set[Axis] = field(default_factory=set)  # other axes, along which it was summed
 
     def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         ours = next((each for each in operands if each.source is self.event), None)
@@ -56,6 +58,8 @@ class OverData(Suspicion):
             if step.event.after:
                 self.pooled_by.add(step.op)
             return None
+        if step.op == "sum" and record.source is self.event and len(axes) == 1:
+            self.totalled.add(axes[0])
         pools = step.op == "sum" and len(axes) == 1 and axes[0].among(self.poolable)
         if pools and layout.layer_features(record.axes):
             fact = f"{self.fact}, but {step} pools over {label(record, axes[0])}"
@@ -98,6 +102,10 @@ class OverData(Suspicion):
     def is_pooled(self) -> bool:
         return bool(self.pooled_by)
 
+    def is_totalled(self, axis: Axis) -> bool:
+        """Whether the weights' own sum was taken along `axis`, to make a weighted mean."""
+        return axis in self.totalled
+
     def confirm(self, step: Step, why: str) -> None:
         step.flag("softmax-axis", f"{self.fact}, but {step} {why}", _HINT, at=self.event)
 
@@ -116,13 +124,13 @@ class OverPiece(Suspicion):
             return None
         pairs = zip(ours.axes[::-1], others[0].axes[::-1], strict=False)
         met = [(axis, values) for axis, values in pairs if values.varies]
-        is_range = len(met) == 1 and met[0][1].role is Role.RANGE
+        is_range = len(met) == 1 and others[0].kind is Kind.RANGE
         is_sibling = is_range and met[0][0] is not self.axis and met[0][0].whole is self.axis.whole
         return replace(self, valued=met[0][0]) if is_sibling else None
 
     def on_removal(self, step: Step, record: Record, axes: Axes, removal: Removal) -> None:
         if step.op == "sum" and axes == (self.valued,):
-            fact = f"{self.fact}, but {step} takes an expectation over {label(record, axes[0])}"
+            fact = f"{self.fact}, but {step} takes an expectation over axis {step.dim()}"
             step.flag("softmax-axis", fact, f"pass dim={step.dim()}", at=self.event)
 
 
@@ -155,7 +163,8 @@ def _softmax(step: Step) -> None:
     others = [e for e in scores.axes if e is not axis and (e.size > 1 or e.is_feature)]
     fact = f"{step.op} normalizes {scores} over {label(scores, axis)}"
     if axis.is_feature and axis.whole and not is_scores:
-        result.suspect(OverPiece(step.event, fact, axis))
+        plainly = f"{step.op} normalizes {scores} over axis {scores.axes.index(axis)}"
+        result.suspect(OverPiece(step.event, plainly, axis))
     if not others or (axis.is_feature and not is_scores):
         return
     classes = next((each for each in others if each.is_feature and not each.is_heads), None)
@@ -215,6 +224,7 @@ def _check_weights(step: Step, weights: Record, summed: Axis, batch: Sequence[Ax
                 f"{softmax.fact}, but {step} sums over the keys, which are {keys}",
                 "normalize over the keys, not the queries, heads or batch: pass dim=-1",
                 at=softmax.event,
+                unless=partial(softmax.is_totalled, summed),
             )
 
 

@@ -1,7 +1,8 @@
 """Means, totals and hand-written normalizations that run along the wrong axis."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ....ops.signature import Removal, Role
 from ..axes import Axes, Axis
@@ -11,6 +12,7 @@ from ..step import Step
 from .pairing import label
 from .subscriptions import check, check_pairs
 
+_ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
 _OVER_FEATURES = "take it over each position's own features: pass dim=-1"
 
 
@@ -33,9 +35,9 @@ class _Statistic(Suspicion):
 
 @dataclass(frozen=True)
 class Centered(_Statistic):
-    """The mean along `axis` has been subtracted."""
+    """A smaller tensor has been subtracted: the mean along `axis`, or else one made another way."""
 
-    axis: Axis
+    axis: Axis | None
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Spread(_Statistic):
     axis: Axis
     axes: Axes
     is_rms: bool
+    rooted: bool = False
+
+    def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
+        kept = super().on_elementwise(step, operands)
+        return replace(self, rooted=True) if kept and step.op in _ROOTS else kept
 
     def meets(self, step: Step, other: Record) -> None:
         if step.op not in ("mul", "div") or other.axes != self.axes:
@@ -53,11 +60,13 @@ class Spread(_Statistic):
         along = f"{label(other, self.axis)} of {other}"
         if mean is None:
             # With the mean removed first, this would be an instance norm.
-            if self.is_rms and not self.axis.is_feature:
+            if self.is_rms and self.rooted and not self.axis.is_feature:
                 fact = f"mean takes a root mean square along {along}, by which {step} scales it"
                 step.flag("feature-axis", fact, _OVER_FEATURES, at=self.event)
-        elif self.axes[-1] in {mean.axis} ^ {self.axis} and in_one_function(
-            mean.event.place, self.event.place
+        elif (
+            mean.axis
+            and self.axes[-1] in {mean.axis} ^ {self.axis}
+            and in_one_function(mean.event.place, self.event.place)
         ):
             wrong = self if mean.axis is self.axes[-1] else mean
             fact = f"{mean.event} centers along {label(other, mean.axis)}, but {self.event} "
@@ -110,9 +119,13 @@ class BatchPooled(Suspicion):
 
 @check_pairs()
 def _centered(step: Step, x: Record, mean: Record) -> None:
-    if step.op == "sub" and mean.source.op == "mean" and mean.is_reduction and mean.over in x.axes:
-        removed = [axis for axis in x.axes if axis not in mean.axes]
-        step.result.suspect(Centered(mean.source, removed[0] if len(removed) == 1 else x.axes[-1]))
+    if step.op != "sub" or math.prod(mean.shape) > math.prod(x.shape):
+        return
+    removed = [axis for axis in x.axes if axis not in mean.axes]
+    if mean.source.op == "mean" and mean.is_reduction and removed == [mean.over]:
+        step.result.suspect(Centered(mean.source, mean.over))
+    elif mean.shape != x.shape:
+        step.result.suspect(Centered(step.event, None))
 
 
 @check("mean var std", "feature-axis")
@@ -121,7 +134,8 @@ def _spread(step: Step) -> None:
     if len(x.axes) < 3 or not x.axes[-1].is_feature or len(step.removed) != 1:
         return
     (axis,) = step.removed
-    if axis.size > 1 and (x.kind is Kind.SQUARES or not is_mean):
+    is_ensemble = axis.born.op == "stack" and not axis.root.batch and axis is x.axes[0]
+    if axis.size > 1 and not is_ensemble and (x.kind is Kind.SQUARES or not is_mean):
         is_rms = is_mean and not any(isinstance(each, Centered) for each in x.suspicions)
         step.result.suspect(Spread(step.event, axis, x.axes, is_rms))
 
@@ -132,7 +146,7 @@ def _pooled(step: Step) -> None:
     if len(step.result.axes) == 2 and step.removed == x.axes[:1] and x.shape[0] == x.shape[1] > 1:
         batch, positions, features = x.axes
         is_batch = batch.root.batch or (batch.root.apart and not positions.root.apart)
-        if is_batch and features.is_feature and not positions.root.batch:
+        if is_batch and batch.varies and features.is_feature and not positions.root.batch:
             fact = f"mean averages {x} over the batch, axis 0"
             step.result.suspect(BatchPooled(step.event, fact, positions))
 

@@ -15,7 +15,9 @@ from ....ops.table import OPERATORS, call, named
 from ....shapes.errors import ShapeError, format_shape, move_axis_hint
 from ..axes import Axis, Event
 from ..history import is_joined
+from ..names import einops_call, einsum_name
 from ..records import Record
+from ..stack import outward
 from ..step import Step, is_readable
 from . import hints
 
@@ -249,7 +251,12 @@ def _einsum(step: Step) -> Diagnosis | None:
         terms = [each for tensor, each in signature.operands if step.of(tensor) is second]
         labels = terms[-1]  # one tensor may be given twice
         term = "".join(label for label in labels if isinstance(label, str))
-        hint = f"check where {labels[axis]!r} stands in {term!r}, or transpose that operand"
+        letter = labels[axis]
+        if einops_call(outward(step.frame)):
+            letter = einsum_name(step, step.records.index(second), axis, letter)
+            hint = f"check where {letter!r} stands in the pattern, or transpose that operand"
+        else:
+            hint = f"check where {letter!r} stands in {term!r}, or transpose that operand"
         return mismatch(first, second, first.axes[at], second.axes[axis], hint)
     return None
 

@@ -8,15 +8,20 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
+from ....functional.trees.leaves import tensors_in
 from ....shapes.callsite import Site
 from ....shapes.errors import ShapeError, move_axis_hint
 from ..axes import Axis
 from ..names import einops_call
 from ..records import Record, Table
 from ..source import nodes_at, statement_at
+from ..stack import module_name
 from .operators import Diagnosis
 
 ABOUT_SHAPES = re.compile(r"size|shape|dim|scalar|elements|\b\d-?D\b|ambiguous", re.IGNORECASE)
+_EINOPS_ABOUT_SHAPES = re.compile(r"Wrong shape|Shape mismatch|Expected \d+ dim")
+# Numbers that are not the size of an axis at fault: shapes, ranks, axes and einops's arguments.
+_OTHER_NUMBERS = re.compile(r"[(\[{].*?[)\]}]|(axis|chunks of) \d+|\d+[- ](dim|D\b)|hint: .*")
 _CHANNELS = ("c", "ch", "chan", "channel", "channels")
 
 
@@ -49,20 +54,34 @@ def diagnose_python(
         axes = [record.axes[axis] for record, axis in blamed]
         records = [record for record, _ in blamed] or _read_by(place, asked)
     elif call := einops_call(frames):
+        if not _EINOPS_ABOUT_SHAPES.search(str(error)):
+            return None
         records = [table[x] for x in call.tensors]
         if len(records) == 1 and (hint := _einops_hint(records[0], call.sides[0])):
             return records, Diagnosis(hint=hint, axes=records[0].axes[-1:])
-        axes = []
+        return _with_history(error, records)
+    elif module_name(checker := frames[0]).startswith("jaxtyping."):
+        given = tensors_in([checker.f_locals.get(name) for name in ("args", "kwargs", "out")])
+        return _with_history(error, [*dict.fromkeys(table[x] for x in given if table.holds(x))])
     else:
         records, axes = _read_by(place, asked), []
         if "values to unpack" in str(error):
             return _unpacking(records, latest, place)
-        if not isinstance(error, AssertionError | IndexError | TypeError | ValueError):
+        if isinstance(error, TypeError):  # most are about a size's type, and not its value
+            if not ABOUT_SHAPES.search(str(error).replace("torch.Size", "")):
+                return None
+        elif not isinstance(error, AssertionError | IndexError | ValueError):
             return None
     # What the failing line made itself has no history to tell.
     made = {each: {each.source.place, *(c.event.place for c in each.changes)} for each in records}
-    records = [each for each, places in made.items() if places - {None, place}]
-    remark = re.sub(r"[(\[].*?[)\]]|axis \d+", "", str(error))  # less its shapes, which have all
+    return _with_history(error, [x for x, places in made.items() if places - {None, place}], axes)
+
+
+def _with_history(
+    error: Exception, records: list[Record], axes: Sequence[Axis] = ()
+) -> tuple[list[Record], Diagnosis] | None:
+    """Ask for the history of `axes`, or else of those whose sizes the message quotes."""
+    remark = _OTHER_NUMBERS.sub("", str(error))
     quoted = {int(number) for number in re.findall(r"\d+", remark)} - {0, 1}
     axes = axes or [a for record in records for a in record.axes if a.size in quoted][:2]
     return (records, Diagnosis(axes=axes, events=[r.shaped for r in records])) if records else None
@@ -82,16 +101,24 @@ def _unpacking(
     records: list[Record], latest: Split | None, place: Site
 ) -> tuple[list[Record], Diagnosis] | None:
     """Explain `b, t, c = x.shape`, or `q, k, v = x.chunk(3)`, with another count on the right."""
+    statement = statement_at(place)
     if latest and latest.place == place:
         axis = latest.record.axes[latest.dim]
         fact = f"{latest.op} cut axis {latest.dim}, of size {axis.size}, into {latest.parts}"
-        return [latest.record], Diagnosis(fact, "check its dim, which is 0 by default", [axis])
-    match records, statement_at(place):
-        case [*_, x], ast.Assign([ast.Tuple(names)]) if len(names) != len(x.axes):
+        hint = "check its dim, which is 0 by default" if latest.dim == 0 else "check its sizes"
+        match latest.op, statement:
+            case "split", ast.Assign([ast.Tuple(names)]) if latest.parts * len(names) == axis.size:
+                hint = f"split takes the size of each part: for {len(names)} parts, use chunk"
+        return [latest.record], Diagnosis(fact, hint, [axis])
+    match records, statement:
+        case [*_, x], ast.Assign(
+            [ast.Tuple(names)],
+            ast.Attribute(attr="shape") | ast.Call(ast.Attribute(attr="size"), []),
+        ) if len(names) != len(x.axes):
             fact = f"{len(names)} names are given the sizes of {x}"
-            hint = "an axis is missing: look for a squeeze, an index or a reduction without keepdim"
+            hint = "an axis is missing: add it, or look for a squeeze, an index or a reduction"
             if len(names) < len(x.axes):
-                hint = "there is an axis too many: look for an unsqueeze, a stack or a keepdim"
+                hint = "there is an axis too many: flatten it, or look for an unsqueeze or a stack"
             return [x], Diagnosis(fact, hint, (), [x.shaped])
     return None
 

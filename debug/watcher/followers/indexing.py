@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....ops.signature import Removal, Role
-from ..axes import Axes, Axis, broadcast, distinct, fresh, strongest
+from ..axes import ALWAYS, Axes, Axis, broadcast, distinct, fresh, strongest
 from ..records import Kind, Record
 from ..stack import module_name
 from ..step import Step
@@ -191,7 +191,8 @@ def _join(step: Step) -> None:
     step.pairs += [(axis, axes[0]) for axis in columns[0]] if dim and columns else ()
     if step.op == "stack":
         axes.insert(dim, step.new(shape[dim]))
-        axes[dim].batch = dim == 0 and module_name(step.frame).startswith("torch.utils.data")
+        if dim == 0 and module_name(step.frame).startswith("torch.utils.data"):
+            axes[dim].batch_in = ALWAYS
     else:
         axes[dim] = axes[dim].resized(shape[dim], step.event)
         if dim == 0 and axes[0].source and _share_a_batch(records):

@@ -1,5 +1,7 @@
 """Axis names from assertions, einops's patterns and jaxtyping's annotations."""
 
+import weakref
+
 import pytest
 import torch
 from torch import Tensor, nn
@@ -114,3 +116,106 @@ def test_jaxtyping_lends_its_names(decorated):
             layer = nn.GRU(3, 3, batch_first=batch_first)
             found = watched(wrap(function), torch.randn(4, 4, 3), layer)
             assert [each.rule for each in found] == ["batch-first"] * (batch_first == wrong)
+
+
+@valid
+def test_one_name_twice_is_a_table_of_pairs(batch, length, width):
+    images, texts = torch.randn(batch, width), torch.randn(batch, width)
+    rv.assert_shape(images, "batch d")
+    rv.assert_shape(texts, "texts d")
+    rv.assert_shape(images @ texts.T, "batch batch")
+
+
+@interop
+@valid
+def test_a_helpers_batch_is_not_its_callers(batch, length, width):
+    from einops import reduce
+    from jaxtyping import Float
+
+    def mix(x: Float[Tensor, "batch seq d"]):  # noqa: F722
+        return dense(x)
+
+    def pool(frames):
+        return reduce(frames, "b n c -> b c", "mean")
+
+    mix(mix(embedded(batch, length, width)).transpose(0, 1))
+    nn.GRU(width, 3)(mix(embedded(length, batch, width)))
+    nn.GRU(width, 3)(pool(embedded(length, batch, width))[:, None])
+
+
+@interop
+def test_the_callers_batch_outlasts_a_helper():
+    from jaxtyping import Float
+
+    def mix(x: Float[Tensor, "batch seq d"]):  # noqa: F722
+        return dense(x)
+
+    def encode(x: Float[Tensor, "batch seq d"]):  # noqa: F722
+        return nn.GRU(4, 3)(mix(x))
+
+    assert rules(lambda: encode(torch.randn(2, 5, 4))) == ["batch-first"]
+
+
+@interop
+@valid
+def test_a_b_that_a_later_pattern_puts_to_other_use(batch, length, width):
+    from einops import rearrange
+
+    dense(rearrange(torch.randn(width, length), "b t -> t b"))
+    frames = rearrange(torch.randn(length, 2, 2, width), "b h w c -> b (h w) c")
+    nn.GRU(width, 3, batch_first=True)(rearrange(frames, "(b f) n c -> (b n) f c", b=1))
+
+
+@interop
+@mistake("axis-mismatch", "write 'key' in place of 'kye'")
+def test_an_einsums_hint_has_the_patterns_names(wrong):
+    from einops import einsum
+
+    pattern = f"query key, {'kye' if wrong else 'key'} d -> query d"
+    einsum(torch.rand(3, 5), torch.randn(5, 4), pattern)  # here
+
+
+@interop
+@failure("check where 'width' stands")
+def test_a_failed_einsums_hint_has_the_patterns_names(wrong):
+    from einops import einsum
+
+    einsum(torch.rand(3, 5), torch.randn(4, 5 + wrong), "i width, j width -> i j")  # here
+
+
+@interop
+@failure("6 was 8 until conv1d", r"\A(?!(?s:.*)number of features)")
+def test_size_that_an_einops_layer_cannot_divide(wrong):
+    from einops.layers.torch import Rearrange
+
+    layers = nn.Conv1d(2, 4, 3, padding=int(not wrong)), Rearrange("b f (t k) -> b t (f k)", k=4)
+    nn.Sequential(*layers)(torch.rand(2, 2, 8))  # here
+
+
+@interop
+def test_jaxtypings_own_error_gets_the_history():
+    import beartype
+    from jaxtyping import Float, TypeCheckError, jaxtyped
+
+    @jaxtyped(typechecker=beartype.beartype)
+    def weigh(x: Float[Tensor, "b d"], weights: Float[Tensor, " b"]):  # noqa: F722
+        return x * weights[:, None]
+
+    with pytest.raises(TypeCheckError) as raised, rv.watch() as watcher:
+        weigh(embedded(2, 5, 8).flatten(0, 1), torch.rand(2))
+    assert "10 is 2·5, flattened" in raised.value.__notes__[0]
+    assert [finding.file for finding in watcher.findings] == [__file__]
+
+
+@interop
+def test_an_annotated_function_frees_what_it_deletes():
+    from jaxtyping import Float
+
+    def step(x: Float[Tensor, "b d"]):  # noqa: F722
+        large = x * 2
+        alive, x = weakref.ref(large), large + 1
+        del large
+        x + 1
+        assert alive() is None
+
+    assert not watched(step, torch.randn(2, 3))

@@ -166,3 +166,74 @@ def test_time_first_table_indexed_by_the_batch(wrong):
     x, table = embedded(6, 3, 8), torch.randn(20, 1, 8)
     x = x + (table[: x.size(1), 0] if wrong else table[: x.size(0)])  # here
     nn.TransformerEncoderLayer(8, 2, 8)(x)
+
+
+@valid
+def test_time_first_positions_in_products_without_a_batch_first(batch, length, width):
+    x = embedded(length, batch, width) + nn.Embedding(20, width)(torch.arange(length)[:, None])
+    torch.einsum("ibd,jbd->ijb", dense(x), dense(x))
+    dense(x) @ dense(torch.randn(5, width)).T
+
+
+@valid
+def test_axial_attention_numbers_both_axes(batch, length, width):
+    steps = torch.ones(length, batch, dtype=torch.long).cumsum(0)
+    x = embedded(length, batch, width) + nn.Embedding(20, width)(steps)
+    attend(attend(x).transpose(1, 2).flatten(2).transpose(0, 1))
+    x = embedded(batch, length, width) + torch.randn(20, 1, width)[:length, 0]
+    layer = nn.TransformerEncoderLayer(width, 2, 4, batch_first=True)
+    layer(layer(x).transpose(0, 1))
+
+
+@valid
+def test_weights_for_each_position_from_one_vector(batch, length, width):
+    weights = dense(torch.randn(batch, width), length * 4).view(batch, length, 1, 4)
+    weights @ embedded(batch, length, width).view(batch, length, 4, -1)
+
+
+@valid
+def test_bias_looked_up_for_each_head(batch, length, width):
+    x = embedded(batch, length, width)
+    heads(x, 4) @ heads(x, 4).mT + nn.Embedding(4, length)(torch.arange(4))[:, None]
+
+
+@valid
+def test_inverted_attention_divided_by_its_total(batch, length, width):
+    x = embedded(batch, length, width)
+    weights = (embedded(batch, 3, width) @ x.mT).softmax(1)
+    weights @ x / weights.sum(-1, keepdim=True)
+
+
+@valid
+def test_total_of_every_pairs_dot_product(batch, length, width):
+    torch.einsum("bid,bjd->b", embedded(batch, length, width), embedded(batch, length, width))
+
+
+@valid
+def test_probabilities_at_each_horizon_discounted(batch, length, width):
+    events = dense(torch.randn(batch, width), length * 3).view(batch, length, 3).softmax(-1)
+    (events * 0.9 ** torch.arange(length)[:, None]).sum(1)
+
+
+@valid
+def test_displacements_that_start_at_zero(batch, length, width):
+    grid, column = torch.rand(2, length, width), torch.arange(length)[:, None]
+    grid[None] - grid[None]
+    column.clone() - column
+
+
+@valid
+def test_a_minibatch_of_conditions_is_no_position_table(batch, length, width):
+    x = embedded(batch, length, width) + torch.randn(20, width)[:batch, None]
+    nn.TransformerEncoderLayer(width, 2, 4, batch_first=True)(x)
+
+
+@mistake("batch-first", "position table")
+def test_buffer_of_positions_cut_to_the_batch(wrong):
+    class Positions(nn.Module):
+        def forward(self, x):
+            return x + (self.table[: len(x), None] if wrong else self.table[: x.size(1)])  # here
+
+    positions = Positions()
+    positions.register_buffer("table", torch.randn(20, 8))
+    nn.TransformerEncoderLayer(8, 2, 4, batch_first=True)(positions(embedded(3, 5, 8)))

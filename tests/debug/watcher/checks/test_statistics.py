@@ -93,3 +93,27 @@ def test_patches_pooled_over_the_batch(wrong):
 def test_time_first_pooling_and_ensembles(batch, length, width):
     classify(embedded(length, batch, width).mean(0))
     classify(torch.stack([dense(torch.randn(batch, width)) for _ in range(batch)]).mean(0))
+
+
+@valid
+def test_instance_norms_that_center_in_other_ways(batch, length, width):
+    x = embedded(batch, length, width)
+    mean, median = x.mean(1, keepdim=True), x.median(1, keepdim=True).values
+    for center in (x.mean(1)[:, None], x.sum(1, True) / length, mean * torch.rand(width), median):
+        centered = x - center
+        centered / centered.square().mean(1, keepdim=True).sqrt()
+    (x - x.mean((1, 2), keepdim=True)) / x.std(1, keepdim=True)
+
+
+@valid
+def test_mean_squares_that_are_no_norm(batch, length, width):
+    x = embedded(batch, length, width)
+    x * x.square().mean(1, keepdim=True).sigmoid()
+    members = torch.stack([dense(torch.randn(batch, width)) for _ in range(3)])
+    members / members.square().mean(0).sqrt()
+
+
+@valid
+def test_mean_of_copies_under_dropout(batch, length, width):
+    x = maps(1, width, 2).flatten(2).mT.expand(4, -1, -1)
+    classify(F.dropout(F.scaled_dot_product_attention(x, x, x)).mean(0))

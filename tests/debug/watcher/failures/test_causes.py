@@ -158,3 +158,20 @@ def test_what_is_typed_into_pdb_shows_its_own_error_and_is_no_finding():
     assert "*** RuntimeError: shape '[7]' is invalid" in shown.getvalue()
     assert "hint" not in shown.getvalue()
     assert (watcher.findings, watcher.faults) == ([], [])
+
+
+@failure("for 3 parts, use chunk")
+def test_split_given_a_count(wrong):
+    x = dense(embedded(2, 5, 12))
+    _query, _key, _value = x.split(3, -1) if wrong else x.chunk(3, -1)  # here
+
+
+def test_slips_that_only_mention_a_shape_get_no_note():
+    def part_of_a_shape(x):
+        _batch, _time, _width = x.shape[:2]
+
+    for slip in (part_of_a_shape, lambda x: "batch " + x.shape[0], lambda x: x.shape(0)):
+        with pytest.raises((TypeError, ValueError)) as raised, rv.watch() as watcher:
+            slip(embedded(2, 5, 8)[None])
+        assert not hasattr(raised.value, "__notes__")
+        assert watcher.findings == []
