@@ -163,10 +163,11 @@ class Step:
             return
         found = [Cause.of(LIKELY, each) for each in causes if each and f"{each}" not in fact + hint]
         found += [Cause(LIKELY, each.place, "") for each in (*causes, self.event) if each]
+        told = tuple(f"{each} " for each in causes if each and f"{each}" in fact + hint)
         for record in self.records if axes else ():
             earlier = tuple(c for c in record.changes if not at or c.event.time < at.time)
             behind = changes_behind(replace(record, changes=earlier), axes)
-            found += [cause for cause in behind if cause.points >= POSSIBLE]
+            found += [c for c in behind if c.points >= POSSIBLE and not c.text.startswith(told)]
         found += sizes_given_to(at, LIKELY) if at else []
         lines, places = cite(place, fact + hint, found, outward(self.frame))
         if place == self.place and (path := module_path(outward(self.frame))):
