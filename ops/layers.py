@@ -130,6 +130,12 @@ def pool(input: Any) -> Signature:
     return unary(input, [Resized(axis) for axis in range(input.ndim)])
 
 
+@operators("grid_sample", "input grid")
+def grid_sample(input: Any, grid: Any) -> Signature:
+    sampled, made = range(2, input.ndim), [("grid", axis) for axis in range(2, grid.ndim)]
+    return Signature([(input, [0, 1, *sampled]), (grid, [0, *made, "xy"])], [0, 1, *made])
+
+
 @operators("batch_norm instance_norm group_norm", "input")
 @operators("layer_norm rms_norm", "input normalized_shape")
 def normalization(input: Any) -> Signature:

@@ -213,6 +213,7 @@ FAMILIES = {
     "one_hot": lambda d, x: [(x.long(), d.size()), (x, 2)],
     "convolution": convolution,
     "pool": pool,
+    "grid_sample": lambda d, x: [(d.tensor(2, 3, 4, 5), d.tensor(2, 3, 4, 2))],
     "normalization": lambda d, x: [(x,), (x, 2), (x, x.shape[-1:]), (x, *[d.tensor(2)] * 2)],
     "recurrent": recurrent,
     "pad_sequence": lambda d, x: [([d.tensor(None, 2), d.tensor(None, 2)], d.pick([True, False]))],
