@@ -1,6 +1,7 @@
 """The benchmark's models as one would write them with torch.nn."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -8,15 +9,16 @@ from torch import Tensor, nn
 import ranvier as rv
 
 
-def small_cnn() -> nn.Sequential:
-    """The twin of `examples.fashion_mnist.compose`."""
+def small_cnn(widths: Sequence[int] = (1, 32, 64), side: int = 28) -> nn.Sequential:
+    """As it stands, the twin of `examples.fashion_mnist.compose`."""
 
     def block(inputs: int, filters: int) -> list[nn.Module]:
         convolution = nn.Conv2d(inputs, filters, 3, padding=1)
         return [convolution, nn.BatchNorm2d(filters), nn.ReLU(), nn.MaxPool2d(2)]
 
-    head = [nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*block(1, 32), *block(32, 64), *head)
+    features = widths[-1] * (side >> (len(widths) - 1)) ** 2
+    head = [nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, 10)]
+    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in block(*pair)), *head)
 
 
 def mlp(depth: int = 8, width: int = 64) -> nn.Sequential:

@@ -1,4 +1,4 @@
-"""The four models that training is measured on, each with a torch.nn twin of equal weights."""
+"""The models that training is measured on, each with a torch.nn twin of equal weights."""
 
 import copy
 import re
@@ -61,8 +61,8 @@ def agreeing(ours: Work, theirs: Work) -> tuple[Work, Work]:
     return ours, theirs
 
 
-def workloads(device: torch.device) -> Iterator[Workload]:
-    for make in (_small_cnn, _resnet18, _gpt, _lstm):
+def workloads(device: torch.device, *makers: Callable[[], Workload]) -> Iterator[Workload]:
+    for make in makers or (small_cnn, resnet18, _gpt, _lstm):
         torch.manual_seed(0)
         with device:
             workload = make()
@@ -75,12 +75,26 @@ def _vision(name: str, ours: rv.Model, twin: nn.Module, x: Tensor) -> Workload:
     return Workload(name, ours, twin, tuned, x, torch.randint(10, x.shape[:1]))
 
 
-def _small_cnn() -> Workload:
+def small_cnn() -> Workload:
     x = torch.rand(128, 1, 28, 28)
     return _vision("Small CNN", fashion_mnist.compose(), twins.small_cnn(), x)
 
 
-def _resnet18() -> Workload:
+def wide_cnn() -> Workload:
+    def block(filters: int) -> list[rv.Layer]:
+        return [L.Conv(filters, 3, padding=1), L.BatchNorm(), L.Activation("relu"), L.MaxPool(2)]
+
+    head = L.Flatten(), L.Dense(128, activation="relu"), L.Dense(10)
+    ours = rv.Sequential("batch 3 32 32", *block(64), *block(128), *block(256), *head)
+    twin = twins.small_cnn((3, 64, 128, 256), 32)
+    return _vision("Wide CNN", ours, twin, torch.rand(64, 3, 32, 32))
+
+
+def resnet50() -> Workload:
+    return _vision("ResNet-50", resnet.resnet(), twins.resnet(), torch.randn(8, 3, 224, 224))
+
+
+def resnet18() -> Workload:
     ours, twin = (make((2, 2, 2, 2), bottleneck=False) for make in (resnet.resnet, twins.resnet))
     return _vision("ResNet-18", ours, twin, torch.randn(8, 3, 224, 224))
 

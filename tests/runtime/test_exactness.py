@@ -127,6 +127,11 @@ OPTIMIZED = {
         [L.Conv(16, 3, activation="relu"), L.MaxPool(2), L.Conv(8, 3), L.AvgPool(2)],
         [nn.Conv2d(3, 16, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(16, 8, 3), nn.AvgPool2d(2)],
     ),
+    "overlapping_and_uneven_pools": lambda: (
+        (8, 8, 67, 50),
+        [copying(8), L.MaxPool(3, stride=(1, 2)), L.MaxPool((2, 3), stride=(3, 1))],
+        [nn.Conv2d(8, 8, 1, bias=False), nn.MaxPool2d(3, (1, 2)), nn.MaxPool2d((2, 3), (3, 1))],
+    ),
     "1x1_into_a_residual": lambda: (
         (4, 256, 14, 14),
         [copying(256), L.Residual(L.Conv(64, 1, activation="relu"), L.Conv(256, 1))],

@@ -104,7 +104,9 @@ def test_an_encoder_and_a_decoder_of_equal_lengths(batch, length):
 def test_an_lstm_with_its_states(batch, length, batch_first):
     x = torch.randn((batch, length, 4) if batch_first else (length, batch, 4))
     lstm, state = nn.LSTM(4, 4, 4, batch_first=batch_first), tuple(torch.randn(2, 4, batch, 4))
-    assert_quiet(lstm, x, state, causal=0, batch_dim=int(not batch_first), passes={*BATCH, "future-leak"})
+    assert_quiet(
+        lstm, x, state, causal=0, batch_dim=int(not batch_first), passes={*BATCH, "future-leak"}
+    )
 
 
 @pytest.mark.parametrize(
