@@ -1,6 +1,6 @@
 """The pass for max pooling.
 
-Torch's kernel finds each maximum's index as well, which only a backward pass needs. Without one, the
+Torch's kernel also finds each maximum's index, which only a backward pass needs. Without one, the
 maxima of a few strided views are quicker, and the same to the bit.
 """
 
