@@ -18,7 +18,7 @@ from .axes import Axis, Event, leaves
 from .history import change_in_words, constructed, history, lineage, rounded
 from .records import Change, Record
 from .source import is_installed, last_assignment, sizes_written_for, variables_at
-from .stack import is_library
+from .stack import is_library, variables
 
 CERTAIN, LIKELY, POSSIBLE = 10.0, 5.0, 2.0
 MOVES = named("permute t transpose movedim")
@@ -116,9 +116,9 @@ def passed_along(tensor: object, frames: Iterable[FrameType]) -> Iterator[Cause]
     """The calls that passed `tensor` down to the running function, and the line that set it."""
     for depth, frame in enumerate(itertools.islice((f for f in frames if not is_library(f)), 4)):
         place = Site(frame.f_code.co_filename, frame.f_lineno)
-        name = next((n for n in variables_at(place) if frame.f_locals.get(n) is tensor), None)
+        name = next((n for n in variables_at(place) if variables(frame).get(n) is tensor), None)
         if depth == 1:
-            yield Cause(POSSIBLE, place, f"it was passed in at {place}")
+            yield Cause(POSSIBLE, place, f"the input was passed in at {place}")
         if name is None or last_assignment(name, place):
             yield from _assigned(name, place, POSSIBLE + 1) if name else ()
             return

@@ -124,7 +124,8 @@ class Failures:
         self, step: Step, error: Exception, diagnosis: Diagnosis, frames: list[FrameType]
     ) -> _Failure:
         path = module_path(frames)
-        opening = f"{step.op} failed{f' in {path}' if path else ''}, given {_operands(step)}"
+        where = f" in {path}" if path and path != step.op else ""
+        opening = f"{step.op} failed{where}, given {_operands(step)}"
         causes = [*sizes_given_to(step.event, LIKELY)]
         if layer := step.event.layer:
             causes.append(Cause(LIKELY, layer.place, constructed(layer)))
