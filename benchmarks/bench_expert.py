@@ -23,7 +23,7 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
             for model in (load.ours, load.default):
                 model(load.x[:2])  # in train mode, so that there are statistics to fold
             ours, twin = partial(rv.optimize(load.ours), load.x), load.default.eval()
-            frozen = torch.compile(twin, options={"freezing": True})
+            frozen = torch.compile(twin, dynamic=False, options={"freezing": True})
             peers = [("torch.compile with freezing", partial(frozen, load.x), 0.95)]
             peers += [("ONNX Runtime", _session(twin, load.x), None)] * (device.type == "cpu")
             for name, theirs, target in peers:

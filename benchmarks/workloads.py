@@ -42,7 +42,8 @@ class Workload:
             optimizer = torch.optim.AdamW(
                 model.parameters(), RATE, weight_decay=DECAY, fused=fused or None
             )
-        forward = torch.compile(model) if compiled else model
+        # The twins share their class, so the compiler would take the second one's sizes as dynamic.
+        forward = torch.compile(model, dynamic=False) if compiled else model
 
         def step() -> Tensor:
             optimizer.zero_grad()
