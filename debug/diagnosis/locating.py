@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-import functools
 import heapq
-import linecache
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,6 +12,7 @@ from torch import nn
 from ...shapes.callsite import Site
 from ...shapes.errors import format_shape
 from ..summaries.rows import kind_of
+from ..watcher.source import function_at
 from .recording import Operation, Recording
 
 _MOST_CAUSES = 3
@@ -68,7 +67,9 @@ def first_wrong(last: Iterable[Operation], right: Mapping[Hashable, bool]) -> Op
 
 
 def locate(operation: Operation, shown: Recording, other: Recording | None) -> Location:
-    """Rank the operations upstream that arrange axes: near ones first, and those that move ours.
+    """Rank the earlier operations that rearrange axes, as the likely causes of `operation`.
+
+    Near ones come first, and so do those that move the axis that the experiment varied.
 
     Args:
         shown: The run whose shapes to report.
@@ -101,7 +102,7 @@ def locate(operation: Operation, shown: Recording, other: Recording | None) -> L
 
 
 def _penalty(operation: Operation, other: Recording | None) -> float | None:
-    """How much less likely than its distance says the operation is to be the mistake."""
+    """What to add to the operation's distance when ranking it. None if it cannot be a cause."""
     if operation.name == "contiguous":  # often all that is left where a transpose is missing
         return 0.5
     if operation.family == "softmax":  # attention's is over the last axis
@@ -125,14 +126,13 @@ def _varying(shape: Iterable[int], resized: Iterable[int]) -> list[bool]:
 
 def _sizes_written_at(place: Site) -> Site | None:
     """For `x.view(shape)`, the earlier line of the same function that says `shape = (...)`."""
-    source = "".join(linecache.getlines(place.file))
-
-    def covers(node: ast.stmt | ast.expr) -> bool:
-        return node.lineno <= place.line <= (node.end_lineno or node.lineno)
-
-    functions = list(filter(covers, _functions_in(source)))
-    nodes = list(ast.walk(functions[-1])) if functions else []
-    calls = [node for node in nodes if isinstance(node, ast.Call) and covers(node)]
+    function = function_at(place)
+    nodes = list(ast.walk(function)) if function else []
+    calls = [
+        node
+        for node in nodes
+        if isinstance(node, ast.Call) and node.lineno <= place.line <= (node.end_lineno or 0)
+    ]
     names = {ast.unparse(argument).lstrip("*") for call in calls for argument in call.args}
     lines = [
         node.lineno
@@ -144,15 +144,6 @@ def _sizes_written_at(place: Site) -> Site | None:
         and ast.unparse(node.targets[0]) in names
     ]
     return Site(place.file, max(lines)) if lines else None
-
-
-@functools.lru_cache(maxsize=4)
-def _functions_in(source: str) -> list[ast.FunctionDef]:
-    """The functions in a file, outer ones first."""
-    try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef)]
-    except SyntaxError:
-        return []
 
 
 def change(operation: Operation) -> str:

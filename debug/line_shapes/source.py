@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import ast
-import io
-import tokenize
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
+
+from ..watcher.source import first_line, parse, read_source
 
 
 @dataclass(eq=False)
@@ -19,7 +17,7 @@ class Statement:
     Attributes:
         targets: The variables that it assigns, such as `self.state`. For a `def`, its arguments.
         body: For a header, the lines under it. Its targets are set only when one of those is next.
-        labelled: Whether a shape needs its variable's name beside it.
+        labelled: Whether to print each variable's name beside its shape.
         returns: Whether it is a `return` or a `yield`.
         bare: Whether it is an expression whose value is not kept, such as `x.squeeze_(0)`.
         conditional: Whether its line can run without it, as in `if c: x = y`.
@@ -51,13 +49,9 @@ class Source:
         self.statements: dict[int, Statement] = {}
         self.functions: dict[tuple[int, str], Statement] = {}
         self.blocks: list[tuple[Statement, range]] = []
-        try:
-            text = _decode(Path(file).read_bytes())
-            with warnings.catch_warnings(action="ignore"):  # Python has already given them
-                tree = ast.parse(text)
-        except (OSError, SyntaxError, ValueError, RecursionError):
-            text, tree = "", ast.parse("")
-        self.lines = text.split("\n") if text else []
+        text = read_source(file)
+        tree = parse(text)
+        self.lines = text.split("\n") if tree.body else []
         for node in ast.walk(tree):
             if isinstance(node, ast.stmt | ast.ExceptHandler) and hasattr(node, "body"):
                 self._add_headers(node)
@@ -70,7 +64,7 @@ class Source:
         header.labelled = len(header.targets) > 1
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             header.targets, header.labelled = _arguments(node.args), True
-            self.functions[_first_line(node), node.name] = header
+            self.functions[first_line(node), node.name] = header
         elif header.targets and header.last not in body:
             self._register(header)
         self.blocks.append((header, range(node.lineno, node.end_lineno + 1)))
@@ -81,7 +75,7 @@ class Source:
 
     def _header_end(self, block: Sequence[ast.stmt]) -> int:
         """The line with the colon that opens `block`."""
-        start = _first_line(block[0])
+        start = first_line(block[0])
         if self._before(block[0]):
             return start
         above = range(start - 1, 0, -1)
@@ -114,19 +108,8 @@ class Source:
         return self.lines[node.lineno - 1].encode()[: node.col_offset].decode().strip()
 
 
-def _decode(data: bytes) -> str:
-    """Decode as Python does, which lets bytes that are not UTF-8 stand in a comment."""
-    readable = io.BytesIO(data.decode(errors="replace").encode())
-    encoding, _ = tokenize.detect_encoding(readable.readline)
-    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
-
-
-def _first_line(node: ast.stmt) -> int:
-    return min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
-
-
 def _span(block: Sequence[ast.stmt]) -> range:
-    return range(_first_line(block[0]), (block[-1].end_lineno or 0) + 1)
+    return range(first_line(block[0]), (block[-1].end_lineno or 0) + 1)
 
 
 def _arguments(arguments: ast.arguments) -> list[str]:

@@ -1,7 +1,7 @@
 """Reads the value of each statement in the program's own files, once it has run.
 
-Torch calls alone cannot tell it. The last call on a line may make a temporary, and the value may
-come from a function that made it long before. So this is a trace function, as a debugger has.
+Watching torch calls is not enough: the last call on a line may make a temporary, and the value may
+have been made long before. So this uses `sys.settrace`, as a debugger does.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
@@ -19,14 +18,13 @@ from ...shapes.callsite import Site
 from ..watcher.context import Watcher
 from ..watcher.findings import Report
 from ..watcher.records import Table
+from ..watcher.source import is_installed
 from ..watcher.stack import is_at_a_breakpoint, is_library, module_name, outward
 from ..watcher.step import Step
 from .listing import Listing
 from .source import Source, Statement
 from .values import Pieces, describe, read
 
-_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
-_INSTALLED = frozenset({"site-packages", "dist-packages"})
 # These are parts of a statement, which shows its own value.
 _EXPRESSIONS = frozenset({"<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>"})
 
@@ -71,7 +69,9 @@ class Tracer:
         source = self._sources.get(frame.f_code.co_filename, True) and self._source_of(frame)
         if not source:
             caller = frame.f_back and frame.f_back.f_trace
-            return caller.on_callee if type(caller) is _FrameTracer and caller.asks else None
+            return (
+                caller.on_callee if type(caller) is _FrameTracer and caller.needs_returns else None
+            )
         if isinstance(frame.f_trace, _FrameTracer):  # a generator resumes
             return None
         if os.getpid() != self._process or is_at_a_breakpoint():
@@ -99,9 +99,10 @@ class Tracer:
             name = self._modules[file] = module_name(frame)
             if name == "__main__" and (spec := frame.f_globals.get("__spec__")):
                 name = self._modules[file] = spec.name
-            installed = file.startswith(_STANDARD_LIBRARY) or _INSTALLED & {*PurePath(file).parts}
             wanted = any(_is_in(name, library) for library in self._libraries)
-            listed = (wanted or not (installed or is_library(frame))) and os.path.isfile(file)
+            listed = (wanted or not (is_installed(file) or is_library(frame))) and os.path.isfile(
+                file
+            )
             is_ours = _is_in(name, "ranvier.debug")
             self._sources[file] = self.listing.source(file) if listed and not is_ours else None
         return None if frame.f_code.co_name in _EXPRESSIONS else self._sources[file]
@@ -117,7 +118,7 @@ class _FrameTracer:
         self.received: Pieces = []  # the last tensors that a call returned to the statement
 
     @property
-    def asks(self) -> bool:
+    def needs_returns(self) -> bool:
         """Whether the running statement needs to know what its calls return."""
         return self.statement is not None and (self.statement.bare or self.statement.conditional)
 
@@ -161,7 +162,7 @@ class _FrameTracer:
             if self.returning and (shapes := describe(argument, self.tracer.table)):
                 self.tracer.listing.add(self.source.file, self.returning, [("", shapes)])
             caller = frame.f_back and frame.f_back.f_trace
-            if isinstance(caller, _FrameTracer) and caller.asks:
+            if isinstance(caller, _FrameTracer) and caller.needs_returns:
                 caller.on_callee(frame, event, argument)
         elif event == "exception" and not (
             running and running.suspends and argument[0] is StopIteration

@@ -48,7 +48,8 @@ def explain(tensor: Tensor) -> Explanation:
     """Give each axis of a tensor its name, its size and the line that it came from.
 
     It is meant for a breakpoint, and needs a running watcher: `watch`, `ranvier debug`,
-    `ranvier shapes`, `pytest --ranvier` or `%load_ext ranvier`.
+    `ranvier shapes`, `pytest --ranvier` or `%load_ext ranvier`. In pdb, type `p rv.explain(x)`,
+    since `rv` is also one of its commands.
 
     Examples:
         >>> with rv.watch():

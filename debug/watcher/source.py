@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import io
 import linecache
 import sysconfig
+import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from ...shapes.callsite import Site
 
@@ -27,14 +29,42 @@ def is_installed(file: str) -> bool:
 
 
 def text_of(file: str) -> str:
-    return "".join(linecache.getlines(file))
+    """The source of a file or of a notebook's cell. It is empty if there is none."""
+    return "".join(linecache.getlines(file)) or _refused_by_linecache(file)
+
+
+def read_source(file: str) -> str:
+    """Decode a file as `import` does, which allows bytes that are not UTF-8 in a comment."""
+    try:
+        data = Path(file).read_bytes()
+        readable = io.BytesIO(data.decode(errors="replace").encode())
+        encoding, _ = tokenize.detect_encoding(readable.readline)
+    except (OSError, SyntaxError, ValueError):
+        return ""
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+
+
+_refused_by_linecache = functools.lru_cache(maxsize=8)(read_source)
+
+
+def parse(text: str) -> ast.Module:
+    """The syntax tree. It is empty for text that is not Python, such as a half-edited file."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.parse("")
+
+
+def first_line(node: ast.stmt) -> int:
+    """The line on which a statement starts, with its decorators."""
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
 def nodes_at(place: Site) -> Iterator[ast.stmt]:
     """The statements that cover a line, outermost first."""
     for node in _statements(text_of(place.file)):
-        first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-        if first <= place.line <= (node.end_lineno or first):
+        if first_line(node) <= place.line <= (node.end_lineno or node.lineno):
             yield node
 
 
@@ -94,8 +124,4 @@ def _inside(place: Site) -> Iterable[ast.AST]:
 
 @functools.lru_cache(maxsize=8)
 def _statements(text: str) -> list[ast.stmt]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python gave them when it read the file
-            return [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.stmt)]
-    except SyntaxError:  # a notebook's cell, or a file that has been edited since
-        return []
+    return [node for node in ast.walk(parse(text)) if isinstance(node, ast.stmt)]

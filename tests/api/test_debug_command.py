@@ -136,3 +136,15 @@ def test_python_runs_the_package(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "[keepdim]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "start", [b"\xef\xbb\xbf# a mark", b"# coding: latin-1, caf\xe9", b"#\r\n# caf\xe9"]
+)
+def test_an_error_is_explained_from_source_in_any_encoding(tmp_path, capsys, start):
+    program = tmp_path / "saved.py"
+    program.write_bytes(
+        start + b"\r\nimport torch\r\nx = torch.ones(2, 3, 4)\r\na, b = x.shape\r\n"
+    )
+    assert main(["debug", str(program)]) == 1
+    assert "2 names are given the sizes of (2, 3, 4)" in capsys.readouterr().err
