@@ -26,16 +26,18 @@ from .problems import (
     check,
     coincidence,
     has_problem,
-    refuse_lists,
     run,
+    skip_if_lists_are_read,
 )
 
-_MOST_READINGS = 12
+_MOST_GUESSES = 12
 _SEQUENCE_LAYERS = {"recurrent", "cell", "attention", "multi_head_attention", "convolution"}
 _SEQUENCE_LAYERS |= {"matmul", "einsum", "no_rule"}
 
 
-def readings(inputs: Tensors, dim: int, per_sample: Collection[Path | None]) -> Iterator[Axes]:
+def possible_batch_axes(
+    inputs: Tensors, dim: int, per_sample: Collection[Path | None]
+) -> Iterator[Axes]:
     """Which axis of each input may be the batch, if it is `dim` of the first. Likeliest first.
 
     An input with the batch's size may still be shared by all samples, as a causal mask is, unless
@@ -52,17 +54,17 @@ def readings(inputs: Tensors, dim: int, per_sample: Collection[Path | None]) -> 
     choices = sorted(
         itertools.islice(itertools.product(*(range(len(each)) for each in options)), 1000), key=sum
     )
-    for choice in choices[:_MOST_READINGS]:
-        reading = {first: [dim]}
+    for choice in choices[:_MOST_GUESSES]:
+        found = {first: [dim]}
         for each, i in zip(options, choice, strict=True):
-            reading |= each[i]
-        yield reading
+            found |= each[i]
+        yield found
 
 
 def check_batch(
     probe: Probe, candidates: list[Axes], mask: PaddingMask | None
 ) -> tuple[Experiment, Results]:
-    """The results for the first reading of the inputs that passes, or else for the likeliest."""
+    """The results for the first guess at the batch axes that passes, or else for the likeliest."""
     experiments = [_with_several_samples(Experiment(probe, probe.inputs, a)) for a in candidates]
     resizable = (experiment for experiment in experiments if experiment.resize())
     if found := _first_passing(resizable, mask):
@@ -86,7 +88,7 @@ def _first_passing(
     return first
 
 
-def reads_a_sequence(experiment: Experiment, results: Results) -> bool:
+def treats_axis_as_time(experiment: Experiment, results: Results) -> bool:
     """Whether the module was written to treat the axis as time: it pools it, or relates it."""
     if not experiment.compared:
         return True
@@ -127,8 +129,8 @@ def _check(experiment: Experiment, mask: PaddingMask | None) -> Results:
         if padded is not None:
             experiment.ignored[path] = padded
     results: Results = {}
-    for rule, relation in rules.items():
-        results[rule] = attempt(partial(relation, experiment))
+    for rule, run_check in rules.items():
+        results[rule] = attempt(partial(run_check, experiment))
         if results[rule] == CONSTANT:
             return dict.fromkeys(rules, CONSTANT)
         if has_problem(results):  # the rest would fail for the same reason
@@ -165,7 +167,7 @@ def _mixing(experiment: Experiment) -> Problem | None:
 
 
 def _order(experiment: Experiment) -> Problem | None:
-    refuse_lists(experiment)
+    skip_if_lists_are_read(experiment)
     modules = list(experiment.probe.module.modules())
     state = [x for m in modules for x in (*m.buffers(False), *vars(m).values())]
     if experiment.resized is None and any(_has_size(x, experiment.count) for x in state):
@@ -177,7 +179,7 @@ def _order(experiment: Experiment) -> Problem | None:
 def _size(experiment: Experiment) -> Problem | None:
     if experiment.resized is None:
         raise Skipped(f"with another batch size, the module raises {experiment.error}")
-    refuse_lists(experiment)
+    skip_if_lists_are_read(experiment)
     action = f"a batch of {len(experiment.resized.origins)} in place of {experiment.count}"
     if problem := check(experiment, experiment.resized, action, "sample"):
         return problem

@@ -15,7 +15,7 @@ from ...shapes.broadcasting import axis_index
 from ...shapes.torch_internals import without_function_modes
 from ..observer import Observer
 from ..watcher.context import watch
-from .batch import check_batch, readings, reads_a_sequence
+from .batch import check_batch, possible_batch_axes, treats_axis_as_time
 from .comparison import Tolerance
 from .examples import Examples
 from .experiment import Experiment
@@ -141,7 +141,9 @@ def _batch_results(
     probe: Probe, examples: Examples, causal: Path | None, mask: Path | None, dim: int | None
 ) -> tuple[Experiment, list[PaddingMask], Results]:
     def along_axis(dim: int) -> tuple[Experiment, list[PaddingMask], Results]:
-        candidates = [named] if named else list(readings(probe.inputs, dim, {causal, mask}))
+        candidates = (
+            [named] if named else list(possible_batch_axes(probe.inputs, dim, {causal, mask}))
+        )
         masks = []
         if mask:
             masks = conventions(mask, probe.inputs[mask], candidates[0].get(mask, [0])[0])
@@ -155,7 +157,7 @@ def _batch_results(
     found = experiment, _, results = along_axis(axis_index(dim or 0, first.shape))
     may_be_time_first = dim is None and not named and first.ndim > 1 + first.is_floating_point()
     is_doubtful = has_problem(results) or not experiment.compared
-    if may_be_time_first and is_doubtful and reads_a_sequence(experiment, results):
+    if may_be_time_first and is_doubtful and treats_axis_as_time(experiment, results):
         other = experiment, _, results = along_axis(1)
         if experiment.resized and results[MIXING] is None and not has_problem(results):
             return other

@@ -46,7 +46,8 @@ class Experiment:
     Attributes:
         outputs: Those for `inputs`.
         resized: The input of another size that `resize` found to run.
-        refused: The first one that raised, and `error` what it raised.
+        refused: The first such input for which the module raised.
+        error: The first line of what it raised.
         compared: The outputs to compare, each with its shape at that other size if that is known.
         ignored: For some outputs, a mask of the entries not to compare.
     """

@@ -18,7 +18,7 @@ from .problems import (
     attempt,
     check,
     has_problem,
-    refuse_lists,
+    skip_if_lists_are_read,
 )
 from .sequences import Sequences, in_any_group, run_original, start
 
@@ -81,8 +81,8 @@ def _check_sample(
     inputs = mask.holding(inputs, along(kept, groups[0][mask.path][0], inputs[mask.path].ndim))
     length, end = len(kept), max(int(kept.nonzero().max()) + 1, 2)
 
-    def relation(experiment: Experiment) -> Problem | None:
-        refuse_lists(batch)
+    def run_check(experiment: Experiment) -> Problem | None:
+        skip_if_lists_are_read(batch)
         start(experiment, "a batch of padded samples", pooled=True)
         data = [path for path in experiment.axes if path != mask.path]
         tokens = [path for path in data if not inputs[path].is_floating_point()]
@@ -105,4 +105,4 @@ def _check_sample(
         return check(experiment, experiment.change(~kept, others), action, "position")
 
     sizes = (end, 2 * length) if end < length else ()
-    return in_any_group(PADDING, [Experiment(probe, inputs, g) for g in groups], relation, sizes)
+    return in_any_group(PADDING, [Experiment(probe, inputs, g) for g in groups], run_check, sizes)

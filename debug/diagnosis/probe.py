@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -23,7 +23,7 @@ _RANDOM_STATES = 8  # a rare random choice, such as dropping a sample's branch, 
 
 
 class Probe:
-    """A module and its arguments.
+    """A module and its arguments, ready to be run with some of the tensors replaced.
 
     Attributes:
         inputs: The tensors among the arguments. A path starts with 0 and a position, or with 1
@@ -42,6 +42,7 @@ class Probe:
         self.module, self.tolerance, self.training = module, tolerance, training
         self.leaves, self._structure = deep_flatten((tuple(args), dict(kwargs)))
         self.inputs = {path: x for path, x in self.leaves.items() if isinstance(x, Tensor)}
+        self._reads: dict[frozenset[Path], bool] = {}
 
     def call(self, inputs: Tensors, around: AbstractContextManager[Any] | None = None) -> Any:
         """What the module returns for `inputs`. It gets copies, since it may work in place."""
@@ -78,6 +79,19 @@ class Probe:
                 if not self._is_as_before(self.run(self.inputs)):
                     return True
         return False
+
+    def reads(self, paths: Iterable[Path]) -> bool:
+        """Whether the outputs depend on any of these arguments, which are not tensors."""
+        key = frozenset(paths)
+        if key not in self._reads:
+            leaves = self.leaves | dict.fromkeys(key, object())
+            args, kwargs = deep_unflatten(self._structure, leaves)
+            other = Probe(self.module, args, kwargs, self.tolerance, training=self.training)
+            try:
+                self._reads[key] = not self._is_as_before(other.outputs)
+            except Exception:
+                self._reads[key] = True
+        return self._reads[key]
 
     def _is_as_before(self, outputs: Tensors) -> bool:
         return outputs.keys() == self.outputs.keys() and not any(

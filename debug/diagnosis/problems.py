@@ -1,4 +1,4 @@
-"""Turns a broken relation into a problem to report, unless something harmless explains it."""
+"""Turns a changed output into a problem to report, unless something harmless explains it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ...functional.trees.nodes import format_path
 from .comparison import Shape
 from .experiment import Altered, Experiment
 from .locating import RESHAPES, Location, first_wrong, locate
@@ -34,7 +35,7 @@ class Problem(NamedTuple):
     """What an experiment showed, and where. Code that hides its torch calls has no location.
 
     Attributes:
-        is_rough: The module took no other size, so the location may be later than the mistake.
+        is_rough: The module runs at one size only, so the location may be later than the mistake.
     """
 
     fact: str
@@ -92,16 +93,23 @@ def check(
     return Problem(f"{action} {leak.describe(item)}", location, experiment.resized is None)
 
 
-def refuse_lists(experiment: Experiment) -> None:
-    """A list or an array with an item for each sample would not be reordered with the tensors."""
-    for path, leaf in experiment.probe.leaves.items():
-        in_list = len(path) > 2 and experiment.count - 1 in path[2:] and not torch.is_tensor(leaf)
-        if in_list or (isinstance(leaf, np.ndarray) and experiment.count in leaf.shape):
-            raise Skipped(f"input {path[1]!r} may have an item for each sample, and is no tensor")
+def skip_if_lists_are_read(experiment: Experiment) -> None:
+    """A list or an array with an item for each sample would not be reordered with the tensors.
+
+    That does no harm if the module never reads it, as with the file names in a batch.
+    """
+    probe, count = experiment.probe, experiment.count
+    others = {path: x for path, x in probe.leaves.items() if not torch.is_tensor(x)}
+    lists = [path[: path.index(count - 1, 2)] for path in others if count - 1 in path[2:]]
+    lists += [path for path, x in others.items() if isinstance(x, np.ndarray) and count in x.shape]
+    for start in dict.fromkeys(lists):
+        if probe.reads(path for path in others if path[: len(start)] == start):
+            name = f"{start[1]!r}{format_path(start[2:]) if start[2:] else ''}"
+            raise Skipped(f"input {name} may have an item for each sample, and is no tensor")
 
 
 def coincidence(experiment: Experiment, size: str) -> Problem:
-    """For a module that took no other size: the call that lines the axis up with another.
+    """For a module that fails at other sizes: the call that lines the axis up with another.
 
     Raises:
         Skipped: If the module may be meant for one size, as when a weight has that size.

@@ -39,7 +39,7 @@ class Diagnosis(list[Finding]):
 
 
 def report(found: Sequence[Results], module: nn.Module, batch_dim: int) -> Diagnosis:
-    """Make one finding of each mistake, which often breaks several relations."""
+    """Make one finding of each mistake, which often fails several experiments."""
     outcomes = [(rule, result) for results in found for rule, result in results.items()]
     problems = [(rule, result) for rule, result in outcomes if isinstance(result, Problem)]
     mistakes: list[tuple[str, list[Problem]]] = []

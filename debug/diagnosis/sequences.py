@@ -71,7 +71,7 @@ def check_causality(sequences: Sequences, path: Path, mask: PaddingMask | None) 
     if mask and not mask.kept(inputs).all():  # a padded position may see anything
         inputs = mask.holding(inputs, torch.tensor(True))
 
-    def relation(experiment: Experiment) -> Problem | None:
+    def run_check(experiment: Experiment) -> Problem | None:
         start(experiment, "a batch without padding")
         # An odd position is inside any block of positions that is computed together.
         cut = min(experiment.count // 2 | 1, experiment.count - 1)
@@ -96,7 +96,7 @@ def check_causality(sequences: Sequences, path: Path, mask: PaddingMask | None) 
         likeliest = {path, mask.path} if mask and is_masked else {path}
         groups.sort(key=lambda group: {*group} != likeliest)
         experiments = [Experiment(probe, inputs, group) for group in groups]
-        candidates.append(in_any_group(FUTURE, experiments, relation))
+        candidates.append(in_any_group(FUTURE, experiments, run_check))
         if not isinstance(candidates[-1][COINCIDENCE], str):
             return candidates[-1]
     # The module takes one size, so any axis may be the positions.
@@ -124,14 +124,14 @@ def check_length(sequences: Sequences) -> Results:
 def in_any_group(
     rule: str,
     experiments: Sequence[Experiment],
-    relation: Callable[[Experiment], Problem | None],
+    run_check: Callable[[Experiment], Problem | None],
     sizes: Iterable[int] = (),
 ) -> Results:
     """Try each guess at which inputs share the positions. One that passes is taken to be right."""
     found = []
     for experiment in experiments:
         if experiment.resize(sizes):
-            found.append(attempt(partial(relation, experiment)))
+            found.append(attempt(partial(run_check, experiment)))
             if found[-1] is None:
                 return {rule: None, COINCIDENCE: None}
     if found:
@@ -139,13 +139,14 @@ def in_any_group(
     largest = max(experiments, key=lambda experiment: sum(map(len, experiment.axes.values())))
     size = attempt(partial(coincidence, largest, "length"))
     for experiment in experiments[: 1 if isinstance(size, Problem) else None]:
-        found.append(attempt(partial(relation, experiment)))
+        found.append(attempt(partial(run_check, experiment)))
         if found[-1] is None:
             return {rule: None, COINCIDENCE: size}
     return {rule: found[0], COINCIDENCE: size}
 
 
 def start(experiment: Experiment, inputs: str, *, pooled: bool = False) -> None:
+    """Run on the unaltered inputs, which `inputs` describes, and choose the outputs to compare."""
     run_original(experiment, inputs)
     experiment.choose_outputs(pooled=pooled)
     if not experiment.compared:
