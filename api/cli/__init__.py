@@ -24,6 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="command")
     for name, (declare, purpose) in _COMMANDS.items():
         declare(commands.add_parser(name, help=purpose))
-    options = parser.parse_args(argv)
+    options, rest = parser.parse_known_args(argv)
+    if rest and ("patterns" not in options or any(each.startswith("-") for each in rest)):
+        options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse leaves over the patterns that follow an option
+        options.patterns = [*options.patterns, *rest]
     status: int = options.run(options)
     return status

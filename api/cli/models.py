@@ -18,6 +18,7 @@ from torch import nn
 from ..debug.diagnosis.diagnose import diagnose
 from ..debug.summaries.summary import summary
 from ..graph.inputs import Input
+from ..graph.model import Model
 from ..shapes.callsite import user_site
 from ..shapes.errors import unknown_name
 from ..shapes.signatures import signature_of
@@ -63,7 +64,10 @@ def declare_diagnose(parser: argparse.ArgumentParser) -> None:
         help="the position or name of the input that is causal; the first if none is given",
     )
     parser.add_argument(
-        "--mask", type=_position_or_name, metavar="INPUT", help="that of the padding mask"
+        "--mask",
+        type=_position_or_name,
+        metavar="INPUT",
+        help="the position or name of the padding mask",
     )
     parser.add_argument("--batch-dim", type=int, metavar="N", help="the first input's batch axis")
     parser.set_defaults(run=_diagnose, parser=parser)
@@ -71,6 +75,8 @@ def declare_diagnose(parser: argparse.ArgumentParser) -> None:
 
 def _diagnose(options: argparse.Namespace) -> int:
     module = _load(options.model, options.parser.error)
+    if not (options.patterns or options.keyword or isinstance(module, Model)):
+        options.parser.error('the model needs an input: give its pattern, as in "batch 3 224 224"')
     try:
         diagnosis = diagnose(
             module,
@@ -88,11 +94,16 @@ def _diagnose(options: argparse.Namespace) -> int:
         print(_without_launcher(traceback.format_exc(), options.model), end="", file=sys.stderr)
         return 1
     diagnosis.skipped = {rule: _as_options(why) for rule, why in diagnosis.skipped.items()}
-    print(_without_launcher(repr(diagnosis), options.model))
+    text = re.sub(r" batch_dim= ?", " --batch-dim ", repr(diagnosis))
+    print(_without_launcher(text, options.model))
     return int(bool(diagnosis) or not set(diagnosis.passed) - {"size-coincidence"})
 
 
 def _position_or_name(text: str) -> int | str:
+    if not (text.isdecimal() or text.isidentifier()):
+        raise argparse.ArgumentTypeError(
+            f"expected an input's position or name, not {text!r}; put it after the patterns"
+        )
     return int(text) if text.isdecimal() else text
 
 
@@ -102,7 +113,7 @@ def _as_options(message: str) -> str:
 
 
 def _without_launcher(text: str, model: str) -> str:
-    """Name the model where its layers, as in an `nn.Sequential`, got the command's own line."""
+    """An `nn.Sequential`'s layers have no line but this command's, so name the model instead."""
     launcher = user_site()
     return text.replace(f"{launcher.file}:{launcher.line}", model).replace(str(launcher), model)
 

@@ -73,6 +73,8 @@ def test_a_model_that_fails_gets_its_traceback_and_note(diagnose):
     [
         ([], "needs an input"),
         (["batch seq)"], "bad pattern"),
+        (["--causal", TOKENS], "after the patterns"),
+        ([TOKENS, "--casual"], "unrecognized arguments: --casual"),
         ([TOKENS, "--mask", "3"], "--mask 3 is none of the input tensors"),
     ],
 )
@@ -80,3 +82,13 @@ def test_bad_arguments_are_named(diagnose, capsys, arguments, message):
     with pytest.raises(SystemExit, match="2"):
         diagnose("Pooled", *arguments)
     assert message in capsys.readouterr().err
+
+
+def test_patterns_may_follow_an_option(diagnose):
+    for arguments in (["--mask", "1", TOKENS, MASK], [TOKENS, "--mask", "1", MASK]):
+        assert "diagnosed.py:11: [padding-leak]" in diagnose("Pooled", *arguments)[1]
+
+
+def test_a_report_names_the_commands_options(diagnose):
+    _, out, _ = diagnose("mixing", "4 batch 4", "--batch-dim", "1")
+    assert "axis 1; --batch-dim sets it" in out
