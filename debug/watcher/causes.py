@@ -114,10 +114,13 @@ def sizes_given_to(event: Event, points: float) -> Iterator[Cause]:
 
 def passed_along(tensor: object, frames: Iterable[FrameType]) -> Iterator[Cause]:
     """The calls that passed `tensor` down to the running function, and the line that set it."""
-    for depth, frame in enumerate(itertools.islice((f for f in frames if not is_library(f)), 4)):
+    callers = list(itertools.islice((f for f in frames if not is_library(f)), 4))
+    for depth, frame in enumerate(callers):
         place = Site(frame.f_code.co_filename, frame.f_lineno)
         name = next((n for n in variables_at(place) if variables(frame).get(n) is tensor), None)
-        if depth == 1:
+        # What launches the user's code, such as IPython or pytest, is no cause.
+        is_launcher = is_installed(place.file) and not is_installed(callers[0].f_code.co_filename)
+        if depth == 1 and not is_launcher:
             yield Cause(POSSIBLE, place, f"the input was passed in at {place}")
         if name is None or last_assignment(name, place):
             yield from _assigned(name, place, POSSIBLE + 1) if name else ()

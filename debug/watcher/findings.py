@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import sys
 import traceback
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ...shapes.callsite import Site
 from ...shapes.errors import printable, unknown_name
-from .source import statement_at
+from .source import statement_at, text_of
 from .stack import is_at_a_breakpoint
 
 RULES = {"error", "nan"}  # and those that the checks say they report
@@ -126,12 +125,12 @@ class Report:
 
 
 def _comment_silences(rule: str, place: Site) -> bool:
-    lines = linecache.getlines(place.file)
-    if not any("ranvier:" in line for line in lines):
+    text = text_of(place.file)
+    if "ranvier:" not in text:
         return False
     statement = statement_at(place)
     first, last = (statement.lineno, statement.end_lineno) if statement else (place.line,) * 2
     comments = re.finditer(
-        r"#\s*ranvier:\s*ignore\b(?:\s*\[(.*?)\])?", "".join(lines[first - 1 : last])
+        r"#\s*ranvier:\s*ignore\b(?:\s*\[(.*?)\])?", "\n".join(text.split("\n")[first - 1 : last])
     )
     return any(c[1] is None or rule in c[1].replace(",", " ").split() for c in comments)
