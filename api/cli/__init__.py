@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from .. import __version__
@@ -29,5 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # argparse leaves over the patterns that follow an option
         options.patterns = [*options.patterns, *rest]
-    status: int = options.run(options)
+    before = sys.argv, sys.path[:], sys.modules["__main__"]
+    try:
+        status: int = options.run(options)
+    finally:
+        if argv is not None:  # called from a program, which goes on
+            sys.argv, sys.path[:], sys.modules["__main__"] = before
     return status

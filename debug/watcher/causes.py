@@ -122,7 +122,7 @@ def passed_along(tensor: object, frames: Iterable[FrameType]) -> Iterator[Cause]
         is_launcher = is_installed(place.file) and not is_installed(callers[0].f_code.co_filename)
         if depth == 1 and not is_launcher:
             yield Cause(POSSIBLE, place, f"the input was passed in at {place}")
-        if name is None or last_assignment(name, place):
+        if name is None or frame.f_code.co_name == "<module>" or last_assignment(name, place):
             yield from _assigned(name, place, POSSIBLE + 1) if name else ()
             return
 

@@ -148,3 +148,14 @@ def test_an_error_is_explained_from_source_in_any_encoding(tmp_path, capsys, sta
     )
     assert main(["debug", str(program)]) == 1
     assert "2 names are given the sizes of (2, 3, 4)" in capsys.readouterr().err
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize("target", [["late.py"], ["-m", "late"], ["."]])
+def test_what_outlives_the_script_can_pickle_its_classes(target, tmp_path):
+    program = "import atexit, pickle\nclass State: ...\n"
+    program += "atexit.register(lambda: print(len(pickle.dumps(State())) > 0))\n"
+    for name in ("late.py", "__main__.py"):
+        (tmp_path / name).write_text(program)
+    command = [sys.executable, "-m", "ranvier", "debug", *target]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "True\n"

@@ -172,6 +172,16 @@ def _skewed(step: Step) -> None:
             axis.scramble.proof = Use(0)
 
 
+@check("getitem")
+def _picked_from(step: Step) -> None:
+    """Report `x[..., 0]` of a view that only reordered its sizes, as of pairs of coordinates."""
+    last = step.first.axes[-1:]
+    if len(step.result.axes) < len(step.first.axes) and last[0] not in step.result.axes:
+        event = last[0].scramble and last[0].scramble.event
+        if event and sorted(event.before or ()) == sorted(event.after) and len(event.after) > 2:
+            check_used(step, last, Use.FEATURES)
+
+
 def _mark(axes: Iterable[Axis], scramble: Scramble) -> None:
     for axis in axes:
         if axis.born is scramble.event:
@@ -233,12 +243,13 @@ def _suspect_heads(step: Step, axes: list[Axis]) -> None:
 
 
 def _forgotten_permute(step: Step, record: Record) -> str | None:
-    """A hint, if two axes were just split into blocks and are now merged with nothing between."""
+    """A hint, if two axes were just split into blocks and are now merged or reordered by a view."""
     split, shape = record.shaped, step.event.after
     if split.op not in _RESHAPES or split.time < record.source.time or shape == split.before:
         return None
     cut = {axis.whole for axis in record.axes if axis.born is split and axis.whole}
-    if len(cut) < 2 or not 2 < len(shape) < len(record.axes):
+    is_reordered = shape != record.shape and sorted(shape) == sorted(record.shape)
+    if len(cut) < 2 or not (2 < len(shape) < len(record.axes) or is_reordered):
         return None
     if any(axis.is_feature for axis in cut):
         return None

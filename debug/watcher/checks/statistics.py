@@ -13,6 +13,7 @@ from .pairing import label
 from .subscriptions import check, check_pairs
 
 _ROOTS = frozenset({"sqrt", "rsqrt", "pow"})
+_STATISTICS = frozenset({"mean", "norm", "vector_norm"})
 _OVER_FEATURES = "take it over each position's own features: pass dim=-1"
 
 
@@ -23,7 +24,8 @@ class _Statistic(Suspicion):
     def on_elementwise(self, step: Step, operands: Sequence[Record]) -> Suspicion | None:
         if len(set(operands)) == 1:
             return self
-        self.meets(step, next(each for each in operands if self not in each.suspicions))
+        for other in (each for each in operands if self not in each.suspicions):
+            self.meets(step, other)
         return None
 
     def meets(self, step: Step, other: Record) -> None:
@@ -149,6 +151,18 @@ def _pooled(step: Step) -> None:
         if is_batch and batch.varies and features.is_feature and not positions.root.batch:
             fact = f"mean averages {x} over the batch, axis 0"
             step.result.suspect(BatchPooled(step.event, fact, positions))
+
+
+@check("mean")
+def _averaged_again(step: Step) -> None:
+    """Report a mean along an axis that an earlier reduction has already left at size one."""
+    x = step.first
+    if len(x.axes) > 2 and len(step.removed) == 1 and step.result.shape == x.shape:
+        (axis,) = step.removed
+        is_left = axis.role is Role.KEPT and axis.born.op in _STATISTICS
+        if is_left and math.prod(x.shape[1:]) > 1 and axis.born.before != axis.born.after:
+            fact = f"mean along {label(x, axis)} of {x} does nothing, as {axis.born} has reduced it"
+            step.flag("feature-axis", fact, "pass another dim to one of them", causes=[axis.born])
 
 
 @check("sum", "softmax-axis broadcast")

@@ -149,7 +149,9 @@ class Failures:
         remarks = ((each.event, each.remark()) for record in records for each in record.suspicions)
         causes += [Cause(CERTAIN, event.place, remark) for event, remark in remarks if remark]
         causes += causes_of(records, axes)
-        if recut := self.table.recut:  # its sizes may have reached the operands as plain numbers
+        recut = self.table.recut  # its sizes may have reached the operands as plain numbers
+        ends = {each.shape[:1] for each in records} | {(axis.size,) for axis in axes}
+        if recut and not ends.isdisjoint([recut.after[:1], recut.after[-1:]]):
             causes += [Cause.of(POSSIBLE + 1, recut), *sizes_given_to(recut, POSSIBLE)]
         told = {cause.place for cause in causes if cause.points > 0}
         causes += [Cause.of(1, e) for e in events if e.before is not None and e.place not in told]

@@ -237,3 +237,18 @@ def test_buffer_of_positions_cut_to_the_batch(wrong):
     positions = Positions()
     positions.register_buffer("table", torch.randn(20, 8))
     nn.TransformerEncoderLayer(8, 2, 4, batch_first=True)(positions(embedded(3, 5, 8)))
+
+
+@mistake("reshape", "permute the blocks")
+def test_windows_reordered_by_a_view(wrong):
+    x = dense(torch.randn(3, 8, 8, 6)).view(3, 2, 4, 2, 4, 6)
+    x = x.view(3, 2, 2, 4, 4, 6) if wrong else x.transpose(2, 3)  # here
+    attend(x.reshape(12, 16, 6))
+
+
+@mistake("reshape", r"permute\(1, 2, 0\)")
+def test_coordinates_moved_last_by_a_view(wrong):
+    points = torch.rand(2, 5)
+    offsets = points[:, :, None] - points[:, None]
+    offsets = offsets.view(5, 5, 2) if wrong else offsets.permute(1, 2, 0)  # here
+    offsets[..., 0]

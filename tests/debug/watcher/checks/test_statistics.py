@@ -43,6 +43,19 @@ def test_instance_and_batch_norms_by_hand(batch, length, width):
     x / x.std(1, keepdim=True)
 
 
+@mistake("feature-axis", "does nothing")
+def test_one_axis_of_a_map_averaged_twice(wrong):
+    rows = maps(2, 4, 6).mean(2, keepdim=True)
+    rows.mean(2 if wrong else 3, keepdim=True)  # here
+
+
+@valid
+def test_a_statistic_against_a_function_of_itself(batch, length, width):
+    variance = embedded(batch, length, width).square().mean(-1, keepdim=True)
+    variance * variance.sqrt()
+    maps(batch, width, 1).mean(2, keepdim=True).mean(3, keepdim=True).mean((2, 3))
+
+
 def rms_norm(x):
     return x * x.square().mean(-1, keepdim=True).rsqrt()
 
