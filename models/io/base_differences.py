@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -60,6 +61,11 @@ def _layer_differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> It
             if now != then:
                 how = "had other arguments" if now[0] == then[0] else f"was {then[0]}"
                 yield f"step {index} of {path or 'the model'} is {now[0]}, and {how}"
+        # A table of another length, as for a longer context, may belong to the same base.
+        for name, (shape, mean) in theirs[path].get("constants", {}).items():
+            now = layer.get("constants", {}).get(name, [None])
+            if now[0] == shape and not math.isclose(now[1], mean, rel_tol=0.02, abs_tol=1e-6):
+                yield f"{path}.{name} has other values".lstrip(".")
 
 
 def _shown(option: Any) -> str:

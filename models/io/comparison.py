@@ -83,7 +83,9 @@ class _Comparison:
 
     def __init__(self, model: nn.Module, rebuilt: nn.Module) -> None:
         # Submodules and saved tensors count as equal if they have the same path.
-        self._paths = {id(x): path for m in (model, rebuilt) for path, x in _members(m)}
+        # A `state_dict` may make new tensors, so they are kept alive too.
+        self._members = [*_members(model), *_members(rebuilt)]
+        self._paths = {id(x): path for path, x in self._members}
         # The pairs met so far, to end cycles. They are kept alive so that no id is used again.
         self._met: dict[tuple[int, int], Any] = {}
 

@@ -16,10 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from ...graph import Layer, Model
+from ...graph.data_dependent import Renaming
 from ...graph.steps import FIRST_VALUE, Slot
+from ...shapes.dims import Dim, evaluate, names_in
 from ...shapes.errors import format_dtype
 from ..rewriting.adapted_layers import LowRank, rounded, unadapted, without_alphas
 from .arguments import named_arguments
+from .comparison import unsaved_buffers
 from .converted import saved_outputs
 from .json_values import Encoder, UnsavableError
 from .safetensors_files import text_checksum
@@ -142,7 +145,12 @@ def describe_layers(model: Model) -> dict[str, dict[str, Any]]:
 
 def _describe(module: nn.Module) -> dict[str, Any]:
     if isinstance(module, Model):
-        return {"class": "Model", "options": {}, "steps": _steps(module)}
+        return {
+            "class": "Model",
+            "options": {},
+            "steps": _steps(module),
+            "constants": _constants(module),
+        }
     if isinstance(module, Layer):
         options = named_arguments(module)
         assigned = vars(module).items()
@@ -150,7 +158,7 @@ def _describe(module: nn.Module) -> dict[str, Any]:
     else:
         options = {k: getattr(module, k, None) for k in getattr(module, "__constants__", ())}
     kept = {name: value for name, value in options.items() if not _INCIDENTAL.fullmatch(name)}
-    return {"class": type(module).__name__, "options": _Outline({}).each(kept)}
+    return {"class": type(module).__name__, "options": _Outline({}, Renaming()).each(kept)}
 
 
 def _steps(model: Model) -> list[list[str]]:
@@ -158,20 +166,43 @@ def _steps(model: Model) -> list[list[str]]:
     graph = model._graph
     slots = [*range(FIRST_VALUE), *graph.value_slots(len(model._entry.ports))]
     numbers = {slot: number for number, slot in enumerate(slots, -FIRST_VALUE)}
-    encode = _Outline({**numbers, **dict(graph.weights)})  # a weight is known by its path
+    # A weight is known by its path, and a named size by where the inputs first have it.
+    sizes = [size for port in model._entry.ports for size in port.spec.shape]
+    names = dict.fromkeys(name for size in sizes for name in sorted(names_in([size])))
+    renaming = Renaming({name: Dim.named(f"size_{count}") for count, name in enumerate(names)})
+    encode = _Outline({**numbers, **dict(graph.weights)}, renaming)
     calls = [(step.name, [encode(step.args), encode.each(step.kwargs)]) for step in graph.steps]
     calls.append(("return", encode(saved_outputs(model))))
     return [[name, text_checksum(json.dumps(given, sort_keys=True))] for name, given in calls]
 
 
+def _constants(model: Model) -> dict[str, list[Any]]:
+    """The shape and mean magnitude of each tensor that steps read and the `state_dict` lacks.
+
+    A checksum would not do: these are computed again on each machine, with other rounding.
+    """
+    found = {}
+    for _, path in model._graph.weights:
+        owner, _, name = path.rpartition(".")
+        x = unsaved_buffers(model.get_submodule(owner)).get(name)
+        if x is not None and has_values(x) and x.numel():
+            values = (x if x.is_complex() else x.float()).abs()
+            mean = values.nan_to_num(0).clamp(max=torch.finfo(torch.float16).max).mean()
+            found[path] = [list(x.shape), mean.item()]
+    return found
+
+
 class _Outline(Encoder):
     """Encodes any value. One that a model file could not hold is reduced to its name."""
 
-    def __init__(self, labels: Mapping[int, int | str]) -> None:
+    def __init__(self, labels: Mapping[int, int | str], renaming: Renaming) -> None:
+        self._renaming = renaming
         super().__init__(lambda x: {"value": labels[x.index]} if isinstance(x, Slot) else "layer")
 
     def __call__(self, value: Any) -> Any:
         try:
-            return super().__call__(value)
+            return super().__call__(
+                evaluate(value, self._renaming) if isinstance(value, Dim) else value
+            )
         except UnsavableError:
             return {"code": str(getattr(value, "__name__", type(value).__name__))}

@@ -234,3 +234,34 @@ def test_optimize_says_what_it_could_not_open():
     first, second = (str(warning.message) for warning in caught)
     assert "could not open sign" in first and "values, at test_tools.py" in first
     assert "could not open top" in second and "at least 3" in second
+
+
+def test_an_adapter_tells_its_base_by_its_constants_and_not_by_its_axis_names(tmp_path):
+    def base(theta, pattern):
+        torch.manual_seed(0)
+        rates = nn.Buffer(theta ** -torch.linspace(0, 1, 4), persistent=False)
+        net = Net(
+            lambda self, x: self.linear(x * self.rates).view(len(x), -1) / x.size(1),
+            linear=nn.Linear(4, 4),
+            rates=rates,
+        )
+        return rv.from_torch(net, pattern)
+
+    path, x = tmp_path / "adapter.safetensors", torch.randn(2, 3, 4)
+    tuned = rv.lora(base(100, "batch seq 4"))
+    nn.init.ones_(tuned.linear.lora_b)
+    rv.save_adapter(tuned, path)
+    assert_close(rv.load_adapter(base(100, "n length 4"), path)(x), tuned(x))
+    assert rv.load_adapter(base(100, "batch seq 4").bfloat16(), path).rates.dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="another base\n  rates has other values"):
+        rv.load_adapter(base(5000, "batch seq 4"), path)
+
+
+def test_lora_adapts_the_feed_forward_layers_of_a_stock_encoder_layer():
+    net, x = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval(), torch.randn(2, 3, 4)
+    tuned = rv.lora(rv.from_torch(net, x), rank=1)
+    trainable = {name.split(".")[0] for name, p in tuned.named_parameters() if p.requires_grad}
+    assert trainable == {"linear1", "linear2"}
+    with torch.no_grad():
+        net.linear1.weight += tuned.linear1.lora_b.normal_() @ tuned.linear1.lora_a
+        assert_close(tuned(x), net(x))
