@@ -24,6 +24,7 @@ from .layer import ABOUT_FORWARD, Layer
 from .model_dtype import choose_reference, reference_weight
 from .steps import FIRST_VALUE, Step, fill, run
 from .submodules.by_mode import needed_steps
+from .submodules.container import INDEXING
 from .submodules.paths import ByPath, add_weights, owner_of
 
 _REMEMBERED_CALLS = 256
@@ -232,7 +233,8 @@ class Model(Layer):
         signature = self._entry.signature() if base.forward is Model.forward else None
         graph = self._graph
         steps = [(step.name, step.args, step.kwargs) for step in graph.steps]
-        key = base, hash(repr((signature, steps, graph.specs, graph.outputs)))
+        is_numbered = base is Model and any(map(str.isdigit, self._modules))
+        key = base, is_numbered, hash(repr((signature, steps, graph.specs, graph.outputs)))
         cls = _classes.get(key)
         if cls is None:
             forward = with_own_code(base.forward, "forward")
@@ -240,6 +242,7 @@ class Model(Layer):
                 vars(forward)["__signature__"] = signature
             members = {name: getattr(base, name, None) for name in ("__module__", *ABOUT_FORWARD)}
             members |= {"_declared_class": base, "__qualname__": base.__qualname__}
+            members |= INDEXING if is_numbered else {}
             cls = _classes[key] = type(base.__name__, (base,), members | {"forward": forward})
         self.__class__ = cls
 

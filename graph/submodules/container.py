@@ -47,7 +47,10 @@ class Container(nn.Module):
             warnings.warn(message, stacklevel=3)
 
     def _items(self) -> dict[str, Any]:
-        return self._modules or self._parameters
+        # A converted `Sequential` may have gained named layers, which are not among its items.
+        numbered = {key: module for key, module in self._modules.items() if key.isdigit()}
+        is_list = self._get_name() != "ModuleDict" and numbered
+        return numbered if is_list else self._modules or self._parameters
 
     def __getitem__(self, key: int | slice | str) -> Any:
         items = self._items()
@@ -56,11 +59,17 @@ class Container(nn.Module):
         return items[str(key)] if str(key) in items else list(items.values())[key]
 
     def __iter__(self) -> Iterator[Any]:
-        is_dict = self._class_name in ("ModuleDict", "ParameterDict")
+        is_dict = self._get_name() in ("ModuleDict", "ParameterDict")
         return iter(self._items() if is_dict else self._items().values())
 
     def __len__(self) -> int:
         return len(self._items())
+
+
+# What a model gains if its layers are numbered, as those of a converted `nn.Sequential` are.
+INDEXING = {
+    name: vars(Container)[name] for name in ("_items", "__getitem__", "__iter__", "__len__")
+}
 
 
 def containers_in(root: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -41,12 +41,15 @@ from .tracing.trace import (
 )
 from .tracing.tracer import Tracer, site_of
 
+_RESERVED = ("name", "seed", "declare", "output_shape", "memory_layout", "_graph", "_entry", "_run")
+
 
 def compose(tracer: Tracer, inputs: Any, training: Trace, evaluation: Trace) -> Model:
     """The model that makes each trace's calls in its mode. `inputs` is the container of inputs."""
     pairs = pair_calls(evaluation, training, lambda a, b: are_alike(a, b) or _is_dropout(a, b))
     _require_alike_outputs(tracer, training, evaluation, pairs)
     members = tracer.members
+    _require_free_names(members.root)
     with TemporaryNames(keep_dots=True) as names:
         composer = _Composer(tracer, names, training, evaluation)
         waiting = iter(training.calls)
@@ -62,10 +65,6 @@ def compose(tracer: Tracer, inputs: Any, training: Trace, evaluation: Trace) -> 
     called = {model.get_submodule(path): path for path in layer_names(model)}
     read = {path for _, path in model._graph.weights}
     tree = members.as_containers(set(called), read)
-    for key in (*tree._modules, *tree._parameters, *tree._buffers):
-        if key in ("name", "seed", "declare", "output_shape", "memory_layout"):
-            fact = f"it has a member named {key!r}, which a model uses for itself"
-            raise ConversionError(fact, "rename it, or convert a module that holds this one")
     take_members(model, tree)
     model.training = tree.training
     for layer in filter(called.__contains__, composer.added):
@@ -78,11 +77,19 @@ def compose(tracer: Tracer, inputs: Any, training: Trace, evaluation: Trace) -> 
     calls = [
         ModuleCall(path, *deep_new(values, composer.symbol))
         for path, *values in evaluation.module_calls
+        if path not in called.values()
     ]
     set_module_calls(model, tracer.inputs, outputs, calls)
     # A call whose result is not used may still have given the code a size.
     require(model, [*training.requirements, *evaluation.requirements])
     return model
+
+
+def _require_free_names(root: nn.Module) -> None:
+    for key in (*root._modules, *root._parameters, *root._buffers):
+        if key in _RESERVED:
+            fact = f"it has a member named {key!r}, which a model uses for itself"
+            raise ConversionError(fact, "rename it, or convert a module that holds this one")
 
 
 def require(model: Model, requirements: Iterable[Requirement]) -> None:
@@ -148,7 +155,10 @@ class _Composer:
 
         def argument(leaf: Any) -> Any:
             if isinstance(leaf, Limit):
-                return record_in(dtype, finfo, (leaf.name,), {"dtype": MODEL_DTYPE}, call.site)
+                limit = record_in(dtype, finfo, (leaf.name,), {"dtype": MODEL_DTYPE}, call.site)
+                if leaf.factor == 1:
+                    return limit
+                return record_in(dtype, torch.mul, (limit, leaf.factor), {}, call.site)
             return next(symbols) if isinstance(leaf, Value) else evaluate(leaf, self._sizes)
 
         args, kwargs = map_arguments((call.args, call.kwargs), argument)

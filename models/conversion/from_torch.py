@@ -6,6 +6,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from .composition import compose, require
 from .errors import ConversionError, UnsavableCall
 from .members import Members
 from .size_branches import SizeBranch, SizeBranches, first_examples, trace_both_modes
+from .size_search import find_sizes
 from .tracing.tracer import FailedTrace, Tracer, site_of
 from .tracing.value_branches import UnknownBranch
 from .variants import check_index_loops, in_other_precision, mark_precision, mark_random_branches
@@ -120,7 +122,7 @@ def _from_any_side(tracer: Tracer, *arguments: Any) -> Model:
     branches: list[SizeBranch] = []
     while len(branches) <= 2 * len(start):
         try:
-            model = _trace_and_verify(tracer, start, *arguments)
+            model = _most_general(tracer, start, *arguments)
         except SizeBranch as branch:
             branches.append(branch)
             start = branch.sizes
@@ -136,9 +138,22 @@ def _from_any_side(tracer: Tracer, *arguments: Any) -> Model:
     raise branches[0]
 
 
+def _most_general(tracer: Tracer, start: dict[str, int], *arguments: Any) -> Model:
+    """The model traced at `start`, unless one traced at sizes that it refuses takes both."""
+    model, missed = _trace_and_verify(tracer, start, *arguments)
+    if missed:
+        with suppress(ConversionError, FailedTrace):
+            other, still_missed = _trace_and_verify(tracer, missed[0], *arguments)
+            rules = other._graph.requirements
+            if len(still_missed) < len(missed) and find_sizes(rules, start) == start:
+                return other
+    return model
+
+
 def _trace_and_verify(
     tracer: Tracer, start: dict[str, int], inputs: list[Any], given: Any, to_inline: bool
-) -> Model:
+) -> tuple[Model, list[dict[str, int]]]:
+    """The model, and any sizes that were seen to suit the module but not the model."""
     examples, traces = trace_both_modes(tracer, start)
     layers = len(tracer.members.layers)
     others = [in_other_precision(tracer, training, examples) for training in (False, True)]
@@ -155,12 +170,13 @@ def _trace_and_verify(
             "remove its state_dict hooks and extra state",
         )
     verifier = Verifier(tracer, model, inputs, given, examples, traces)
-    require(model, list(SizeBranches(tracer, verifier, examples, traces).requirements()))
+    branches = SizeBranches(tracer, verifier, examples, traces)
+    require(model, list(branches.requirements()))
     verifier.verify()
     if to_inline:
         verifier.verify_requirements()
     model._plans, model._passed = {}, {}
-    return model
+    return model, branches.missed
 
 
 def _named_inputs(
@@ -209,6 +225,9 @@ def _require_plain(root: nn.Module) -> None:
             raise ConversionError(
                 f"{where} is scripted", "convert the module that it was made from"
             )
+        if isinstance(module, nn.SyncBatchNorm):
+            fact = f"{where} is a SyncBatchNorm, and a model would not share its statistics"
+            raise ConversionError(fact, "convert the module with its ordinary batch norms")
         for table in HOOKS:
             for hook in getattr(module, table).values():
                 if "backward" in table or _library_of(hook) not in libraries:
@@ -227,6 +246,9 @@ def _require_plain(root: nn.Module) -> None:
         if x.numel() and (first := starts.setdefault(x.data_ptr(), path)) != path:
             hint = "tie them by assigning the parameter itself, not its data"
             raise ConversionError(f"{first} and {path} are two tensors in the same memory", hint)
-        for hook in (x._backward_hooks or {}).values():
+        for hook in (
+            *(x._backward_hooks or {}).values(),
+            *(x._post_accumulate_grad_hooks or {}).values(),
+        ):
             hint = "remove it, and register it on the converted model's parameter"
             raise ConversionError(f"{path} has a hook", hint, site_of(hook))

@@ -23,6 +23,8 @@ class Members:
         paths: The first path of each submodule.
         layers: The layer that takes the place of a submodule, whose `forward` is then not traced.
         tensors: Each parameter, buffer and constant, by its first path.
+        updatable: The ids of the buffers that `forward` may change: those in the `state_dict` that
+            none of the `layers` holds.
         device_types: Those whose autocast matters, since a model may move to a GPU later.
         dtype: That of the first matrix, since norms often stay in float32.
     """
@@ -42,6 +44,8 @@ class Members:
         self._copies: dict[int, Any] = {id(x): x for x in self.tensors.values() if shares_tensors}
         self.layers: dict[nn.Module, Counterpart] = {}
         self._find_layers(root)
+        held = {id(x) for module in self.layers for x in module.buffers()}
+        self.updatable = (self.saved & set(map(id, root.buffers()))) - held
 
     def _find_layers(self, parent: nn.Module) -> None:
         for module in parent.children():

@@ -1,4 +1,4 @@
-"""Pure functions for what a `forward` does by side effect. A saved file may name them."""
+"""The steps for what a `forward` does by side effect. A saved file may name them."""
 
 from __future__ import annotations
 
@@ -49,8 +49,15 @@ def updated(x: Tensor, method: str, *args: Any, **kwargs: Any) -> Tensor:
 
 @operation(_like_first)
 def after(x: Tensor, *unused: Tensor) -> Tensor:
-    """`x`. It keeps the steps that made `unused` in the model, since they draw numbers or check."""
+    """`x`. It keeps the steps that made `unused` in the model, since they have side effects."""
     return x
+
+
+@operation(_like_first)
+def assign(buffer: Tensor, value: Tensor) -> Tensor:
+    """`value`, after copying it into `buffer`."""
+    buffer.copy_(value.detach())
+    return value
 
 
 @operation(_like_first)
@@ -93,4 +100,4 @@ def grouped_mm(rows: Tensor, weights: Tensor, **options: Any) -> Tensor:
     return torch.nn.functional.grouped_mm(rows, weights, **options)
 
 
-OPERATIONS = (after, check_all, finfo, grouped_mm, updated, without_autocast)
+OPERATIONS = (after, assign, check_all, finfo, grouped_mm, updated, without_autocast)

@@ -13,7 +13,7 @@ from .size_search import Condition, find_sizes
 from .tracing.sizes import Comparison
 from .tracing.trace import Trace
 from .tracing.tracer import FailedTrace, Tracer
-from .verification import Verifier
+from .verification import CANNOT_RUN, Verifier
 
 _MOST_TRIES = 24
 _MOST_BRANCHES = 64  # that are reached only from the other side of another
@@ -80,7 +80,11 @@ def trace_both_modes(tracer: Tracer, start: dict[str, int]) -> tuple[dict[str, i
 
 
 class SizeBranches:
-    """Traces the other side of each comparison that the `traces` made."""
+    """Traces the other side of each comparison that the `traces` made.
+
+    Attributes:
+        missed: Sizes on the other side of one, where the module runs and the model does not.
+    """
 
     def __init__(
         self, tracer: Tracer, verifier: Verifier, examples: dict[str, int], traces: list[Trace]
@@ -90,6 +94,7 @@ class SizeBranches:
         self._asked = list(dict.fromkeys(c for trace in traces for c in trace.comparisons))
         self._rules = [rule for trace in traces for rule in trace.requirements]
         self._seen = set(self._asked)
+        self.missed: list[dict[str, int]] = []
 
     def requirements(self) -> Iterator[Requirement]:
         """One for each comparison on whose other side the module fails or makes other calls.
@@ -118,7 +123,12 @@ class SizeBranches:
         """
         wanted: list[Condition] = [comparison.opposite(), *self._rules]
         sizes = find_sizes([*wanted, *others], start) or find_sizes(wanted, start)
-        if sizes is None or len(self._seen) > len(self._asked) + _MOST_BRANCHES:
+        if sizes is None:  # the calls on this side rule out the other
+            sizes = find_sizes(wanted[:1], start)
+            if sizes and not _is_one(comparison, sizes) and self._traces_at(sizes, {}):
+                self.missed.append(sizes)
+            return False
+        if len(self._seen) > len(self._asked) + _MOST_BRANCHES:
             return False
         ones = {name: 1 for name in comparison.names if sizes[name] == 1}
         # Code for a size of 1 may write that number, which a named size does not agree with.
@@ -156,8 +166,11 @@ class SizeBranches:
             return False
         difference = self._verifier.difference(training, sizes, self._verifier.is_small)
         # In training they may differ only in what they draw. And one can do without a size of 1.
-        if difference and not (training or _is_one(comparison, sizes) or self._verifier.error):
-            raise SizeBranch(comparison, sizes)
+        if difference and not (training or _is_one(comparison, sizes)):
+            if self._verifier.error is None:
+                raise SizeBranch(comparison, sizes)
+            if difference is not CANNOT_RUN:
+                self.missed.append(sizes)
         return not (difference or self._verifier.difference(training, sizes, False, _LARGE))
 
 

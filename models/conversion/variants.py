@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...graph import Layer
 from ...graph.constants import MODEL_DTYPE
 from ...ops.table import operation_name
 from .errors import KEEP_AS_LAYER, ConversionError
-from .operations import AUTOCAST, LIMITS, after, without_autocast
+from .operations import AUTOCAST, LIMITS, after, assign, without_autocast
 from .tracing.recorder import LOOP_HINT
 from .tracing.trace import (
     Call,
@@ -34,11 +35,25 @@ _TAKE_TENSORS = """
 
 def in_other_precision(tracer: Tracer, training: bool, examples: dict[str, int]) -> Trace:
     """The trace under autocast, and in another dtype if the module can run in one."""
-    other = torch.float32 if tracer.members.dtype == torch.float64 else torch.float64
+    other = _other_dtype(tracer.members.dtype)
     try:
         return tracer.trace(training, examples, dtype=other, autocast=True)
     except FailedTrace:
         return tracer.trace(training, examples, autocast=True)
+
+
+def _other_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float64 else torch.float64
+
+
+def _as_limit(ours: float, theirs: float, dtype: torch.dtype) -> Limit | float:
+    """The multiple of one of `torch.finfo`'s numbers that gives both, or else `ours`."""
+    for name in LIMITS:
+        factor = ours / getattr(torch.finfo(dtype), name)
+        other = factor * getattr(torch.finfo(_other_dtype(dtype)), name)
+        if factor > 0 and math.isclose(other, theirs):
+            return Limit(name, factor)
+    return ours
 
 
 def mark_precision(trace: Trace, other: Trace, dtype: torch.dtype) -> None:
@@ -51,7 +66,7 @@ def mark_precision(trace: Trace, other: Trace, dtype: torch.dtype) -> None:
         if ours is dtype and isinstance(theirs, torch.dtype) and theirs is not dtype:
             return MODEL_DTYPE
         if type(ours) is type(theirs) is float and ours != theirs and name in _TAKE_TENSORS:
-            return next((Limit(n) for n in LIMITS if getattr(torch.finfo(dtype), n) == ours), ours)
+            return _as_limit(ours, theirs, dtype)
         return ours
 
     pairs = pair_calls(trace, other, lambda a, b: len(a.args) == len(b.args))
@@ -126,4 +141,4 @@ def check_index_loops(tracer: Tracer, trace: Trace, training: bool, examples: An
 
 def _updates_statistics(call: Call) -> bool:
     has_buffers = isinstance(call.target, Layer) and any(True for _ in call.target.buffers())
-    return call.has_effect and (has_buffers or call.target is F.batch_norm)
+    return call.has_effect and (has_buffers or call.target in (F.batch_norm, assign))

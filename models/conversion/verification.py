@@ -21,9 +21,10 @@ from ...runtime.plan import plain_steps
 from ...shapes.dims import evaluate
 from .errors import KEEP_AS_LAYER, ConversionError
 from .size_search import find_sizes
+from .tracing.attributes import restoring_attributes
 from .tracing.sizes import Comparison
 from .tracing.trace import Trace
-from .tracing.tracer import Tracer, restored
+from .tracing.tracer import Tracer
 
 CANNOT_RUN = "the module does not run"
 
@@ -75,7 +76,7 @@ class Verifier:
         runs = [(False, sizes_near(2, 3), False), (True, sizes_near(2, 3), True)]
         runs.append((False, sizes_near(1, -5), True))
         if self.is_small:
-            runs.append((False, sizes_near(4, 6), True))
+            runs += [(False, sizes_near(4, 6), True), (True, sizes_near(3, -2), False)]
         if (least := sizes_near(1, -max(examples.values(), default=0))) != runs[2][1]:
             runs.append((False, least, False))
         for training, sizes, gradients in runs:
@@ -110,7 +111,10 @@ class Verifier:
             )
         if self._custom and "gradient" in difference:
             fact = "a custom autograd Function has a backward that is not its forward's derivative"
-            hint = "call it through an L.Lambda, which from_torch keeps whole, or use detach()"
+            hint = (
+                "call it through an L.Lambda, which from_torch keeps whole, or use detach(); for "
+                "a checkpoint, pass use_reentrant=False"
+            )
             return ConversionError(fact, hint, self._custom[0])
         return ConversionError(
             f"the converted model would differ from it ({where}): {difference}",
@@ -211,8 +215,11 @@ class Verifier:
         reseed: int | None,
     ) -> Results:
         leaves = {f"input {position}": x for position, x in enumerate(tensors)}
-        with restored(module), preserved(module, tensors), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with (
+            restoring_attributes(module),
+            preserved(module, tensors),
+            warnings.catch_warnings(action="ignore"),
+        ):
             module.train(training)
             torch.manual_seed(_SEED)
             with torch.set_grad_enabled(gradients), _Comparable(reseed):

@@ -84,7 +84,7 @@ _TORCH = """
     max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices max_unpool1d
     max_unpool2d max_unpool3d lp_pool3d lstm gru rnn_tanh rnn_relu
     lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell ctc_loss multi_margin_loss
-    multilabel_soft_margin_loss
+    multilabel_soft_margin_loss inverse multi_dot
 """
 # The stock modules that a `Wrap` may hold. A name that ends in `Nd` stands for 1d, 2d and 3d.
 _MODULES = """

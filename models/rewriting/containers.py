@@ -65,6 +65,7 @@ def keep_only(model: Model, fresh: Model) -> None:
 def take_members(model: Model, source: nn.Module) -> None:
     for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(model)[table] = vars(source)[table]
+    model._specialize()  # whether it can be indexed depends on its members
 
 
 def set_module_calls(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -214,6 +215,8 @@ def variant(layer: Layer, cls: type[Kind], *, without: Iterable[str] = (), **opt
     )
     args, kwargs = layer._arguments
     new._arguments = args, {k: v for k, v in kwargs.items() if k not in without} | options
+    if isinstance(train := vars(layer).get("train"), partial):  # it keeps the layer in eval mode
+        vars(new)["train"] = partial(train.func, new)
     return new
 
 

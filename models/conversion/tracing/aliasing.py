@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from ....ops.table import operation_name
 from ....shapes.callsite import Site, user_site
 from ....shapes.dims import product
 from ..errors import KEEP_AS_LAYER, ConversionError
-from ..operations import updated
+from ..operations import assign, updated
 from .recorder import Recorder
 from .trace import Call, Value, values_in
 
@@ -42,6 +43,8 @@ class Traced:
             certainly a view.
         writes: How often it has changed. `base_writes` is its base's count when they last agreed.
         unknown_after: The write after which its contents depend on whether memory is shared.
+        is_updatable: It is a buffer that a model can write to.
+        updated_by: The path of the module that has written to that buffer.
     """
 
     value: Value
@@ -52,6 +55,8 @@ class Traced:
     written_at: Site | None = None
     unknown_after: Site | None = None
     owner: str | None = None  # what an error calls it, if it outlives the call
+    is_updatable: bool = False
+    updated_by: str | None = None
 
 
 class Aliases:
@@ -59,8 +64,13 @@ class Aliases:
 
     def __init__(self, record: Recorder) -> None:
         self._record = record
+        self._buffers: dict[Traced, Value] = {}  # for each that was written to, the buffer itself
+        self._unassigned: list[Traced] = []
 
     def read(self, x: Traced) -> Value:
+        if x.updated_by is not None and x.updated_by not in self._record.modules:
+            fact = f"it uses {x.owner} outside {x.updated_by}, which has just changed it"
+            raise ConversionError(fact, f"return a clone of it from there, or {KEEP_AS_LAYER}")
         if x.base is not None:
             base = self.read(x.base)
             if x.base_writes != x.base.writes:
@@ -84,8 +94,7 @@ class Aliases:
         while root.base is not None:
             root = root.base
         if root.owner is not None:
-            hint = f"write it out of place, or if the change is meant to last, {KEEP_AS_LAYER}"
-            raise ConversionError(f"it changes {root.owner} in place", hint)
+            self._note_update(root, value)
         value = self._record.if_run(value, x.value)
         if x.base is not None and x.view is None:
             root.unknown_after, x.base = user_site(), None
@@ -94,6 +103,31 @@ class Aliases:
             x.base_writes = x.base.writes if x.base else 0
         x.value, x.written_at = value, user_site()
         x.writes += 1
+
+    def _note_update(self, x: Traced, value: Value) -> None:
+        if not (x.is_updatable and self._record.members.root.training):
+            when = ", in evaluation too" if x.is_updatable else ""
+            hint = f"write it out of place, or if the change is meant to last, {KEEP_AS_LAYER}"
+            raise ConversionError(f"it changes {x.owner} in place{when}", hint)
+        if value.has_gradient:
+            fact = f"it puts a tensor that has a gradient in {x.owner}"
+            raise ConversionError(fact, "detach it, or update the buffer under torch.no_grad()")
+        if x not in self._buffers:
+            self._buffers[x] = self._record.read_from_copy(x.value)
+        if x not in self._unassigned:
+            x.updated_by = self._record.modules[-1]
+            self._unassigned.append(x)
+
+    def assign_buffers(self, path: str) -> list[Value]:
+        """Record a write of its new value to each buffer that the module at `path` has changed."""
+        changed = [x for x in self._unassigned if x.updated_by == path]
+        self._unassigned = [x for x in self._unassigned if x not in changed]
+        return [self._record(assign, self._buffers[x], self.read(x)) for x in changed]
+
+    def reset_buffers(self) -> None:
+        for x, buffer in self._buffers.items():
+            x.value, x.updated_by = copy.copy(buffer), None
+        self._buffers.clear()
 
     def _view_of(self, base: Value, view: tuple[Call, int]) -> Value:
         call, position = view

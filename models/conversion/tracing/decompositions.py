@@ -99,6 +99,17 @@ def _instance_norm(*_: Any, running_mean: Any = None, **__: Any) -> Any:
     return NotImplemented
 
 
+def _with_implicit_dim(name: str) -> Callable[..., Any]:
+    """Old code leaves out the `dim` of a softmax, which torch then picks by the rank."""
+
+    def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs.get("dim", 0) is not None:
+            return NotImplemented
+        return getattr(nn.functional, name)(x, **kwargs | {"dim": int(x.ndim not in (0, 1, 3))})
+
+    return call
+
+
 def _traced_inside(function: Any) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that runs its body under a function mode too."""
     names = function.__globals__ | {"has_torch_function": lambda _: False}
@@ -117,6 +128,7 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "new": _new,
     "squeeze": _squeeze,
     "cat": _cat,
+    **{name: _with_implicit_dim(name) for name in ("softmax", "log_softmax", "softmin")},
     "multi_head_attention_forward": _traced_inside(nn.functional.multi_head_attention_forward),
     "_has_compatible_shallow_copy_type": lambda *_: True,  # `Module.to` asks this
     "_weight_norm": _weight_norm,

@@ -29,7 +29,7 @@ from ....ops.table import operation_name
 from ....shapes.callsite import user_site
 from ....shapes.symbolic import Symbolic
 from ..errors import KEEP_AS_LAYER, ConversionError, UnsavableCall
-from ..operations import IN_PLACE_ONLY, grouped_mm, updated
+from ..operations import IN_PLACE_ONLY, after, grouped_mm, updated
 from .aliasing import Aliases, Traced, result_of
 from .decompositions import DECOMPOSITIONS
 from .index_loops import Indices, each_index, searched_vector
@@ -37,7 +37,7 @@ from .properties import PROPERTIES, property_of
 from .recorder import Recorder
 from .sizes import NEEDS_VALUES, SizeLog, formula_of
 from .slices import with_plain_slices
-from .trace import Call, Value, identity, map_arguments
+from .trace import Call, Value, identity, map_arguments, shape_and_dtype
 from .value_branches import TracedItem, ValueBranches
 
 _FACTORIES = """
@@ -82,6 +82,11 @@ class RecordingMode(TorchFunctionMode):
         self.refusal = self.refusal or error
         raise error
 
+    def start_again(self) -> None:
+        """Start the trace of a further call."""
+        self.record.start_again()
+        self._aliases.reset_buffers()
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -108,7 +113,10 @@ class RecordingMode(TorchFunctionMode):
             value = self.record.weight(x)
             is_own = self.record.members.tensors[str(value.source)] is x
             owner = str(value.source) if is_own else "a tensor that it did not make"
-            self._tensors[id(x)] = x, Traced(value, owner=owner)
+            self._tensors[id(x)] = (
+                x,
+                Traced(value, owner=owner, is_updatable=id(x) in self.record.members.updatable),
+            )
         return self._tensors[id(x)][1]
 
     def read(self, x: Tensor) -> Value:
@@ -127,6 +135,28 @@ class RecordingMode(TorchFunctionMode):
             return traced.value
 
         return deep_new(_plain(tree), value_of)
+
+    def leave_module(self, result: Any, path: str) -> Any:
+        """Write the buffers that a module has changed, then `pass_through` its result."""
+        if assigned := self._aliases.assign_buffers(path):
+            # The writes then run with the steps of this module, and so follow its mode.
+            for x in map(self._traced, tensors_in(result)):
+                if x.owner is None:
+                    x.value = self.record(after, self._aliases.read(x), *assigned)
+        return self.pass_through(result, ("out of", path))
+
+    def replace_buffer(self, old: Any, new: Any) -> bool:
+        """Record `self.buffer = new` as a write to the `old` one. Returns False if it cannot."""
+        is_updatable = (
+            id(old) in self.record.members.updatable and self.record.members.root.training
+        )
+        if not is_updatable or not isinstance(new, Tensor):
+            return False
+        before, now = self.read(old), self.read(new)
+        if before.key == now.key or shape_and_dtype(before) != shape_and_dtype(now):
+            return False
+        self._write(old, new)
+        return True
 
     def call_layer(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Record a call of `module`'s layer. Returns `[result]`, or `[]` if it cannot take it."""
@@ -154,6 +184,8 @@ class RecordingMode(TorchFunctionMode):
             return self._set(name.rstrip("_"), *args, *kwargs.values())
         if own_name == "__get__" and name in ("real", "imag"):
             func = getattr(torch, name)
+        if name == "data" and id(args[0]) in self.record.members.updatable:
+            return args[0]
         if name in DECOMPOSITIONS and args:
             with self:
                 result = DECOMPOSITIONS[name](*args, **kwargs)
@@ -269,6 +301,8 @@ class RecordingMode(TorchFunctionMode):
 
     def _set(self, name: str, x: Tensor, value: Any = True) -> Tensor:
         if name == "data" and self.read(x).key == self.read(value).key:
+            return x
+        if name == "data" and self.replace_buffer(x, self._record(Tensor.detach, (value,), {})):
             return x
         if name != "requires_grad" or (self._traced(x).owner and x.requires_grad != value):
             raise ConversionError(f"it assigns to a tensor's {name}")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ....shapes.dims import Dim, product
-from .sizes import PlainLen, SizeLog
+from .sizes import PlainNumber, SizeLog
 from .trace import Value
 
 PROPERTIES = """
@@ -32,7 +32,9 @@ def property_of(
             return sizes.number(product(value.shape))
         case "len" if value.ndim:
             if isinstance(value.shape[0], Dim):
-                raise PlainLen(value.shape[0])
+                fact = f"it uses {value.shape[0]} as a plain number, by taking a tensor's length"
+                hint = "write x.shape[0], or give that axis a size in the pattern"
+                raise PlainNumber(fact, hint, "__len__")
             return value.shape[0]
         case "requires_grad":
             return value.has_gradient

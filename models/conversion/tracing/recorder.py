@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from ....shapes.spec import Spec
 from ...io import allowlist
 from ..errors import KEEP_AS_LAYER, ConversionError, UnsavableCall
 from ..members import Members
-from ..operations import RANDOM_FILLS, check_all, updated
+from ..operations import RANDOM_FILLS, assign, check_all, updated
 from .trace import Call, Trace, Value, hashable, identity, map_arguments, shape_and_dtype
 
 _RANDOM = """
@@ -74,6 +75,15 @@ class Recorder:
         """Start the trace of a further call, which may use the values of the last one."""
         self.trace, self._counts = Trace(), Counter()
 
+    @contextmanager
+    def inside(self, path: str) -> Iterator[None]:
+        """Count the block's calls as those of the module at `path`."""
+        self.modules.append(path)
+        try:
+            yield
+        finally:
+            self.modules.pop()
+
     def input(self, position: int, spec: Spec) -> Value:
         spec = self._in_dtype(self._fixed.spec(spec))
         return Value(spec, position, self._memo.key(position), True, False)
@@ -82,6 +92,16 @@ class Recorder:
         path = self.members.path_of(tensor)
         is_learned, is_saved = isinstance(tensor, nn.Parameter), id(tensor) in self.members.saved
         return Value(self._in_dtype(tensor), path, self._memo.key(path), is_learned, not is_saved)
+
+    def read_from_copy(self, buffer: Value) -> Value:
+        """Make the calls that read `buffer` read a copy, which a later write leaves as it was.
+
+        Returns a new value for the buffer itself.
+        """
+        itself, place = copy.copy(buffer), (torch.clone, buffer.source)
+        buffer.source = Call(torch.clone, (itself,), {}, user_site(), "", place, results=[buffer])
+        self.trace.calls.insert(0, buffer.source)
+        return itself
 
     def _in_dtype(self, x: Any) -> Spec:
         return Spec(x.shape, self.dtype if x.dtype == self.members.dtype else x.dtype)
@@ -103,7 +123,9 @@ class Recorder:
         site, module, name = user_site(), self.modules[-1], operation_name(target)
         place = (module, label or target, site, self.iteration)
         self._counts[place] += 1
-        has_effect |= target is check_all or (target is updated and args[1] in RANDOM_FILLS)
+        has_effect |= target in (assign, check_all) or (
+            target is updated and args[1] in RANDOM_FILLS
+        )
         has_effect |= name in _RANDOM and not isinstance(target, Layer)
         autocast = all(map(torch.is_autocast_enabled, self.members.device_types))
         call = Call(target, args, kwargs, site, module, (place, self._counts[place]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
@@ -11,8 +12,9 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 import torch
 
-from ....shapes.callsite import Site, user_frame, user_site
+from ....shapes.callsite import Site, is_library, user_frame, user_site
 from ....shapes.dims import Dim, Size, evaluate, is_nonnegative, names_in
+from ....shapes.expressions import Expression
 from ....shapes.requirements import Requirement
 from ....shapes.symbolic import Symbolic
 from ..errors import ConversionError
@@ -63,13 +65,12 @@ class Comparison:
         return Requirement((left - right) * (left - right), ">=", 1, who)
 
 
-class PlainLen(ConversionError):
-    """Python's `len` must give an integer. `names` are the globals of the code that called it."""
+class PlainNumber(ConversionError):
+    """The code in `frame` asked for a named size as a Python number, through `method`."""
 
-    def __init__(self, size: Dim) -> None:
-        hint = "write x.shape[0], or give that axis a size in the pattern"
-        super().__init__(f"it uses {size} as a plain number, by taking a tensor's length", hint)
-        self.names = user_frame().f_globals
+    def __init__(self, fact: str, hint: str, method: str) -> None:
+        super().__init__(fact, hint)
+        self.method, self.frame = method, user_frame()
 
 
 class SizeLog:
@@ -132,23 +133,47 @@ def _comparison(ask: Callable[[SizeLog, Size, Size], bool]) -> Callable[..., Any
     return compare
 
 
+def _rounding(function: Callable[[Any], Any]) -> Callable[..., Any]:
+    return _arithmetic(lambda x: x if isinstance(x, Dim) else function(_as_quotient(x)))
+
+
+def _as_quotient(x: Expression) -> Any:
+    """`3 * n / 4` for `n * 0.75`. Only such floats are exact, unlike 0.3."""
+    size, factor = (
+        (x.right, x.left) if x.sign == "*" and type(x.left) is float else (x.left, x.right)
+    )
+    if x.sign in ("*", "/") and isinstance(size, Dim) and isinstance(factor, float):
+        above, below = factor.as_integer_ratio()[:: 1 if x.sign == "*" else -1]
+        if min(above, below) > 0 and max(above, below) <= 2**16:
+            return size * above / below
+    return x
+
+
 class TracedNumber:
     """A formula of named sizes that acts as a number, except where it would have to be one."""
 
     def __init__(self, formula: Any, log: SizeLog) -> None:
         self.formula, self.log = formula, log
 
-    def as_plain_number(self, *_: object) -> NoReturn:
-        fact = f"it uses {self.formula} as a plain number, as range, int and math.sqrt do"
+    def as_plain_number(self, method: str = "") -> NoReturn:
+        fact = f"it uses {self.formula} as a plain number, as range and math.log do"
         if not self.formula.names <= self.log.examples.keys():
-            self.log.refuse(ConversionError(f"{fact}, and that depends on values", NEEDS_VALUES))
+            self.log.refuse(
+                PlainNumber(f"{fact}, and that depends on values", NEEDS_VALUES, method)
+            )
         hint = (
             "give that axis a size in the pattern, or use only Python's operators and torch's "
             "functions on it, as in n ** 0.5 and n // 2"
         )
-        self.log.refuse(ConversionError(fact, hint))
+        self.log.refuse(PlainNumber(fact, hint, method))
 
-    __int__ = __index__ = __float__ = as_plain_number
+    def __int__(self) -> NoReturn:
+        self.as_plain_number("__int__")
+
+    def __float__(self) -> NoReturn:
+        self.as_plain_number("__float__")
+
+    __index__ = as_plain_number
     node = property(as_plain_number)  # where torch's own code looks for the value
 
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
@@ -160,11 +185,10 @@ class TracedNumber:
     __floordiv__ = _arithmetic(operator.floordiv)
     __rfloordiv__ = _arithmetic(operator.floordiv, True)
     __neg__, __pos__ = _arithmetic(operator.neg), _arithmetic(lambda size: size)
-    __floor__ = _arithmetic(lambda size: size if isinstance(size, Dim) else math.floor(size))
-    __ceil__ = _arithmetic(lambda size: size if isinstance(size, Dim) else math.ceil(size))
-    __trunc__ = _arithmetic(lambda size: size if isinstance(size, Dim) else math.trunc(size))
+    __floor__, __ceil__ = _rounding(math.floor), _rounding(math.ceil)
     __round__ = _arithmetic(lambda size, *n: size if isinstance(size, Dim) else round(size, *n))
-    __sym_float__, __sym_int__ = _arithmetic(lambda size: size * 1.0), __trunc__
+    __sym_float__ = _arithmetic(lambda size: size * 1.0)
+    sqrt = _arithmetic(lambda size: size**0.5)  # `np.sqrt` calls it
 
     __eq__ = _comparison(lambda log, a, b: log.compare(a, "==", b))
     __ne__ = _comparison(lambda log, a, b: not log.compare(a, "==", b))
@@ -172,6 +196,19 @@ class TracedNumber:
     __le__ = _comparison(lambda log, a, b: log.compare(b, ">=", a))
     __gt__ = _comparison(lambda log, a, b: log.compare(a, ">=", b + 1))
     __lt__ = _comparison(lambda log, a, b: log.compare(b - 1, ">=", a))
+
+    def __trunc__(self) -> Any:
+        floor = math.floor(self)
+        return floor if isinstance(self, TracedInt) or floor >= 0 else math.ceil(self)
+
+    __sym_int__ = __trunc__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(size, int)` is true in the user's code, as it is when the module runs."""
+        if is_library(sys._getframe(1)):
+            return type(self)
+        return int if issubclass(type(self), TracedInt) else float
 
     def __bool__(self) -> bool:
         return bool(self != 0)

@@ -47,7 +47,7 @@ class Call:
     Attributes:
         module: The path of the module whose `forward` made it.
         place: Tells it from the other calls of its trace, and finds it in another trace.
-        has_effect: It draws random numbers, updates statistics or checks values.
+        has_effect: It draws random numbers, updates a buffer or checks values.
     """
 
     target: Any
@@ -70,6 +70,7 @@ class Limit:
     """An argument that is `torch.finfo(dtype).min`, or another of those, for the model's dtype."""
 
     name: str
+    factor: float = 1.0
 
 
 def identity(x: Any) -> Any:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import inspect
 import pickle
 import random
 import traceback
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Hashable
+from contextlib import ExitStack
 from types import CodeType
 from typing import Any
 
@@ -24,20 +22,20 @@ from ....functional.trees.nodes import format_path
 from ....graph import Input
 from ....graph.fake.tracing_state import claiming
 from ....graph.graph import ModuleCall
-from ....graph.module_state import ShallowSnapshot, preserved
+from ....graph.module_state import preserved
 from ....graph.symbol import symbols_in
 from ....shapes.callsite import Site
 from ..errors import KEEP_AS_LAYER, ConversionError
 from ..members import Members
-from ..operations import after, check_all
+from ..operations import after, assign, check_all
 from .aliasing import Traced
+from .attributes import attributes, restoring_attributes
 from .mode import RecordingMode
+from .number_functions import NumberFunctions
 from .recorder import LOOP_HINT, Memo, Recorder
-from .sizes import PlainLen
+from .sizes import PlainNumber
 from .trace import Call, Trace, ancestors, identity, values_in
 from .value_branches import UnknownBranch, ValueBranches
-
-_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 class FailedTrace(Exception):
@@ -68,7 +66,7 @@ class Tracer:
         self.inputs: list[Any] = symbols_in(self.arguments)
         self.as_compiled = True
         self._checks: dict[bool, dict[Hashable, bool]] = {False: {}, True: {}}  # by mode
-        self._users_of_len: dict[int, dict[str, Any]] = {}
+        self._number_functions = NumberFunctions()
 
     def with_inputs(self, tensors: list[Any]) -> Any:
         """The call's `(args, kwargs)`, with `tensors` in place of the inputs."""
@@ -116,9 +114,8 @@ class Tracer:
     ) -> bool:
         """Find how the next attempt can get past a refusal. Returns False if it cannot."""
         error = failure.error
-        if isinstance(error, PlainLen) and id(error.names) not in self._users_of_len:
-            self._users_of_len[id(error.names)] = error.names
-            return "len" not in error.names
+        if isinstance(error, PlainNumber):
+            return self._number_functions.add(error)
         if not isinstance(error, UnknownBranch):
             return False
         for answer in (True, False):
@@ -133,14 +130,16 @@ class Tracer:
     def _trace(self, mode: RecordingMode, training: bool) -> Trace:
         record, autocast = mode.record, mode.is_under_autocast
         with ExitStack() as stack:
-            stack.enter_context(restored(self.module))
+            stack.enter_context(restoring_attributes(self.module))
+            stack.enter_context(preserved(self.module, (), copy_buffers=False))
             for kind in self.members.device_types:
                 stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
                 torch.set_autocast_enabled(kind, autocast)
-            for names in self._users_of_len.values():
-                stack.enter_context(_with_named_len(names))
-            for module in self.members.paths:
+            stack.enter_context(self._number_functions.replaced())
+            for module, path in self.members.paths.items():
                 vars(module).update(forward=self._observed(module, mode), _compiled_call_impl=None)
+                hooks = module._forward_pre_hooks  # their calls follow this module's mode
+                hooks.update({key: record.inside(path)(hook) for key, hook in hooks.items()})
             try:
                 with claiming(compiling=self.as_compiled, exporting=True), mode:
                     self.module.train(training)
@@ -154,9 +153,9 @@ class Tracer:
 
     def _stateless_call(self, mode: RecordingMode) -> Trace:
         """Trace a call. If it assigns to attributes, as a cache does, the next must do the same."""
-        before = _attributes(self.module)
+        before = attributes(self.module)
         first = self._call(mode)
-        between = _attributes(self.module)
+        between = attributes(self.module)
         changed = [path for path, value in between.items() if before.get(path) is not value]
         if not changed:
             return first
@@ -164,9 +163,9 @@ class Tracer:
         own = {
             v for v in own if isinstance(v.source, int) or getattr(v.source, "has_effect", False)
         }
-        mode.record.start_again()
+        mode.start_again()
         second = self._call(mode)
-        later = _attributes(self.module)
+        later = attributes(self.module)
 
         def lasts(path: str) -> bool:
             old, new = before.get(path), between[path]
@@ -178,7 +177,9 @@ class Tracer:
         if lasting or not second.computes_as(first) or own & ancestors(values_in(second.outputs)):
             path = (lasting or changed)[0]
             source = mode.read(between[path]).source if torch.is_tensor(between[path]) else None
-            owner = self.module.get_submodule(path.rpartition(".")[0])
+            *_, owner = (
+                m for m, at in self.members.paths.items() if not at or path.startswith(f"{at}.")
+            )
             raise ConversionError(
                 f"it keeps state from one call to the next, in {path}",
                 f"pass the state in and return it, or {KEEP_AS_LAYER}",
@@ -212,6 +213,11 @@ class Tracer:
         outputs = [mode.read(x) for x in leaves.values()]
         used = ancestors([*outputs, *trace.random_branches])
         unused = [c.results[0] for c in trace.calls if c.has_effect and used.isdisjoint(c.results)]
+        for call in trace.calls:  # here they would follow the root's mode, and not their module's
+            if call.target is assign and call.results[0] in unused:
+                fact = f"{call.module or 'it'} updates a buffer, but returns nothing that is used"
+                hint = f"have it return its input, and use that from then on, or {KEEP_AS_LAYER}"
+                raise ConversionError(fact, hint, call.site)
         if unused or any(x.iteration for x in outputs):  # which then refuses a loop's tensor
             unused += [x for x in outputs if x.iteration]
             outputs[0] = record(after, outputs[0], *unused)
@@ -230,17 +236,18 @@ class Tracer:
                 if results:
                     return results[0]
             given = handle_torch_function(mode.pass_through, (), (args, kwargs), ("into", path))
-            generators = _generators(module)
-            record.modules.append(path)
-            try:
+            generators, buffers = _generators(module), dict(module._buffers)
+            with record.inside(path):
                 result = forward(*args, **kwargs)
-                returned = handle_torch_function(mode.pass_through, (), result, ("out of", path))
-            finally:
-                record.modules.pop()
+                for name, old in buffers.items():
+                    new = module._buffers.get(name)
+                    if new is not old and handle_torch_function(mode.replace_buffer, (), old, new):
+                        module._buffers[name] = old
+                returned = handle_torch_function(mode.leave_module, (), result, path)
             if _generators(module) != generators:
                 fact = "it draws random numbers with Python or NumPy"
                 mode.refuse(ConversionError(fact, "draw them with torch", site_of(forward)))
-            if path and module not in self.members.layers:
+            if path:
                 record.trace.module_calls.append(ModuleCall(path, [*values_in(given)], returned))
             return result
 
@@ -254,15 +261,6 @@ class Tracer:
         return module not in self.members.layers
 
 
-@contextmanager
-def restored(root: nn.Module) -> Iterator[None]:
-    """Undo what the block does to the modules' attributes, their lists and dicts, and the RNGs."""
-    attributes = [value for module in root.modules() for value in vars(module).values()]
-    containers = [value for value in attributes if isinstance(value, list | dict | set | deque)]
-    with ShallowSnapshot(containers), preserved(root, (), copy_buffers=False):
-        yield
-
-
 def site_of(function: Any) -> Site | None:
     """Where a function is defined."""
     function = inspect.unwrap(getattr(function, "func", function))
@@ -270,33 +268,8 @@ def site_of(function: Any) -> Site | None:
     return code and Site(code.co_filename, code.co_firstlineno)
 
 
-def _attributes(root: nn.Module) -> dict[str, Any]:
-    """Each module's attributes and weights by path, and the items of its lists and dicts."""
-    found: dict[str, Any] = {}
-    for path, module in root.named_modules():
-        own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-        for name, value in (own | module._parameters | module._buffers).items():
-            key = f"{path}.{name}".lstrip(".")
-            if isinstance(value, list | dict | deque):
-                items = value.values() if isinstance(value, dict) else value
-                found |= {f"{key}[{position}]": item for position, item in enumerate(items)}
-            else:
-                found[key] = value
-    return found
-
-
 def _generators(module: nn.Module) -> bytes:
     """The state of Python's and NumPy's global generators, and of any that `module` holds."""
     kinds = random.Random, np.random.Generator, np.random.RandomState
     own = [value for value in vars(module).values() if isinstance(value, kinds)]
     return pickle.dumps((random.getstate(), np.random.get_state(), own))
-
-
-@contextmanager
-def _with_named_len(names: dict[str, Any]) -> Iterator[None]:
-    """Have `len(x)` give a named size in the file whose globals are `names`."""
-    names["len"] = lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else builtins.len(x)
-    try:
-        yield
-    finally:
-        del names["len"]

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +47,20 @@ def loop_over_length(self, x):
 def update_a_buffer(self, x):
     self.total.add_(x.detach().mean())
     return x
+
+
+def keep_a_gradient(self, x):
+    if self.training:
+        self.total += x.mean()
+    return x
+
+
+def inexact_fraction(self, x):
+    return x[:, : int(x.shape[1] * 0.3)]
+
+
+def on_a_size_if_it_is_an_int(self, x):
+    return x * 2 if isinstance(x.shape[1], int) and x.shape[1] > 40 else x
 
 
 def replace_a_buffer(self, x):
@@ -131,7 +146,10 @@ REFUSALS = [
     (on_a_size, "branches on seq", "> 40"),
     (on_parity, "branches on seq", "% 2"),
     (loop_over_length, "uses seq as a plain number", "range("),
-    (update_a_buffer, "changes total in place", "add_"),
+    (update_a_buffer, "changes total in place, in evaluation too", "add_"),
+    (keep_a_gradient, "has a gradient in total", "+= x.mean()"),
+    (inexact_fraction, "as a plain number", "0.3"),
+    (on_a_size_if_it_is_an_int, "branches on seq", "> 40"),
     (replace_a_buffer, "keeps state .* in total", "self.total ="),
     (write_a_parameter, "changes linear.weight in place", "clamp_"),
     (remember_the_input, "keeps state .* in first", "self.first ="),
@@ -182,6 +200,35 @@ def test_a_cause_with_no_line_of_its_own_is_named(forward, fact):
     with pytest.raises(ValueError, match=fact):
         rv.from_torch(net, "batch 4")
     assert net.calls == 0
+
+
+def test_a_counter_inside_another_object_is_found_and_left_as_it_was():
+    def forward(self, x):
+        self.state.counts["calls"] += 1
+        return x * 2 if self.state.counts["calls"] > 1000 else x
+
+    net = Net(forward, state=SimpleNamespace(counts={"calls": 0}))
+    with pytest.raises(ValueError, match=r"keeps state .* in state.counts\['calls'\]"):
+        rv.from_torch(net, "batch 4")
+    assert net.state.counts == {"calls": 0}
+
+
+def test_code_that_differs_only_in_training_without_gradients_is_refused():
+    net = Net(lambda self, x: x * 2 if self.training and not torch.is_grad_enabled() else x)
+    with pytest.raises(ValueError, match="would differ from it .in training"):
+        rv.from_torch(net, "batch 4")
+
+
+def test_members_that_a_model_cannot_hold_are_named():
+    net = Net(lambda self, x: x + self.seed, seed=nn.Parameter(torch.ones(4)))
+    with pytest.raises(ValueError, match="has a member named 'seed'"):
+        rv.from_torch(net, "batch 4")
+    with pytest.raises(ValueError, match="0 is a SyncBatchNorm"):
+        rv.from_torch(nn.Sequential(nn.SyncBatchNorm(4)), "batch 4")
+    linear = nn.Linear(4, 4)
+    linear.bias.register_post_accumulate_grad_hook(lambda _: None)
+    with pytest.raises(ValueError, match="bias has a hook"):
+        rv.from_torch(linear, "batch 4")
 
 
 def test_a_hook_is_refused_with_the_line_that_defines_it():
