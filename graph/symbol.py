@@ -128,6 +128,7 @@ class Symbol(Spec, Symbolic, metaclass=_KnownToEinops):
         if frame.f_code is _EINSUM:  # to tell whether it was given lists of axes
             return torch.Tensor
         if not composing.stack and (function := applied_by(frame)):
+            refuse_unrecorded_caller()  # in torch 2.11, `checkpoint` applies a Function too
             raise TypeError(_loses_backward(function))
         return type(self)
 
