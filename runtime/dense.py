@@ -27,7 +27,7 @@ _IN_PLACE: dict[Any, Any] = {getattr(torch, name): IN_PLACE[name] for name in ("
 @binds(L.Dense, L.TiedHead)
 def _dense(layer: Any, _: Binder) -> Kernel:
     activation, shape = _activation_for(layer), layer.weight.shape
-    in_place, units = _IN_PLACE.get(activation, activation), shape[:1]
+    in_place, units = _IN_PLACE.get(activation), shape[:1]
     has_bias = vars(layer).get("bias", True) is not None
     is_large = layer.weight.numel() >= _LARGE and _is_mkl_on_amd()
     linear = _threaded_linear if is_large else torch.nn.functional.linear
@@ -45,7 +45,7 @@ def _dense(layer: Any, _: Binder) -> Kernel:
                 y = linear(x, weight, bias)
                 if activation is identity:
                     return y
-                return activation(y) if y.requires_grad else in_place(y)
+                return activation(y) if in_place is None or y.requires_grad else in_place(y)
         except (KeyError, RuntimeError):
             pass
         return layer(x)

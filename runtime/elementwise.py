@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu
 
 from .. import functional as F, layers as L
 from ..functional.activations import is_elementwise
@@ -22,8 +23,8 @@ def identity(x: Tensor) -> Tensor:
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     """For a few values, starting oneDNN's float32 kernel costs more than using float64."""
     if x.numel() <= _FEW and x.is_cpu and x.dtype is torch.float32 and approximate == "none":
-        return torch.nn.functional.gelu(x.double()).float()
-    return torch.nn.functional.gelu(x, approximate=approximate)
+        return gelu(x.double()).float()
+    return gelu(x, approximate=approximate)
 
 
 _KERNELS: dict[Any, Callable[[Tensor], Tensor]] = {

@@ -139,7 +139,9 @@ def test_python_runs_the_package(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "start", [b"\xef\xbb\xbf# a mark", b"# coding: latin-1, caf\xe9", b"#\r\n# caf\xe9"]
+    "start",
+    [b"\xef\xbb\xbf# a mark", b"# coding: latin-1, caf\xe9"]
+    + [b"#\r\n# caf\xe9"] * (sys.version_info < (3, 14)),  # which refuses a stray byte itself
 )
 def test_an_error_is_explained_from_source_in_any_encoding(tmp_path, capsys, start):
     program = tmp_path / "saved.py"

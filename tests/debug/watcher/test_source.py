@@ -1,6 +1,11 @@
+import sys
+
+import pytest
+
 from ranvier.cli import main
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Python refuses the byte itself")
 def test_a_comment_silences_in_a_file_with_a_stray_byte(tmp_path):
     program = tmp_path / "stray.py"
     slip = b"x = torch.rand(3, 3)\nx / x.sum(1)  # ranvier: ignore[keepdim]\n"
