@@ -31,10 +31,11 @@ class InjectHyperparamsState(NamedTuple):
     inner_state: Any
 
 
-class _Injected(GradientTransformationExtraArgs):
+class Injected(GradientTransformationExtraArgs):
     """Closures cannot be pickled, so this is pickled as the two calls that made it."""
 
     made_by: tuple[tuple[Any, ...], tuple[Any, ...], dict[str, Any]]
+    first: Callable[[], GradientTransformation]  # makes the inner one, as it is at step 0
 
     def __repr__(self) -> str:
         (factory, *_), args, kwargs = self.made_by
@@ -114,8 +115,9 @@ def inject_hyperparams(
             updates, inner_state = run(inner, updates, state.inner_state, params, extra)
             return updates, InjectHyperparamsState(state.count + 1, values, inner_state)
 
-        tx = _Injected(init, with_own_cache(update))
+        tx = Injected(init, with_own_cache(update))
         tx.made_by = (inner_factory, static, hyperparam_dtype), args, kwargs
+        tx.first = lambda: factory(**fixed, **at(zero_count(), injected))
         return tx
 
     return make

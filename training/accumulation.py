@@ -22,6 +22,7 @@ from .data.batches import Batch, map_tensors
 from .distributed.cluster import Cluster
 from .distributed.gradients import Averaging
 from .distributed.placement import unwrap
+from .objective import scalars
 from .objective.terms import Objective, Term
 from .precision import Precision
 from .randomness import RandomStream
@@ -124,7 +125,8 @@ class Accumulator:
         """This process's counts on one batch, and `seen` plus those of all the processes."""
         counts = [term.tally.count for term in terms.values()]
         numbers = [bool(batch.samples) if count is None else count for count in counts]
-        local = torch.stack([_scalar(number, self.cluster.device) for number in numbers])
+        on_host = self.cluster.size == 1 and not any(isinstance(x, Tensor) for x in numbers)
+        local = scalars.stacked(numbers, torch.device("cpu") if on_host else self.cluster.device)
         now = dict(seen)
         for name, count, overall in zip(terms, counts, self.cluster.sum(local), strict=True):
             # A loss with `reduction="sum"` has no count, and is divided by 1.
@@ -135,14 +137,15 @@ class Accumulator:
         """Scale the gradients by `seen / now`. Return False if that differs between terms."""
         if not seen:
             return True
-        factors = [ratio(count, now[name]) for name, count in seen.items()]
-        if len(factors) > 1:
+        factor, *others = (ratio(count, now[name]) for name, count in seen.items())
+        if others:
             # A term whose count is still 0 has added no gradient.
-            distinct = set(torch.stack(factors).tolist()) - {0}
-            if len(distinct) > 1:
+            numbers = scalars.read([factor, *others])
+            if len(set(numbers) - {0}) > 1:
                 return False
+            factor = [factor, *others][numbers.index(max(numbers))]
         if gradients := self.gradients():
-            foreach_mul_(gradients, torch.stack(factors).max())
+            foreach_mul_(gradients, factor)
         return True
 
     def _share_of_loss(self, terms: Mapping[str, Term], local: Counts, totals: Counts) -> Tensor:
@@ -150,10 +153,3 @@ class Accumulator:
         shares = {k: self.cluster.size * ratio(local[k], totals[k]) for k in terms}
         loss: Tensor = self.objective.total({k: terms[k].value * shares[k] for k in terms})
         return loss
-
-
-def _scalar(number: Tensor | int, device: torch.device) -> Tensor:
-    dtype = torch.float32 if device.type == "mps" else torch.float64
-    if isinstance(number, Tensor):
-        return number.detach().to(device, dtype)
-    return torch.full((), number, dtype=dtype, device=device)

@@ -168,8 +168,8 @@ class Scheduler(Callback):
             raise ValueError("the scheduler's optimizer is not the one that fit was given")
 
     def on_step_end(self, run: Run) -> None:
-        if self.per == "step" and not run.skipped:
-            self.scheduler.step()
+        if self.per == "step":
+            run._step_scheduler(self.scheduler)
 
     def on_epoch_end(self, run: Run) -> None:
         if self.per == "epoch":

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from .history import History
 
@@ -52,6 +53,10 @@ class Run:
     def stop(self) -> None:
         """End training, in every process, once the current hooks have run."""
         self.stopping = True
+
+    def _step_scheduler(self, scheduler: LRScheduler) -> None:
+        if not self.skipped:
+            scheduler.step()
 
 
 class Callback:

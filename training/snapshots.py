@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 from ..graph.module_state import ShallowSnapshot
-from ..shapes.torch_internals import foreach_copy_
+from ..optimizers.bridge.backup import Backup, memory_of
 
 BufferName = tuple[nn.Module, str]
 
@@ -66,71 +66,41 @@ class Snapshot:
 
 
 class BufferBackup:
-    """A copy of some buffers from before a step, at a few kernel launches for all of them."""
+    """A copy of some buffers from before a step."""
 
     def __init__(self, names: Iterable[BufferName]) -> None:
         self._names = list(names)
         self._find()
 
     def save(self) -> None:
-        if self._names and not self.in_place():
+        if self._names and [memory_of(_buffer(*name)) for name in self._names] != self._memory:
             self._find()
-        for group in self._groups:
-            foreach_copy_(group.saved.parts, group.buffers)
-
-    def in_place(self) -> bool:
-        """Whether each buffer still has the memory and the shape that it had at `save`."""
-        return [_memory(_buffer(*name)) for name in self._names] == self._memory
+        self.values.save()
 
     def restore(self) -> None:
-        for group in self._groups:
-            foreach_copy_(group.buffers, group.saved.parts)
-        for (module, name), buffer in self._found.items():
-            if _memory(_buffer(module, name)) != _memory(buffer):
-                module._buffers[name] = buffer
+        self.values.restore()
+        put_back(self.replaced())
 
-    def restore_if(self, flag: Tensor) -> None:
-        """`restore` if a boolean scalar is true, without reading it. They must be `in_place`."""
-        for buffers, saved, scratch in self._groups:
-            foreach_copy_(scratch.parts, buffers)
-            torch.where(flag.to(saved.flat.device), saved.flat, scratch.flat, out=scratch.flat)
-            foreach_copy_(buffers, scratch.parts)
+    def replaced(self) -> dict[BufferName, Tensor]:
+        """The buffers at `save` whose place another tensor has taken. They are among `values`."""
+        found = self._found.items()
+        return {name: old for name, old in found if memory_of(_buffer(*name)) != memory_of(old)}
 
     def _find(self) -> None:
         held = {name: _buffer(*name) for name in self._names}
-        self._memory = [_memory(buffer) for buffer in held.values()]
+        self._memory = [memory_of(buffer) for buffer in held.values()]
         self._found = {key: x.detach() for key, x in held.items() if x is not None}
-        kinds: dict[object, list[Tensor]] = {}
-        for buffer in self._found.values():
-            kinds.setdefault((buffer.device, buffer.dtype), []).append(buffer)
-        self._groups = [_Group(kind, _packed(kind), _packed(kind)) for kind in kinds.values()]
+        self.values = Backup(self._found.values())
 
 
-class _Packed(NamedTuple):
-    flat: Tensor
-    parts: list[Tensor]  # views of `flat`
-
-
-class _Group(NamedTuple):
-    buffers: list[Tensor]
-    saved: _Packed
-    scratch: _Packed
-
-
-def _packed(like: list[Tensor]) -> _Packed:
-    sizes = [tensor.numel() for tensor in like]
-    flat = like[0].new_empty(sum(sizes))
-    parts = zip(flat.split_with_sizes(sizes), like, strict=True)
-    return _Packed(flat, [part.view_as(tensor) for part, tensor in parts])
+def put_back(buffers: Mapping[BufferName, Tensor]) -> None:
+    for (module, name), buffer in buffers.items():
+        module._buffers[name] = buffer
 
 
 def _buffer(module: nn.Module, name: str) -> Tensor | None:
     buffers = module._buffers  # In a scripted module, it has no `get`.
     return buffers[name] if name in buffers else None  # noqa: SIM401
-
-
-def _memory(buffer: Tensor | None) -> object:
-    return None if buffer is None else (buffer.data_ptr(), buffer.shape)
 
 
 def _differs(buffer: Tensor | None, old: Tensor) -> bool:

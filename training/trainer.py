@@ -126,6 +126,7 @@ def fit(
     objective, functions = Objective(loss, loss_weights), named_metrics(metrics)
     pending = PendingOptimizer(optimizer, model)
     callbacks, checkpoint = _split_callbacks(callbacks or ())
+    custom = not all(_is_ours(type(callback)) for callback in callbacks)
     cluster = Cluster.join(placement.choose_device(model, device))
     autocast = Precision(precision, cluster.device)
 
@@ -149,8 +150,7 @@ def fit(
             names = dry_run(given, source, objective, meters, autocast, training=True)
             if epochs and (last := source.tiny_last_batch()) is not None:
                 # A user's callback may stop before that batch, or freeze batch norm.
-                own = all(_is_ours(type(callback)) for callback in callbacks)
-                with suggesting_drop_last(certain=own):
+                with suggesting_drop_last(certain=not custom):
                     dry_run(given, source, objective, meters, autocast, training=True, last=last)
             if held_out is not None:
                 val_meters = Meters(objective, functions, cluster)
@@ -162,9 +162,9 @@ def fit(
         forward: Any = placement.replicate(given, cluster)
         if compile is not False:
             forward = torch.compile(forward, **({} if compile is True else compile))
-        # Several processes exchange numbers in each step, and must all raise at the same one.
-        alone = cluster.size == 1 and not placement.has_shards(model)
-        run = (DeferredRun if alone and scalars.reads_later(cluster.device) else Run)(
+        # After a user's callback, several processes wait anyway, to agree whether it stopped them.
+        defers = scalars.reads_later(cluster.device) and not (custom and cluster.size > 1)
+        run = (DeferredRun if defers else Run)(
             model=model,
             optimizer=pending.bind(),
             epochs=epochs,
@@ -181,7 +181,7 @@ def fit(
             )
         else:
             stepper = Stepper(run, *parts, check_finite=check_finite)
-        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, lock)
+        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, lock, custom)
         if checkpoint is not None:
             loop.observers.append(Saver(checkpoint, loop, saved))
         if progress and cluster.rank == 0:

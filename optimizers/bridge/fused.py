@@ -60,7 +60,7 @@ class Kernel(NamedTuple):
             tensors = [param, gradient, *[state[name] for name in names]]
             if type(param) not in _PLAIN:
                 tensors = local_parts(tensors)
-            if _kernel_safe(tensors[:end]):
+            if is_kernel_safe(tensors[:end]):
                 batches.setdefault((decays, param.dtype, param.get_device()), []).append(tensors)
             else:
                 exact = full_precision(param, state)
@@ -100,7 +100,7 @@ class Kernel(NamedTuple):
         torch.autograd.graph.increment_version(params)
 
 
-def _kernel_safe(tensors: list[Tensor]) -> bool:
+def is_kernel_safe(tensors: list[Tensor]) -> bool:
     """True if the kernels are right on these. They ignore strides, and fail in half precision."""
     param, last = tensors[0], tensors[-1]
     dtype = param.dtype

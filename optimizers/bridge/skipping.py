@@ -7,23 +7,25 @@ the flags have been read.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import Optimizer
 
 from ..arguments import factory_of
 from ..base import GradientTransformation
+from ..injection import Injected
 from ..stateless import stateless, stateless_with_tree_map
 from .hyperparameters import Group
 from .optimizer import TransformationOptimizer
 from .stepper import Condition
+from .torch_skipping import TorchSkipper, holding, with_gradients
 
 
 class Skipper:
-    """Steps an optimizer unless a flag is set. Ask `can_skip` before each `step`.
+    """Steps an optimizer unless a flag is set.
 
     Args:
         final: Whether every step after a skipped one is skipped too.
@@ -33,37 +35,26 @@ class Skipper:
         self._optimizer, self._final = optimizer, final
         self._ours = optimizer if type(optimizer) is TransformationOptimizer else None
         self._takes_nan = self._ours is not None and _takes_nan(self._ours.transformation)
+        self._torch = TorchSkipper(optimizer, final=final)
         self._steps = 0
         self._logs: dict[int, _GroupLog] = {}
 
-    def can_skip(self) -> bool:
-        """Whether the next step, with the present gradients, can be skipped on the device."""
+    def step(self, skip: Tensor) -> bool:
+        """Update the parameters, unless the boolean scalar `skip` is true.
+
+        If that cannot be done without reading `skip`, do nothing and return False. The caller must
+        then `settle` before it steps the optimizer itself.
+        """
         optimizer = self._optimizer
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             return False
-        if self._ours is None:
-            return _takes_found_inf(optimizer)
-        if not self._takes_nan:
+        if (take := self._plan()) is None:
             return False
-        fused = self._ours.prepare()
-        # After a skip the host's counts are ahead, and only a learning rate can make up for that.
-        return self._final or all(
-            is_fused or "state" not in group
-            for group, is_fused in zip(optimizer.param_groups, fused, strict=True)
-        )
-
-    def step(self, skip: Tensor) -> None:
-        """Update the parameters, unless the boolean scalar `skip` is true."""
-        optimizer: Any = self._optimizer
         conditions = [self._condition(group, skip) for group in optimizer.param_groups]
         self._steps += 1
-        # `found_inf` is how `GradScaler` tells torch's fused optimizers to skip.
-        name, value = ("conditions", conditions) if self._ours else ("found_inf", skip.float())
-        setattr(optimizer, name, value)
-        try:
-            optimizer.step()
-        finally:
-            delattr(optimizer, name)
+        with holding(optimizer, "conditions", conditions):
+            take(skip)
+        return True
 
     def may_be_ahead(self) -> bool:
         """Whether a schedule in `param_groups` may be ahead of later updates, until `settle`."""
@@ -75,14 +66,26 @@ class Skipper:
             updates = sum(not skipped[step] for step in log.before)
             if updates < len(log.before):
                 log.group.update(list(log.before.values())[updates])
+        self._torch.settle(skipped)
         self._steps, self._logs = 0, {}
+
+    def _plan(self) -> Callable[[Tensor], None] | None:
+        if (ours := self._ours) is None:
+            return self._torch.plan(self._steps)
+        if not self._takes_nan:
+            return None
+        groups = zip(ours.param_groups, ours.prepare(), strict=True)
+        # After a skip the host's counts are ahead, and only a learning rate can make up for that.
+        if self._final or all(is_fused or "state" not in group for group, is_fused in groups):
+            return lambda _: ours.step()
+        return None
 
     def _condition(self, group: Group, skip: Tensor) -> Condition:
         scheduled = not self._final and self._ours is not None and _counts_steps(group)
-        if not (self._final or (scheduled and _with_gradients(group))):
+        if not (self._final or (scheduled and with_gradients(group))):
             return Condition(skip)
         log = self._logs.setdefault(id(group), _GroupLog(group))
-        log.before[self._steps] = {k: dict(v) if k == "state" else v for k, v in group.items()}
+        log.before[self._steps] = {key: _copied(key, value) for key, value in group.items()}
         return Condition(skip, log.rate if scheduled else None)
 
 
@@ -109,20 +112,10 @@ def _counts_steps(group: Group) -> bool:
     return "lr_scale" in group or "state" in group
 
 
-def _with_gradients(group: Group) -> list[Tensor]:
-    return [param for param in group["params"] if param.grad is not None]
-
-
-def _takes_found_inf(optimizer: Optimizer) -> bool:
-    """Whether it is one of torch's fused optimizers, and has made its state.
-
-    If SGD skipped its first step, it would keep a momentum that was never initialized.
-    """
-    return type(optimizer) in (SGD, Adam, AdamW) and all(
-        group["fused"]
-        and (group.get("momentum") == 0 or all(map(optimizer.state.get, _with_gradients(group))))
-        for group in optimizer.param_groups
-    )
+def _copied(key: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()  # A scheduler changes a learning rate that is a tensor in place.
+    return dict(value) if key == "state" else value
 
 
 def _takes_nan(value: Any) -> bool:
@@ -131,6 +124,8 @@ def _takes_nan(value: Any) -> bool:
         return all(map(_takes_nan, value.values()))
     if not isinstance(value, GradientTransformation):
         return True
+    if isinstance(value, Injected):
+        return _takes_nan(value.first())
     if value._recipe is None or factory_of(value) in (stateless, stateless_with_tree_map):
         return False  # The user wrote it.
     _, given, parts = value._recipe

@@ -9,6 +9,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -20,6 +21,7 @@ from ranvier import functional as F, layers as L, optimizers, training
 
 from .checkpoint.test_checkpoints import Noisy, attempt, interrupt
 from .common import Hook, classifier, points, train
+from .reads import counting_reads, reading
 
 RANK = int(os.environ.get("RANK", 0))
 SCENARIOS = {}
@@ -239,6 +241,49 @@ def non_finite(folder, **options):
         return outcome(model, {}) | {"error": str(error)}
 
 
+def as_on_an_accelerator(function, folder):
+    with reading(later=torch.distributed.is_initialized()):
+        return function(folder)
+
+
+DEFERRED = "plain ddp, plain weighted_fsdp, plain accumulated_terms, tied ddp, tied fsdp, meta fsdp"
+DEFERRED += ", branches ddp, branches fsdp, non_finite ddp, non_finite fsdp"
+for name in DEFERRED.split(", "):
+    SCENARIOS[f"deferred {name}"] = functools.partial(as_on_an_accelerator, SCENARIOS[name])
+
+
+@scenario(
+    fused={},
+    undone={"make": torch.optim.RMSprop},
+    own={"make": type("Own", (torch.optim.Adam,), {})},
+    float16={"precision": "float16", "loss_weights": {"loss": 0.01}},
+)
+def read_by_one(folder, make=torch.optim.Adam, **options):
+    """The first process's display reads each step, and so learns of the bad one long before."""
+    model, (x, y) = classifier(), points(120)
+    x[7] = torch.nan
+    optimizer = make(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    options |= {"optimizer": optimizer, "callbacks": [training.Scheduler(scheduler, per="step")]}
+    with reading(later=torch.distributed.is_initialized()), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training.progress.Lines, "interval", 0)
+        with pytest.raises(FloatingPointError, match="at step 4;"):
+            train(model, (x, y), batch_size=2, shuffle=False, progress=True, **options)
+    return outcome(model, {"counted": scheduler.last_epoch, "lr": optimizer.param_groups[0]["lr"]})
+
+
+def counted_reads(folder):
+    counts = []
+    for steps in (2, 4):
+        model, data = classifier(), points(4 * steps)
+        options = {"optimizer": torch.optim.AdamW(model.parameters()), "metrics": "accuracy"}
+        options["callbacks"] = [training.CSVLogger(folder / "log.csv")]
+        with reading(later=True), counting_reads(model.state_dict(), data) as reads:
+            train(model, data, batch_size=4, **options)
+        counts.append(len(reads))
+    return counts
+
+
 def resumed(folder, **options):
     def run(name, *callbacks):
         best = training.EarlyStopping("loss", mode="max", patience=9)
@@ -262,6 +307,7 @@ RESUMED = {
 
 
 if __name__ == "__main__":
-    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED | {"overflowing": overflowing}
+    root, everything = Path(sys.argv[1]), SCENARIOS | RESUMED
+    everything |= {"overflowing": overflowing, "counted_reads": counted_reads}
     results = {name: everything[name](root / name) for name in sys.argv[2:] or everything}
     torch.save(results, root / f"results-{RANK}.pt")

@@ -2,11 +2,14 @@
 
 import contextlib
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from ranvier.training.objective import scalars
 
 # These give a Python value, or a result whose shape depends on values.
 WAITING = {"_local_scalar_dense", "is_nonzero", "equal", "allclose", "nonzero", "masked_select"}
@@ -67,3 +70,11 @@ def counting_reads(*tensors):
     """Yield a list, which gains a name for each read of what comes from `tensors`."""
     with Operators(tensors, []) as operators, Functions(operators):
         yield operators.reads
+
+
+@contextlib.contextmanager
+def reading(*, later):
+    """Have `fit` take the CPU for an accelerator, or not."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scalars, "reads_later", lambda device: later)
+        yield

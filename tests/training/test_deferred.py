@@ -15,19 +15,12 @@ from ranvier.training.deferred import INTERVAL
 from ranvier.training.objective import scalars
 
 from .common import Hook, assert_same_weights, classifier, points, train
-from .reads import counting_reads
+from .reads import counting_reads, reading
 
 assert_equal = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 # Its values are exact in float32, in which the fused kernels take a rate from the device.
 FADING = O.linear_schedule(2**-4, 0.0, 64)
-
-
-@contextlib.contextmanager
-def reading(*, later):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scalars, "reads_later", lambda device: later)
-        yield
 
 
 def test_only_an_accelerator_with_float64_is_read_later():
@@ -42,6 +35,8 @@ def reads_per_step(*, later=True, middle=(), target=lambda y: y, accumulate=1, *
         data, given = (x, target(y)), dict(options)
         if callable(given.get("optimizer")):
             given["optimizer"] = given["optimizer"](model.parameters())
+        if callable(given.get("callbacks")):
+            given["callbacks"] = given["callbacks"](given["optimizer"])
         with reading(later=later), counting_reads(model.state_dict(), data) as reads:
             train(model, data, batch_size=4, accumulate=accumulate, **given)
         counts.append(len(reads))
@@ -54,6 +49,28 @@ def one_hot(y):
 
 def two_terms(outputs, targets):
     return {"fit": F.cross_entropy(outputs, targets), "size": outputs.square().mean()}
+
+
+def one_cycle(optimizer):
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+    return [training.Scheduler(scheduler, per="step")]
+
+
+class Average(nn.Module):
+    """Keeps an average of its input in a buffer, in place or by assignment."""
+
+    def __init__(self, *, assigns=False):
+        super().__init__()
+        self.assigns = assigns
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x):
+        mean = self.mean.lerp(x.detach().mean(0).float(), 0.1)
+        if self.assigns:
+            self.mean = mean
+        else:
+            self.mean.data.copy_(mean)
+        return x - mean.to(x.dtype)
 
 
 CLIPPED = O.chain(O.clip_by_global_norm(0.1), O.adamw(FADING))
@@ -75,6 +92,14 @@ UNREAD = {
     "own_schedule": {"optimizer": O.adam(lambda step: 0.1 if step < 2 else 0.01)},
     "unfused": {"optimizer": O.chain(O.lion(FADING), O.ema(0.9))},
     "torch_fused": {"optimizer": partial(torch.optim.AdamW, fused=True)},
+    "torch": {"optimizer": torch.optim.AdamW},
+    "torch_float16": {
+        "optimizer": torch.optim.Adam, "precision": "float16", "loss_weights": {"loss": 0.01}
+    },
+    "torch_undone": {"optimizer": torch.optim.RMSprop},
+    "torch_scheduler": {"optimizer": torch.optim.AdamW, "callbacks": one_cycle},
+    "injected": {"optimizer": O.inject_hyperparams(O.adam)(FADING, b1=FADING)},
+    "assigned_buffer": {"middle": [Average(assigns=True)]},
     "unchecked": {"optimizer": torch.optim.RMSprop, "check_finite": False},
     "accumulation": {"accumulate": 2},
     "bfloat16": {"precision": "bfloat16"},
@@ -100,23 +125,6 @@ def test_a_callback_that_looks_costs_one_transfer(name):
     assert reads_per_step(callbacks=[look], loss=two_terms) == 1
 
 
-class Average(nn.Module):
-    """Keeps an average of its input in a buffer, in place or by assignment."""
-
-    def __init__(self, *, assigns=False):
-        super().__init__()
-        self.assigns = assigns
-        self.register_buffer("mean", torch.zeros(8))
-
-    def forward(self, x):
-        mean = self.mean.lerp(x.detach().mean(0).float(), 0.1)
-        if self.assigns:
-            self.mean = mean
-        else:
-            self.mean.data.copy_(mean)
-        return x - mean.to(x.dtype)
-
-
 def planted(outputs, targets):
     """Classes 3 and up mark a batch: with a bad loss, a bad gradient, or one that overflows."""
     loss = F.cross_entropy(outputs, targets % 3)
@@ -131,7 +139,7 @@ def planted(outputs, targets):
 def spoiled(**steps):
     x, y = points(48)
     for kind, numbers in steps.items():
-        rows = 4 * (torch.tensor(numbers) - 1)
+        rows = 4 * (torch.tensor(numbers, dtype=int) - 1)
         if kind == "data":
             x[rows] = torch.nan
         else:
@@ -171,7 +179,8 @@ OPTIMIZERS = {
     "unfused": O.lion(FADING),
     "shared_count": O.noisy_sgd(FADING),
     "own_step": O.chain(O.stateless_with_tree_map(lambda g, _: g.sign()), O.sgd(0.01)),
-    "torch": torch.optim.Adam,
+    "injected": O.inject_hyperparams(O.adam)(FADING, b1=FADING),
+    "torch": partial(torch.optim.Adam, foreach=True),
     "torch_fused": partial(torch.optim.Adam, fused=True),
     "torch_fused_momentum": partial(torch.optim.SGD, momentum=0.9, fused=True),
 }
@@ -229,6 +238,23 @@ def test_the_buffers_are_those_of_the_step_before(later, assigns):
     assert_equal(state, ending(O.adam(0.1), (x[:16], y[:16]), later=False, **options)[1])
 
 
+class Growing(nn.Module):
+    """Has a buffer that changes its values in the first step, and its shape in each later one."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.zeros(1))
+
+    def forward(self, x):
+        latest = x.detach().mean().view(1)
+        self.seen = torch.cat([self.seen, latest]) if self.seen.any() else latest
+        return x
+
+
+def test_a_buffer_that_changes_its_shape_is_put_back():
+    assert "at step 5;" in same_ending(O.sgd(0.1), spoiled(data=[5]), middle=[Growing()])
+
+
 def test_statistics_are_sound_between_a_bad_step_and_its_report():
     model, seen = classifier(nn.BatchNorm1d(8)), []
     look = Hook(on_step_end=lambda run: seen.append(copy.deepcopy(model.state_dict())))
@@ -266,6 +292,23 @@ def test_a_callback_with_its_own_optimizer_sees_and_changes_the_same_rates(preci
         return seen, model.state_dict()
 
     assert_equal(rates(later=True), rates(later=False))
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize(
+    "make", [torch.optim.AdamW, torch.optim.RMSprop, partial(torch.optim.SGD, lr=torch.tensor(1.0))]
+)
+def test_a_torch_optimizer_and_its_scheduler_end_the_same(make, precision):
+    def state(later):
+        model, data = classifier(), spoiled(overflow=[3] if precision else [], loss=[7])
+        optimizer = copy.deepcopy(make)(model.parameters())
+        options = {"optimizer": optimizer, "callbacks": one_cycle(optimizer), "loss": planted}
+        with reading(later=later), pytest.raises(FloatingPointError, match="at step 7;"):
+            train(model, data, batch_size=4, shuffle=False, precision=precision, **options)
+        counted = options["callbacks"][0].scheduler.last_epoch
+        return model.state_dict(), optimizer.state_dict(), counted
+
+    torch.testing.assert_close(state(later=True), state(later=False), rtol=1e-3, atol=1e-4)
 
 
 def test_a_torch_scheduler_and_a_step_hook_stop_before_the_bad_step():

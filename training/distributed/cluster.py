@@ -55,6 +55,13 @@ class Cluster:
         """True if `flag` is true in any process. It is also a barrier."""
         return self.sum_numbers([flag])[0] > 0
 
+    def any_of_each(self, flags: list[bool]) -> list[bool]:
+        """`any` for each flag. A process in which all are true does not wait for the others."""
+        if not all(flags):
+            return [count > 0 for count in self.sum_numbers(list(flags))]
+        self.sum(torch.ones(len(flags), dtype=torch.float64, device=self.device))
+        return flags
+
     def gather(self, tree: Any) -> list[Any]:
         """Every process's `tree`, a container of tensors of any shapes, in the order of rank."""
         gathered: list[Any] = [None] * self.size

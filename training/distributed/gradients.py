@@ -53,9 +53,9 @@ class Averaging:
         outside = [p for p in self._outside if p.requires_grad and self._cluster.size > 1]
         if not (parameters := [*self._awaited, *outside]):
             return
-        local = [float(p.grad is not None) for p in parameters]
+        local = [p.grad is not None for p in parameters]
         _backward_zeros(list(missing.values()))
-        users = self._cluster.sum_numbers(local)
+        users = self._cluster.any_of_each(local)
         for index, (parameter, used) in enumerate(zip(parameters, users, strict=True)):
             if not used:
                 parameter.grad = None  # So that momentum and weight decay leave it alone.

@@ -33,18 +33,19 @@ class Sums:
             if count is not None:
                 self.counts[name] = self.counts.get(name, 0) + scalars.kept(count)
 
-    def values(self) -> dict[str, Any]:
-        """This process's values, left on their device."""
-        divisors = {name: count + (count == 0) for name, count in self.counts.items()}
-        return {k: v / divisors[k] if k in divisors else v for k, v in self.totals.items()}
+    def values(self, cluster: Cluster) -> dict[str, Any]:
+        """The values over all the processes, left on their device."""
+        totals, counts = self.totals, self.counts
+        if cluster.size > 1 and totals:
+            local = scalars.stacked([*totals.values(), *counts.values()], cluster.device)
+            sums = iter(cluster.sum(local))
+            totals, counts = ({name: next(sums) for name in table} for table in (totals, counts))
+        divisors = {name: count + (count == 0) for name, count in counts.items()}
+        return {k: v / divisors[k] if k in divisors else v for k, v in totals.items()}
 
     def compute(self, cluster: Cluster) -> dict[str, float]:
-        local = scalars.read([*self.totals.values(), *self.counts.values()])
-        numbers = iter(cluster.sum_numbers(local))
-        values = {name: next(numbers) for name in self.totals}
-        for name in self.counts:
-            values[name] /= next(numbers) or 1
-        return values
+        values = self.values(cluster)
+        return dict(zip(values, scalars.read(list(values.values())), strict=True))
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = deep_new({"totals": self.totals, "counts": self.counts}, float)

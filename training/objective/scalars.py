@@ -22,6 +22,19 @@ def kept(value: Scalar) -> Scalar:
     return value.detach().double() if reads_later(value.device) else value.item()
 
 
+def stacked(values: Sequence[Scalar], device: torch.device) -> Tensor:
+    """`values` as one vector on `device`, with no wait for it."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    return torch.stack(
+        [
+            x.detach().to(device, dtype)
+            if isinstance(x, Tensor)
+            else torch.full((), x, dtype=dtype, device=device)
+            for x in values
+        ]
+    )
+
+
 def read(values: Sequence[Scalar]) -> list[float]:
     """`values` as floats, in one transfer."""
     if not (tensors := [value for value in values if isinstance(value, Tensor)]):

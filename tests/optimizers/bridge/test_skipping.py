@@ -1,5 +1,7 @@
 """A step that is skipped on the device leaves what not taking it would."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,14 +11,14 @@ from ranvier.optimizers.bridge.skipping import Skipper
 from ..table import ROWS, each, leaves, random_tree, trainable
 
 # These hold a function of the user's, which must not be given a gradient that is not finite.
-OPAQUE = ("stateless", "stateless_with_tree_map", "inject_hyperparams")
+OPAQUE = ("stateless", "stateless_with_tree_map")
 
 
 def flat(tree):
     return {".".join(path): leaf for path, leaf in F.deep_flatten(tree)[0].items()}
 
 
-def state_after(make, skips, *, final, on_device):
+def state_after(make, skips, *, final, on_device, read=0):
     torch.manual_seed(0)
     params = list(flat(trainable(random_tree())).values())
     optimizer = make(params)
@@ -25,13 +27,12 @@ def state_after(make, skips, *, final, on_device):
         for param, gradient in zip(params, leaves(random_tree()), strict=True):
             param.grad = gradient * (torch.nan if skip else 1)
         params[0].grad = None if index == 2 else params[0].grad
-        if on_device and not skipper.can_skip():
-            return None
-        if on_device:
-            skipper.step(torch.tensor(bool(skip)))
+        if on_device and index >= read:
+            if not skipper.step(torch.tensor(bool(skip))):
+                return None
         elif not skip:
             optimizer.step()
-    skipper.settle(skips)
+    skipper.settle(skips[read:])
     return params, optimizer.state_dict()
 
 
@@ -70,4 +71,72 @@ def test_a_step_of_the_users_is_found_inside_a_wrapper():
         parts = {"all": optimizers.MultiSteps(optimizers.chain(inner, optimizers.sgd(0.1)), 2)}
         tx = optimizers.partition(parts, "all")
         optimizer = optimizers.as_optimizer(tx, trainable([torch.ones(2)]))
-        assert Skipper(optimizer, final=True).can_skip() is expected
+        assert Skipper(optimizer, final=True).step(torch.tensor(False)) is expected
+
+
+def test_a_step_of_the_users_is_found_behind_injected_hyperparameters():
+    own = optimizers.inject_hyperparams(lambda size: optimizers.stateless(lambda x, _: x))(1.0)
+    optimizer = optimizers.as_optimizer(own, trainable([torch.ones(2)]))
+    assert not Skipper(optimizer, final=True).step(torch.tensor(False))
+
+
+TORCH = "ASGD Adadelta Adafactor Adagrad Adamax NAdam RAdam RMSprop Rprop"
+UNDONE = {name: getattr(torch.optim, name) for name in TORCH.split()} | {
+    "foreach": partial(torch.optim.AdamW, foreach=True),
+    "loop": partial(torch.optim.SGD, momentum=0.9, foreach=False),
+}
+FUSED = {
+    "adam": partial(torch.optim.Adam, weight_decay=0.1),
+    "amsgrad": partial(torch.optim.AdamW, amsgrad=True, maximize=True),
+    "sgd": partial(torch.optim.SGD, lr=0.1),
+    "nesterov": partial(torch.optim.SGD, lr=0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
+    "dampened": partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5),
+}
+
+
+@pytest.mark.parametrize("name", UNDONE)
+def test_a_torch_optimizers_skipped_steps_are_undone_exactly(name):
+    run = partial(state_after, UNDONE[name], [0, 0, 0, 1, 1], final=True, read=1)
+    torch.testing.assert_close(run(on_device=True), run(on_device=False), rtol=0, atol=0)
+    assert state_after(UNDONE[name], [0, 1, 0], final=False, on_device=True, read=1) is None
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_sgd_and_adam_skip_any_steps_and_keep_their_options(name):
+    run = partial(state_after, FUSED[name], [0, 1, 0, 0, 1, 1, 0], final=False, read=1)
+    torch.testing.assert_close(run(on_device=True), run(on_device=False))
+
+
+def stepped(param, gradient, make=torch.optim.AdamW, *, on_device):
+    param = param.clone().requires_grad_()
+    optimizer, param.grad = make([param], 0.1), gradient
+    optimizer.step()
+    if not on_device:
+        optimizer.step()
+    elif not Skipper(optimizer, final=True).step(torch.tensor(False)):
+        return None
+    return param
+
+
+@pytest.mark.parametrize(
+    ("param", "gradient"),
+    [
+        (torch.ones(3, 4), torch.arange(-6.0, 6).view(4, 3).T),
+        (torch.ones(4).bfloat16(), torch.arange(4).bfloat16()),
+        (torch.ones(4).half(), torch.arange(1, 5).half()),
+        (torch.ones(4).cfloat(), torch.arange(4) * (1 + 1j)),
+    ],
+    ids=["strides", "bfloat16", "float16", "complex"],
+)
+def test_the_fused_kernel_is_not_chosen_where_it_is_wrong(param, gradient):
+    results = (stepped(param, gradient, on_device=x) for x in (True, False))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_subclass_and_a_large_state_wait_for_the_flag():
+    class Own(torch.optim.AdamW):
+        pass
+
+    assert stepped(torch.ones(2), torch.ones(2), Own, on_device=True) is None
+    large = torch.ones(2**23 + 1)
+    assert stepped(large, large, torch.optim.RMSprop, on_device=True) is None

@@ -81,3 +81,9 @@ def test_resuming_gives_identical_weights(cluster, name):
         torch.testing.assert_close(cut, cluster.ranks[0][name][0], rtol=0, atol=0)
     shards = {path.suffix for path in (cluster.folder / name / "cut").glob("*/shared/*")}
     assert shards == {".safetensors"}
+
+
+def test_on_an_accelerator_a_step_reads_nothing(cluster):
+    for results in cluster.ranks:
+        after_two_steps, after_four = results["counted_reads"]
+        assert after_two_steps == after_four > 0
