@@ -11,6 +11,7 @@ from torch.nn import functional as nn_functional
 
 from ..shapes.errors import ShapeError
 from .convolution import conv
+from .creation.conversion import converted
 from .operation import operation
 from .options import Channels, from_first, require_floating, to_first
 from .windows import (
@@ -160,7 +161,7 @@ def blur_pool(
     taps = [1.0]
     for size in kernel:
         taps = [tap * share for tap in taps for share in _binomial(size)]
-    weight = torch.tensor(taps, dtype=x.dtype, device=x.device).view(kernel)
+    weight = converted(taps, x).view(kernel)
     x = pad_spatial(x, tuple([((size - 1) // 2, size // 2) for size in kernel]), mode="reflect")
     y = conv(x, weight.expand(count, 1, *kernel), stride=stride, groups=count)
     return from_first(y, channels)

@@ -17,6 +17,7 @@ from .layers.cases import every_case
 from .layers.test_contract import Subject, leaves
 from .models.common import EXAMPLES, nested, reloaded, roughened, vectors
 from .optimizers import table
+from .training.reads import counting_reads
 
 each_layer = pytest.mark.parametrize("case", every_case(), ids=lambda c: type(c.make()).__name__)
 each_loss = pytest.mark.parametrize("row", LOSSES, ids=lambda row: row.name)
@@ -75,6 +76,9 @@ def test_a_layer_follows_its_input_and_never_reads_it(case, there):
     if not isinstance(subject.layer, L.Cond):  # which must read its predicate
         subject.model.train()
         assert all(x.is_meta for x in leaves(layer_results(subject, sample, "meta")))
+        with counting_reads(subject.model.state_dict(), sample) as waits:
+            subject.model(*leaves(sample))
+        assert waits == []  # A blocking copy to the device is one too.
 
 
 @each_loss
@@ -117,3 +121,10 @@ def test_a_model_is_fitted_resumed_and_evaluated_from_data_on_the_cpu(there, tmp
 
     outcomes = results(there, tmp_path / "there"), results(torch.device("cpu"), tmp_path / "here")
     torch.testing.assert_close(*outcomes, atol=2e-3, rtol=2e-3)
+
+
+def test_a_list_of_frequencies_reaches_the_device_with_no_wait():
+    x = torch.ones(1, 2, 3, 4)
+    with counting_reads(x) as waits:
+        F.rotary(x, base=[1.0, 0.5])
+    assert waits == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,18 @@ def as_tensor(value: Any, *, dtype: DType = None, device: Device = None) -> Tens
         device = inner.device if device is None and isinstance(inner, Tensor) else device
         return torch.stack([as_tensor(item, dtype=dtype, device=device) for item in value])
     return torch.as_tensor(value, dtype=dtype, device=device)
+
+
+def converted(values: Tensor | Sequence[float] | float, like: Tensor) -> Tensor:
+    """`values` with the dtype and device of `like`. A copy to a GPU does not wait for its work."""
+    source = like.device if torch.compiler.is_compiling() else "cpu"  # a constant is copied once
+    tensor = torch.as_tensor(values, dtype=like.dtype, device=getattr(values, "device", source))
+    return moved(tensor, like.device)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    # `non_blocking` is safe only on CUDA, which has read the source or keeps it alive on return.
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def as_dtype(dtype: DType) -> torch.dtype | None:

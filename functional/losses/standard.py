@@ -16,12 +16,12 @@ from torch.nn import functional as nnf
 
 from ...shapes.eager import needs_gradient
 from ...shapes.errors import ShapeError, format_shape
+from ..creation.conversion import converted
 from ..nonfinite import detached_at, is_known_false, is_known_finite, weighted
 from ..operation import operation
 from .targets import (
     as_weight,
     class_axis,
-    converted,
     holds_probabilities,
     paired,
     require_tensors,

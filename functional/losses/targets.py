@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from ...shapes.errors import ShapeError, format_dtype, format_shape
+from ..creation.conversion import converted
 
 
 def require_tensors(who: str, **values: object) -> None:
@@ -119,13 +119,6 @@ def holds_probabilities(who: str, prediction: Tensor, target: Tensor, axis: int)
         who=who,
         hint=hint,
     )
-
-
-def converted(values: Tensor | Sequence[float] | float, like: Tensor) -> Tensor:
-    """`values` with the dtype and device of `like`. A copy to a GPU does not wait for its work."""
-    tensor = torch.as_tensor(values, dtype=like.dtype, device=getattr(values, "device", "cpu"))
-    # `non_blocking` is safe only on CUDA, which has read the source or keeps it alive on return.
-    return tensor.to(like.device, non_blocking=like.device.type == "cuda")
 
 
 def as_weight(who: str, name: str, weight: Tensor | float, prediction: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...shapes.eager import is_constant, is_eager_on_cpu
+from ..creation.conversion import converted
 from .preallocated import read
 
 # A base, for the frequencies `base ** (-2 * i / features)`, or the frequencies themselves.
@@ -76,12 +77,13 @@ def _cached_table(make: Callable[..., Any], positions: Sequence[Any], *scheme: A
 
 def _angles(positions: Tensor, base: Frequencies, features: int, dtype: torch.dtype) -> Tensor:
     # A half-precision float cannot count past a few hundred.
-    like: Any = {"dtype": torch.promote_types(dtype, torch.float32), "device": positions.device}
+    times = positions.to(torch.promote_types(dtype, torch.float32))
     if isinstance(base, Sequence):
-        frequencies = torch.tensor(base, **like)
+        frequencies = converted(base, times)
     else:
-        frequencies = 1 / base ** (torch.arange(0, features, 2, **like) / features)
-    angles: Tensor = positions.to(frequencies.dtype).unsqueeze(-1) * frequencies
+        pairs = torch.arange(0, features, 2, dtype=times.dtype, device=times.device)
+        frequencies = 1 / base ** (pairs / features)
+    angles: Tensor = times.unsqueeze(-1) * frequencies
     return angles
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
+from ...functional.creation.conversion import moved
 from ...functional.trees.containers import deep_flatten, format_path
 from ...functional.trees.nodes import split
 from ...shapes.errors import ShapeError, format_dtype, format_shape
@@ -77,14 +78,12 @@ def from_numpy(array: np.ndarray, dtype: torch.dtype) -> Any:
 
 def mover(device: torch.device, dtype: torch.dtype) -> Callable[[Any], Any]:
     """Make the function that puts a container on `device`. NumPy's float64 becomes `dtype`."""
-    # `non_blocking` is safe only on CUDA, which has read the source or keeps it alive on return.
-    asynchronous = device.type == "cuda"
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             leaf = from_numpy(leaf, dtype)
         if isinstance(leaf, Tensor):
-            return leaf if leaf.device == device else leaf.to(device, non_blocking=asynchronous)
+            return leaf if leaf.device == device else moved(leaf, device)
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return lambda tree: map_leaves(tree, move)
