@@ -12,6 +12,7 @@ from ..functional.convolution import KERNELS, crashes_onednn
 from ..functional.windows import Window, per_axis
 from ..graph.layer import layout_of
 from ..shapes.eager import needs_gradient
+from . import weight_gradient
 from .elementwise import RELUS, identity, unchecked
 from .layouts import to_contiguous
 from .passes import Binder, Kernel, binds, with_fallback
@@ -23,7 +24,14 @@ _NARROW = 16  # channels
 
 @binds(L.Conv, L.DepthwiseConv, L.ConvTranspose)
 def _convolution(layer: Any, _: Binder) -> Kernel:
-    convolve, drifts = _torch_kernel(layer) or layer._convolve, _gradients_drift(layer)
+    options, drifts = _torch_options(layer), _gradients_drift(layer)
+    size = layer.weight.shape[2:]
+    kernel = KERNELS[len(size) - 1]
+
+    def convolve(x: Tensor, weight: Tensor, kernel: Callable[..., Tensor] = kernel) -> Any:
+        if options is None or weight.shape[2:] != size or not x.numel():
+            return layer._convolve(x, weight)
+        return kernel(x, weight, layer.bias, *options)
 
     def convolve_then(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor | None:
         weight = layer.weight
@@ -35,6 +43,8 @@ def _convolution(layer: Any, _: Binder) -> Kernel:
         # optimizers silently misread.
         weight = weight.view_as(weight)
         weight.register_hook(lambda dw: None if dw is None else dw.contiguous())
+        if options and weight_gradient.gains(x, weight, layer.bias, options):
+            return activation(convolve(x, weight, weight_gradient.conv2d))
         if x.ndim == 4 and x.is_cpu and (drifts or weight.numel() > _HEAVY * x.numel()):
             y = convolve(to_contiguous(x), weight)
             return activation(y.contiguous(memory_format=torch.channels_last))
@@ -71,8 +81,8 @@ def _gradients_drift(layer: Any) -> bool:
     return layer.bias is not None and max(per_axis("dilation", layer.dilation, len(kernel))) > 1
 
 
-def _torch_kernel(layer: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """Torch's convolution with the layer's options, if `F.conv` would do no more than call it."""
+def _torch_options(layer: Any) -> tuple[Any, ...] | None:
+    """Torch's stride, padding, dilation and groups, if `F.conv` would only pass them on."""
     if type(layer) is L.ConvTranspose or layer.channels != "first":
         return None
     size = layer.weight.shape[2:]
@@ -82,12 +92,4 @@ def _torch_kernel(layer: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     pads = window.pads(size)  # which no longer depend on the sizes given
     if any(not a == b < extent for (a, b), extent in zip(pads, window.extents, strict=True)):
         return None
-    kernel = KERNELS[len(size) - 1]
-    options = window.stride, [before for before, _ in pads], window.dilation, layer.groups
-
-    def convolve(x: Tensor, weight: Tensor) -> Any:
-        if weight.shape[2:] != size or not x.numel():
-            return layer._convolve(x, weight)
-        return kernel(x, weight, layer.bias, *options)
-
-    return convolve
+    return window.stride, [before for before, _ in pads], window.dilation, layer.groups

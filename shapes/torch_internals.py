@@ -26,6 +26,9 @@ has_global_hooks: Callable[[], Any] = torch_module._has_any_global_hook
 # `torch.autocast(enabled=False)` covers one device, and nothing public turns off function modes.
 no_autocast, no_torch_function = torch._C._DisableAutocast, torch._C.DisableTorchFunction
 
+# A custom Function's `needs_input_grad` is true even for what `autograd.grad` did not ask for.
+will_engine_execute = torch._C._will_engine_execute_node
+
 # Other libraries register their containers here.
 pytree = _pytree
 

@@ -177,7 +177,7 @@ class Pairing:
     def _merged(self, axis: int, size: int) -> list[Layout]:
         """The layouts of an axis into which other axes may have been flattened, on either side."""
         others, length = size // self.count, len(self.origins)
-        entries, found = torch.arange(others * length), []
+        entries, found = torch.arange(others * length, device="cpu"), []
         for inner in (step for step in range(1, others + 1) if others % step == 0):
             outer, indices = entries // (inner * length), entries // inner % length
             origins = (outer * self.count + self.origins[indices]) * inner + entries % inner
@@ -188,7 +188,7 @@ class Pairing:
         """The layout of an axis that was padded to `size`, with `start` entries in front."""
         origins = (self.origins + start).masked_fill(self.origins < 0, -1)
         origins = torch.nn.functional.pad(origins, (start, size - start - len(origins)), value=-1)
-        return Layout(axis, origins, torch.arange(size) - start)
+        return Layout(axis, origins, torch.arange(size, device="cpu") - start)
 
 
 def along(vector: Tensor, axis: int, ndim: int) -> Tensor:

@@ -92,11 +92,11 @@ class Examples:
         elif dtype == torch.bool:
             values = torch.ones(shape)
         elif dtype.is_floating_point or dtype.is_complex:
-            values = torch.randn(shape, generator=generator)
+            values = torch.randn(shape, generator=generator, device="cpu")
         else:
             rows = _fewest_rows(self.module)  # token 0 is often the padding
             values = torch.randint(
-                int(rows > 2), min(rows, _MOST_TOKENS), shape, generator=generator
+                int(rows > 2), min(rows, _MOST_TOKENS), shape, generator=generator, device="cpu"
             )
         return values.to(weights[0].device if weights else None, dtype)
 

@@ -56,7 +56,7 @@ class Experiment:
         self.probe, self.inputs, self.axes = probe, inputs, axes
         first = next(iter(axes))
         self.count = inputs[first].size(axes[first][0])
-        self.indices = torch.arange(self.count)
+        self.indices = torch.arange(self.count, device="cpu")
         self.resized: Altered | None = None
         self.resized_outputs: Tensors = {}
         self.refused: Altered | None = None
@@ -91,7 +91,7 @@ class Experiment:
 
     def with_size(self, size: int) -> Altered:
         """The inputs cut short, or extended by repeating the last sample or position."""
-        indices = torch.arange(size)
+        indices = torch.arange(size, device="cpu")
         inputs = self.select(indices.clamp(max=self.count - 1)).inputs
         return Altered(inputs, indices.masked_fill(indices >= self.count, -1))
 

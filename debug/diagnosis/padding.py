@@ -56,7 +56,7 @@ def _check_example(sequences: Sequences, mask: PaddingMask, groups: list[Axes]) 
         return check_sample(row, kept[row])
     if not kept.all():
         return {PADDING: "no sample has both kept and padded positions"}
-    right = torch.arange(length) < length - max(1, length // 4)
+    right = torch.arange(length, device="cpu") < length - max(1, length // 4)
     results = check_sample(0, right)
     # A module that reads the last position is meant for padding on the left.
     if has_problem(results) and has_problem(check_sample(0, right, trim=False)):
@@ -77,7 +77,7 @@ def _check_sample(
     """Fill the batch with the sample at `row`, and then trim or change its padding."""
     probe = sequences.probe
     batch = Experiment(probe, probe.inputs, sequences.batch)
-    inputs = batch.select(torch.full((batch.count,), row)).inputs
+    inputs = batch.select(torch.full((batch.count,), row, device="cpu")).inputs
     inputs = mask.holding(inputs, along(kept, groups[0][mask.path][0], inputs[mask.path].ndim))
     length, end = len(kept), max(int(kept.nonzero().max()) + 1, 2)
 

@@ -122,9 +122,11 @@ def other_values(x: Tensor, generator: torch.Generator) -> Tensor:
     low, high = (finite.min().item(), finite.max().item()) if finite.numel() else (0, 1)
     if not x.is_floating_point():  # tokens stay inside the vocabulary
         low, high = map(int, (min(low, 0), max(high, 1)) if low == high else (low, high))
-        step = torch.randint(1, high - low + 1, x.shape, generator=generator).to(x.device)
+        step = torch.randint(1, high - low + 1, x.shape, generator=generator, device="cpu").to(
+            x.device
+        )
         return (low + (x - low + step) % (high - low + 1)).to(x.dtype)
     # A wider range moves a maximum too. What was positive, or a probability, stays so.
     reach = 2 * max(-low, high)
     low, high = (-reach, reach) if low < 0 else (low / 2, 1 if high <= 1 else reach)
-    return (low + (high - low) * torch.rand(x.shape, generator=generator)).to(x)
+    return (low + (high - low) * torch.rand(x.shape, generator=generator, device="cpu")).to(x)

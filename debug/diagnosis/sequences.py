@@ -69,7 +69,7 @@ class Sequences:
 def check_causality(sequences: Sequences, path: Path, mask: PaddingMask | None) -> Results:
     probe, inputs = sequences.probe, sequences.probe.inputs
     if mask and not mask.kept(inputs).all():  # a padded position may see anything
-        inputs = mask.holding(inputs, torch.tensor(True))
+        inputs = mask.holding(inputs, torch.tensor(True, device="cpu"))
 
     def run_check(experiment: Experiment) -> Problem | None:
         start(experiment, "a batch without padding")

@@ -17,6 +17,7 @@ from ...functional.trees.leaves import tensors_in
 from ...ops.aten import is_pointwise
 from ...ops.table import OPERATORS, is_torchs, operator_for, plain_name
 from ...runtime.batch_norm import batch_norm
+from ...runtime.weight_gradient import conv2d
 from ...shapes import ShapeError, axis_names
 from ...shapes.eager import is_tracing
 from ..observer import Observer, TorchCall
@@ -49,6 +50,10 @@ _following: list[Tracker] = []
 def current_tracker() -> Tracker | None:
     """The innermost tracker that is following this thread."""
     return next((each for each in _following[::-1] if each.thread == threading.get_ident()), None)
+
+
+# The runtime's own kernels, which take the arguments of torch's.
+_STANDS_FOR = {id(batch_norm): nn.functional.batch_norm, id(conv2d): nn.functional.conv2d}
 
 
 class Tracker:
@@ -101,7 +106,7 @@ class Tracker:
 
     def _before(self, call: TorchCall) -> Any:
         function, args, kwargs, frame = call
-        function = nn.functional.batch_norm if function is batch_norm else function
+        function = _STANDS_FOR.get(id(function), function)
         if swaps_tensors(frame):
             self.table.forget(tensors_in(args))
             return None

@@ -305,7 +305,7 @@ def _first_difference(expected: Results, found: Results, dtype: torch.dtype) -> 
             eps = 0.0 if is_exact else max(torch.finfo(a.dtype).eps, torch.finfo(dtype).eps)
             allowed = math.sqrt(eps) * (1 + 4 * is_gradient) * _norm(a) + 16 * eps * largest
             same = (a == b) | (a.isnan() & b.isnan())
-            gap = torch.where(same, 0, _wide(a) - _wide(b)).norm().item()
+            gap = torch.where(same.cpu(), 0, _wide(a) - _wide(b)).norm().item()
             if not gap <= allowed:
                 return f"{name} is off by {gap:.2g}, where its norm is {_norm(a):.2g}"
     return None

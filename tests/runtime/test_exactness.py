@@ -8,7 +8,7 @@ from torch import nn
 
 import ranvier as rv
 from ranvier import layers as L
-from ranvier.runtime import dense
+from ranvier.runtime import dense, weight_gradient
 
 MULTIPLE = 4  # of plain float32's own error
 
@@ -48,6 +48,12 @@ TRAINED = {
         (8, 64, 32, 32),
         [L.Conv(64, 3, padding=1, bias=False)],
         [nn.Conv2d(64, 64, 3, padding=1, bias=False)],
+    ),
+    "narrow_conv": lambda: ((8, 48, 32, 32), [L.Conv(16, 3)], [nn.Conv2d(48, 16, 3)]),
+    "wide_strided_conv": lambda: (
+        (6, 64, 33, 20),
+        [L.Conv(256, (3, 2), stride=2, padding=(1, 0))],
+        [nn.Conv2d(64, 256, (3, 2), 2, (1, 0))],
     ),
     "conv_of_one_channel": lambda: ((16, 1, 64, 64), [L.Conv(8, 3)], [nn.Conv2d(1, 8, 3)]),
     "conv_with_many_weights": lambda: ((2, 64, 4, 4), [L.Conv(64, 3)], [nn.Conv2d(64, 64, 3)]),
@@ -157,6 +163,8 @@ OPTIMIZED = {
 @pytest.fixture(autouse=True)
 def on_any_processor(monkeypatch):
     monkeypatch.setattr(dense, "_is_mkl_on_amd", lambda: True)
+    monkeypatch.setattr(weight_gradient, "_has_avx2", lambda: True)
+    monkeypatch.setattr(weight_gradient, "_WORK", 0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
 
 
