@@ -18,7 +18,7 @@ from ..shapes.eager import is_eager
 
 _RUN = 64  # rows that one thread adds up in float32
 
-_backward_kernel = torch.ops.aten.native_batch_norm_backward
+_backward_kernel = torch.ops.aten.native_batch_norm_backward.default
 
 
 # A torch function mode sees this as one call, with the arguments of torch's.
@@ -43,21 +43,21 @@ def batch_norm(
         return _normalize(input, weight, bias, mean, variance, False, eps)
 
     count = input.numel() // input.shape[1]
-    with torch.no_grad():
-        centre = (_sum_rows(_rows(input)) / count).float()
+    centre = _sum_rows(_rows(input.detach())).div_(count).float()
     # Batch norm ignores a shift, so the gradient passes through this subtraction unchanged.
     centred = input - centre.view(-1, 1, 1)
+    rows = _rows(centred.detach())
+    mean, square = _sums(rows, rows, torch.zeros_like(centre)).div_(count)
+    variance = square.addcmul_(mean, mean, value=-1).clamp_min_(0)
+    # Near zero, the subtraction's rounding outweighs what it corrects.
+    whole_mean = torch.where(centre.square() > variance, centre + mean, centre)
     with torch.no_grad():
-        mean, square = (total / count for total in _sums(centred, centred, centre * 0))
-        variance = (square - mean * mean).clamp(min=0)
-        # Near zero, the subtraction's rounding outweighs what it corrects.
-        correction = torch.where(centre * centre > variance, mean, 0)
-        for running, now in (
-            (running_mean, centre + correction),
-            (running_var, variance * (count / (count - 1))),
+        for running, now, share in (
+            (running_mean, whole_mean, momentum),
+            (running_var, variance, momentum * count / (count - 1)),
         ):
-            running.copy_(momentum * now + (1 - momentum) * running.double())
-    return _normalize(centred, weight, bias, mean, variance, True, eps)
+            running.copy_((now * share).add_(running, alpha=1 - momentum))
+    return _normalize(centred, weight, bias, mean.float(), variance, True, eps)
 
 
 class _Normalize(torch.autograd.Function):
@@ -67,7 +67,7 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Any) -> Tensor:
         mean, variance, ctx.training, ctx.eps = statistics
         ctx.save_for_backward(x, weight, mean, variance)
-        return _affine(x, mean, variance, weight, bias, ctx.eps)
+        return _affine(x, mean, variance.float(), weight, bias, ctx.eps)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -80,11 +80,12 @@ class _Normalize(torch.autograd.Function):
             return *_backward_kernel(*tensors, ctx.training, ctx.eps, [True] * 3), *unused
 
         dy = dy.contiguous(memory_format=torch.channels_last)
-        dbias, products = _sums(dy, x, mean.float())
-        dweight, scale, dx = products * invstd, weight * invstd, None
+        dbias, products = _sums(_rows(dy), _rows(x), mean)
+        dweight, scale, dx = products.mul_(invstd), weight * invstd, None
         if ctx.needs_input_grad[0] and ctx.training:
-            share = -scale * x.shape[1] / x.numel()
-            dx = _affine(x, mean, torch.ones_like(mean), share * invstd * dweight, share * dbias, 0)
+            share = scale * (-x.shape[1] / x.numel())
+            slope, shift = (share * invstd).mul_(dweight).float(), share.mul_(dbias).float()
+            dx = _affine(x, mean, torch.ones_like(mean), slope, shift, 0)
             dx.addcmul_(dy, scale.float().view(-1, 1, 1))
         elif ctx.needs_input_grad[0]:
             dx = dy * scale.float().view(-1, 1, 1)
@@ -94,24 +95,24 @@ class _Normalize(torch.autograd.Function):
 _normalize: Callable[..., Tensor] = _Normalize.apply
 
 
-def _sums(a: Tensor, b: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's sum of `a` and of `a * (b - mean)` in float64, in one pass over both.
+def _sums(a: Tensor, b: Tensor, mean: Tensor) -> Tensor:
+    """Each column's sum of `a` and of `a * (b - mean)` in float64, in one pass over both.
 
     Those are what batch norm's backward kernel gives for a variance of 1. It is handed many pixels
     side by side, as if they were more channels, so that each of its sums is short.
     """
-    a, b = _rows(a), _rows(b)
-    rows = min(_RUN * torch.get_num_threads(), len(a))
-    pixels, whole = len(a) // rows, len(a) - len(a) % rows
-    wide = a[:whole].view(rows, -1), b[:whole].view(rows, -1)
-    statistics = mean.repeat(pixels), a.new_ones(pixels * len(mean))
+    count, channels = a.shape
+    rows = min(_RUN * torch.get_num_threads(), count)
+    pixels, rest = divmod(count, rows)
+    wide = [(x[:-rest] if rest else x).view(rows, -1) for x in (a, b)]
+    statistics = mean.expand(pixels, -1).flatten(), a.new_ones(pixels * channels)
     wanted = [False, True, True]
     _, products, sums = _backward_kernel(*wide, None, None, None, *statistics, True, 0.0, wanted)
-    a, b = a[whole:].double(), b[whole:] - mean
-    return (
-        sums.view(pixels, -1).sum(0, dtype=torch.float64) + a.sum(0),
-        products.view(pixels, -1).sum(0, dtype=torch.float64) + (a * b).sum(0),
-    )
+    parts = torch.stack([sums, products]).view(2, pixels, channels)
+    if rest:
+        a = a[-rest:]
+        parts = torch.cat([parts, torch.stack([a, a * (b[-rest:] - mean)])], 1)
+    return parts.sum(1, dtype=torch.float64)
 
 
 def _sum_rows(x: Tensor) -> Tensor:
@@ -124,10 +125,9 @@ def _affine(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
     """Batch norm in eval mode, which is also the quickest way to scale and shift each channel."""
-    weight, bias, mean, variance = (each.float() for each in (weight, bias, mean, variance))
     return torch.native_batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)[0]
 
 
 def _rows(x: Tensor) -> Tensor:
     """A view of `x` as `(pixels, channels)`."""
-    return x.movedim(1, -1).view(-1, x.shape[1])
+    return x.permute(0, 2, 3, 1).view(-1, x.shape[1])

@@ -9,7 +9,10 @@ from .. import layers as L
 from ..functional.normalization import sums_over_batch
 from ..shapes.eager import are_plain_float32, is_eager_on_cpu
 from .batch_norm import batch_norm
+from .layouts import into_channels_last, to_contiguous
 from .passes import Binder, Kernel, binds, with_fallback
+
+_SMALL = 2**17  # with no more values, changing the layout and back costs less than our batch norm
 
 
 @binds(L.LayerNorm, L.RMSNorm)
@@ -42,15 +45,17 @@ def _batch_norm(layer: L.BatchNorm, _: Binder) -> Kernel | None:
             return None
         if x.shape[1:2] != mean.shape or x.numel() <= training * len(mean):
             return None
-        kernel: Any = torch.nn.functional.batch_norm
-        if not x.is_contiguous() and sums_over_batch(x, weight, bias, training):
-            is_channels_last = x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last)
-            if not is_channels_last:
-                return None
-            if not (is_eager_on_cpu(x) and are_plain_float32(x, mean, weight, bias)):
-                return layer(x).contiguous(memory_format=torch.channels_last)
-            kernel = batch_norm
-        y: Tensor = kernel(x, mean, variance, weight, bias, training, momentum, eps)
+        arguments = mean, variance, weight, bias, training, momentum, eps
+        if x.is_contiguous() or not sums_over_batch(x, weight, bias, training):
+            y = torch.nn.functional.batch_norm(x, *arguments)
+        elif x.ndim != 4 or not x.is_contiguous(memory_format=torch.channels_last):
+            return None
+        elif not (is_eager_on_cpu(x) and are_plain_float32(x, mean, weight, bias)):
+            return layer(x).contiguous(memory_format=torch.channels_last)
+        elif x.numel() <= _SMALL:
+            y = into_channels_last(torch.nn.functional.batch_norm(to_contiguous(x), *arguments))
+        else:
+            y = batch_norm(x, *arguments)
         if training:
             layer.num_batches_tracked.add_(1)
         return y

@@ -109,7 +109,7 @@ def _weight_gradient(
             block = block.movedim(1, -1)
             matrix = memory[: block.numel()].view(block.shape).copy_(block)
             total.addmm_(rows.reshape(-1, filters).T, matrix.view(-1, features))
-    return total.unflatten(1, (*kernel, -1)).movedim(-1, 1).contiguous()
+    return total.view(filters, *kernel, -1).movedim(-1, 1).contiguous()
 
 
 @functools.cache

@@ -42,7 +42,8 @@ _QUERIES = frozenset(
     is_sparse is_cuda is_nested is_meta is_leaf layout grad grad_fn set hash repr format
     set_grad_enabled data_ptr""".split()  # noqa: SIM905
 )
-
+# The runtime's own kernels, which take the arguments of torch's.
+_STANDS_FOR = {id(batch_norm): nn.functional.batch_norm, id(conv2d): nn.functional.conv2d}
 
 _following: list[Tracker] = []
 
@@ -50,10 +51,6 @@ _following: list[Tracker] = []
 def current_tracker() -> Tracker | None:
     """The innermost tracker that is following this thread."""
     return next((each for each in _following[::-1] if each.thread == threading.get_ident()), None)
-
-
-# The runtime's own kernels, which take the arguments of torch's.
-_STANDS_FOR = {id(batch_norm): nn.functional.batch_norm, id(conv2d): nn.functional.conv2d}
 
 
 class Tracker:

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import ranvier as rv
 from ranvier import layers as L
+from ranvier.runtime import normalization
 from tests.models.common import roughened
 
 
@@ -33,7 +34,9 @@ def under_autocast(model, x):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("work", [penalty, tangent, after_a_change_in_place, under_autocast])
 @pytest.mark.parametrize("training", [True, False])
-def test_it_agrees_with_torchs(work, training):
+@pytest.mark.parametrize("small", [0, 2**17], ids=["ours", "contiguous"])
+def test_it_agrees_with_torchs(work, training, small, monkeypatch):
+    monkeypatch.setattr(normalization, "_SMALL", small)
     model = roughened(rv.Sequential("b 3 9 9", L.Conv(16, 3), L.BatchNorm())).train(training)
     twin = nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16)).train(training)
     twin.load_state_dict(dict(zip(twin.state_dict(), model.state_dict().values(), strict=True)))
