@@ -12,7 +12,7 @@ from examples.generation import generate
 
 from .harness import Comparison
 
-STEPS = 32
+STEPS, HISTORY = 32, 2000
 PROMPTS = [
     "Once upon a time, in a village by the sea, there lived a",
     "The three laws of motion are",
@@ -40,4 +40,15 @@ def comparisons(device: torch.device) -> Iterator[Comparison]:
         yield Comparison(work, "transformers' generate", ours, theirs, 1.2)
         copying = partial(generate, growing, batch.input_ids, STEPS, mask=mask, stop=stop)
         torch.testing.assert_close(ours(), copying())
+        yield Comparison(work, "the growing cache", ours, copying)
+
+    with torch.inference_mode():
+        text = torch.randint(len(tokenizer), (1, HISTORY + 1), device=device)
+        history, token = text[:, :-1], text[:, -1:]
+        caches = growing(history)[1]
+        room = partial(torch.nn.functional.pad, pad=(0, 0, 0, STEPS))
+        slots = [(room(k), room(v), text.new_full((), HISTORY)) for k, v in caches]
+        ours, copying = partial(model, token, slots), partial(growing, token, caches)
+        torch.testing.assert_close(ours()[0], copying()[0], atol=1e-3, rtol=1e-3)
+        work = f"SmolLM2, a step after {HISTORY} tokens"
         yield Comparison(work, "the growing cache", ours, copying, 1.0)

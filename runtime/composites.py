@@ -8,7 +8,7 @@ from .passes import Binder, Kernel, binds
 
 
 @binds(L.Chain, L.Residual, L.Parallel, L.SeparableConv)
-@binds(L.MultiHeadAttention, L.FeedForward, L.TransformerBlock)
+@binds(L.MultiHeadAttention, L.FeedForward, L.TransformerBlock, L.Rotary)
 def _composite(layer: Layer, bind: Binder) -> Kernel:
     """Run the layer's own `forward`, checks included, on a copy whose children are kernels."""
     kernels = {name: bind(child).run for name, child in layer._modules.items() if child is not None}

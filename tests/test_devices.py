@@ -8,6 +8,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch import nn
 
 import ranvier as rv
 from ranvier import functional as F, layers as L, optimizers, training
@@ -17,6 +18,7 @@ from .layers.cases import every_case
 from .layers.test_contract import Subject, leaves
 from .models.common import EXAMPLES, nested, reloaded, roughened, vectors
 from .optimizers import table
+from .training.common import classifier
 from .training.reads import counting_reads
 
 each_layer = pytest.mark.parametrize("case", every_case(), ids=lambda c: type(c.make()).__name__)
@@ -128,3 +130,18 @@ def test_a_list_of_frequencies_reaches_the_device_with_no_wait():
     with counting_reads(x) as waits:
         F.rotary(x, base=[1.0, 0.5])
     assert waits == []
+
+
+def test_a_torch_module_is_converted_and_diagnosed_where_it_is(there):
+    module, x = classifier(nn.BatchNorm1d(8), nn.Dropout()).to(there), vectors().to(there)
+    model = rv.from_torch(module, "batch 4")
+    assert_agrees(model.eval()(x), moved(module.eval()(x), "cpu"), there)
+    assert not rv.diagnose(module, x).findings and not rv.diagnose(model).findings
+
+
+def test_diagnosing_leaves_the_default_device_alone():
+    tokens, mask = rv.Input("batch seq: int64"), rv.Input("batch seq: bool", name="mask")
+    model = rv.Model([tokens, mask], L.MultiHeadAttention(2)(L.Embedding(9, 4)(tokens), mask=mask))
+    expected = str(rv.diagnose(model))
+    with torch.device("meta"):
+        assert str(rv.diagnose(model)) == expected

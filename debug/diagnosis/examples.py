@@ -90,7 +90,7 @@ class Examples:
         if batch is not None:
             values = _mask(shape, [str(size) == batch for size in x.shape])
         elif dtype == torch.bool:
-            values = torch.ones(shape)
+            values = torch.ones(shape, device="cpu")
         elif dtype.is_floating_point or dtype.is_complex:
             values = torch.randn(shape, generator=generator, device="cpu")
         else:
@@ -111,7 +111,7 @@ def _mask(shape: list[int], is_batch: list[bool]) -> Tensor:
     batch = is_batch.index(True) if any(is_batch) else 0
     axis = next((a for a in reversed(range(len(shape))) if a != batch and shape[a] > 1), None)
     if axis is None:
-        return torch.ones(shape)
+        return torch.ones(shape, device="cpu")
     lengths = (shape[axis] - torch.arange(shape[batch])).clamp(min=shape[axis] // 2 + 1)
     kept = along(torch.arange(shape[axis]), axis, len(shape)) < along(lengths, batch, len(shape))
     return kept.expand(shape).contiguous()

@@ -69,9 +69,9 @@ def write(cache: Sequence[Tensor], key: Tensor, value: Tensor) -> tuple[Tensor, 
         keys.index_copy_(2, index, key.to(keys.dtype))
         values.index_copy_(2, index, value.to(values.dtype))
         return keys, values, length + added
-    end = start + added
-    keys[:, :, start:end], values[:, :, start:end] = key, value
-    return keys, values, length.new_full((), end)
+    keys.narrow(2, start, added).copy_(key)
+    values.narrow(2, start, added).copy_(value)
+    return keys, values, length.new_full((), start + added)
 
 
 def used_mask(length: Tensor, queries: int, key: Tensor, causal: bool) -> Tensor:

@@ -86,6 +86,7 @@ def backward_under_autocast(f, x, wanted):
         return torch.autograd.grad(loss, wanted)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     "use", [penalized, batched, forward_mode, checkpointed, backward_under_autocast]
 )
