@@ -136,12 +136,12 @@ def test_a_torch_module_is_converted_and_diagnosed_where_it_is(there):
     module, x = classifier(nn.BatchNorm1d(8), nn.Dropout()).to(there), vectors().to(there)
     model = rv.from_torch(module, "batch 4")
     assert_agrees(model.eval()(x), moved(module.eval()(x), "cpu"), there)
-    assert not rv.diagnose(module, x).findings and not rv.diagnose(model).findings
+    assert rv.diagnose(module, x) == rv.diagnose(model) == []
 
 
 def test_diagnosing_leaves_the_default_device_alone():
     tokens, mask = rv.Input("batch seq: int64"), rv.Input("batch seq: bool", name="mask")
     model = rv.Model([tokens, mask], L.MultiHeadAttention(2)(L.Embedding(9, 4)(tokens), mask=mask))
-    expected = str(rv.diagnose(model))
+    expected = str(rv.diagnose(model, mask="mask", causal=1))
     with torch.device("meta"):
-        assert str(rv.diagnose(model)) == expected
+        assert str(rv.diagnose(model, mask="mask", causal=1)) == expected

@@ -112,8 +112,9 @@ def _mask(shape: list[int], is_batch: list[bool]) -> Tensor:
     axis = next((a for a in reversed(range(len(shape))) if a != batch and shape[a] > 1), None)
     if axis is None:
         return torch.ones(shape, device="cpu")
-    lengths = (shape[axis] - torch.arange(shape[batch])).clamp(min=shape[axis] // 2 + 1)
-    kept = along(torch.arange(shape[axis]), axis, len(shape)) < along(lengths, batch, len(shape))
+    samples, positions = (torch.arange(shape[each], device="cpu") for each in (batch, axis))
+    lengths = (shape[axis] - samples).clamp(min=shape[axis] // 2 + 1)
+    kept = along(positions, axis, len(shape)) < along(lengths, batch, len(shape))
     return kept.expand(shape).contiguous()
 
 
