@@ -67,10 +67,13 @@ class _Normalize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, *statistics: Any) -> Tensor:
         mean, variance, ctx.training, ctx.eps = statistics
         ctx.save_for_backward(x, weight, mean, variance)
+        ctx.set_materialize_grads(False)
         return _affine(x, mean, variance.float(), weight, bias, ctx.eps)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 7
         x, weight, mean, variance = ctx.saved_tensors
         invstd, unused = (variance.double() + ctx.eps).rsqrt(), (None,) * 4
         if torch.is_grad_enabled() or not is_eager(dy):
@@ -79,7 +82,8 @@ class _Normalize(torch.autograd.Function):
             tensors = dy.contiguous(), x.contiguous(), weight, *statistics
             return *_backward_kernel(*tensors, ctx.training, ctx.eps, [True] * 3), *unused
 
-        dy = dy.contiguous(memory_format=torch.channels_last)
+        # A hook on saved tensors may have changed the layout of `x`.
+        x, dy = (each.contiguous(memory_format=torch.channels_last) for each in (x, dy))
         dbias, products = _sums(_rows(dy), _rows(x), mean)
         dweight, scale, dx = products.mul_(invstd), weight * invstd, None
         if ctx.needs_input_grad[0] and ctx.training:

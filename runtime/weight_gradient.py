@@ -55,11 +55,14 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)
         ctx.options = options
         return torch.conv2d(x, weight, bias, *options)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * 4
         (x, weight), (stride, padding, dilation, groups) = ctx.saved_tensors, ctx.options
         arguments = (
             dy,
@@ -82,6 +85,8 @@ class _Convolution(torch.autograd.Function):
         dweight = dbias = None
         if will_engine_execute(ctx.next_functions[1][0]):
             dweight = _weight_gradient(x, pixels, weight.shape[2:], stride, padding)
+            if not dweight.sum().isfinite():  # The padding's zeros may have spread a NaN.
+                dweight = _backward_kernel(*arguments, [False, True, False])[1]
         if needs_bias:
             dbias = pixels.flatten(0, 2).sum(0)
         dx = _backward_kernel(*arguments, [True, False, False])[0] if needs_x else None

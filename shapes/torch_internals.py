@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch._compile import _disable_dynamo
 from torch.nn.modules import module as torch_module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,6 +52,9 @@ disable_compiler = _disable_dynamo
 GLOBAL_PRE_HOOKS = torch_module._global_forward_pre_hooks
 GLOBAL_HOOKS = torch_module._global_forward_hooks
 GLOBAL_HOOKS_ALWAYS_CALLED = torch_module._global_forward_hooks_always_called
+
+# Nothing public says whether a hook is registered for every optimizer.
+GLOBAL_STEP_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
 
 # The `__module__` of torch's operators, and the modules that dispatch them to a function mode.
 OPERATOR_MODULES = {"torch", "torch._C", "torch._tensor", "torch.functional", "torch.nn.functional"}

@@ -21,7 +21,10 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..optimizers.bridge.skipping import Skipper
+from ..graph.module_state import ShallowSnapshot
+from ..optimizers.bridge.optimizer import TransformationOptimizer
+from ..optimizers.bridge.skipping import TransformationSkipper
+from ..optimizers.bridge.torch_skipping import TorchSkipper
 from ..optimizers.leaves import Scalar
 from ..shapes.torch_internals import foreach_norm
 from .accumulation import Accumulator
@@ -62,11 +65,19 @@ class DeferredRun(Run):
             self._stepper.refresh()
 
     def _step_scheduler(self, scheduler: LRScheduler) -> None:
-        undo = partial(scheduler.load_state_dict, scheduler.state_dict())
-        if self._stepper is not None and self._stepper.undo_if_skipped(undo):
+        parts = _with_nested(scheduler)
+        # The state of a user's scheduler may lie anywhere, so it could not be restored.
+        is_torchs = all(type(part).__module__ == LRScheduler.__module__ for part in parts)
+        stepper = self._stepper if is_torchs else None
+        if stepper and stepper.undo_if_skipped(ShallowSnapshot(map(vars, parts)).restore):
             scheduler.step()
         else:
             super()._step_scheduler(scheduler)
+
+
+def _with_nested(scheduler: LRScheduler) -> list[LRScheduler]:
+    nested = getattr(scheduler, "_schedulers", ())
+    return [scheduler, *(part for each in nested for part in _with_nested(each))]
 
 
 class _Unread(NamedTuple):
@@ -98,7 +109,12 @@ class DeferredStepper(Stepper):
         watched: bool,
     ) -> None:
         super().__init__(run, accumulator, meters, buffers, check_finite=check_finite)
-        self._skipper = Skipper(self.optimizer, final=not self.scaler.is_enabled())
+        optimizer, final = self.optimizer, not self.scaler.is_enabled()
+        self._skipper = (
+            TransformationSkipper(optimizer, final=final)
+            if type(optimizer) is TransformationOptimizer
+            else TorchSkipper(optimizer, final=final)
+        )
         self._watched = watched
         self._one = torch.ones((), dtype=torch.float32, device=self._cluster.device)
         self._failed = self._one == 0
@@ -156,7 +172,8 @@ class DeferredStepper(Stepper):
         if not (self.check_finite or scaled):
             self.optimizer.step()
         elif not self._skipper.step(skipped):
-            if not self.run.skipped:  # which reads it
+            self.refresh()
+            if not self.run.skipped:
                 self.optimizer.step()
         elif self._watched and self._skipper.may_be_ahead():
             self.refresh()
@@ -176,11 +193,12 @@ class DeferredStepper(Stepper):
         return [partial(put_back, replaced)]
 
     def _transfer(self) -> None:
-        steps, self._unread, self._kept = self._unread, [], 0
-        if not steps:
+        """Bring the run up to date. The error of a step that was not finite is only kept."""
+        if not (steps := self._unread):
             return
         rows = [(step.failed, step.skipped, step.scale, *step.losses.values()) for step in steps]
         numbers = iter(scalars.read([value for row in rows for value in row]))
+        self._unread, self._kept = [], 0  # only now, since Ctrl-C is likely to come in that wait
         table = [[next(numbers) for _ in row] for row in rows]
         failed = []
         for step, (has_failed, _, scale, *values) in zip(steps, table, strict=True):

@@ -28,7 +28,7 @@ class Loop:
     callbacks: Sequence[Callback]
     cluster: Cluster
     lock: ModeLock
-    # Whether a callback may stop the run after a step. Ranvier's own do so only between epochs.
+    # Whether any process has a user's callback. Ranvier's own stop a run only between epochs.
     may_stop: bool
     # Checkpointing and the progress display, which run after the callbacks to see their changes.
     observers: list[Callback] = field(default_factory=list)
@@ -83,7 +83,7 @@ class Loop:
     def _notify(self, hook: str) -> None:
         for callback in self.callbacks:
             getattr(callback, hook)(self.run)
-        if self.callbacks and (self.may_stop or hook != "on_step_end"):
+        if self.may_stop or hook != "on_step_end":
             self.run.stopping = self.cluster.any(self.run.stopping)
         for observer in self.observers:
             getattr(observer, hook)(self.run)

@@ -82,7 +82,7 @@ class BufferBackup:
         put_back(self.replaced())
 
     def replaced(self) -> dict[BufferName, Tensor]:
-        """The buffers at `save` whose place another tensor has taken. They are among `values`."""
+        """The buffers at `save` whose place another tensor has taken."""
         found = self._found.items()
         return {name: old for name, old in found if memory_of(_buffer(*name)) != memory_of(old)}
 
@@ -90,7 +90,7 @@ class BufferBackup:
         held = {name: _buffer(*name) for name in self._names}
         self._memory = [memory_of(buffer) for buffer in held.values()]
         self._found = {key: x.detach() for key, x in held.items() if x is not None}
-        self.values = Backup(self._found.values())
+        self.values = Backup(x for x in self._found.values() if not _is_expanded(x))
 
 
 def put_back(buffers: Mapping[BufferName, Tensor]) -> None:
@@ -101,6 +101,11 @@ def put_back(buffers: Mapping[BufferName, Tensor]) -> None:
 def _buffer(module: nn.Module, name: str) -> Tensor | None:
     buffers = module._buffers  # In a scripted module, it has no `get`.
     return buffers[name] if name in buffers else None  # noqa: SIM401
+
+
+def _is_expanded(x: Tensor) -> bool:
+    """Whether elements share memory, so that nothing can change `x` in place."""
+    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 def _differs(buffer: Tensor | None, old: Tensor) -> bool:

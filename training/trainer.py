@@ -126,8 +126,8 @@ def fit(
     objective, functions = Objective(loss, loss_weights), named_metrics(metrics)
     pending = PendingOptimizer(optimizer, model)
     callbacks, checkpoint = _split_callbacks(callbacks or ())
-    custom = not all(_is_ours(type(callback)) for callback in callbacks)
     cluster = Cluster.join(placement.choose_device(model, device))
+    custom = cluster.any(not all(_is_ours(type(callback)) for callback in callbacks))
     autocast = Precision(precision, cluster.device)
 
     saved = find_checkpoint(checkpoint, resume=resume)
@@ -181,7 +181,9 @@ def fit(
             )
         else:
             stepper = Stepper(run, *parts, check_finite=check_finite)
-        loop = Loop(run, source, stepper, accumulate, validate, callbacks, cluster, lock, custom)
+        loop = Loop(
+            run, source, stepper, accumulate, validate, callbacks, cluster, lock, may_stop=custom
+        )
         if checkpoint is not None:
             loop.observers.append(Saver(checkpoint, loop, saved))
         if progress and cluster.rank == 0:

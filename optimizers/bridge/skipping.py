@@ -7,13 +7,15 @@ the flags have been read.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ...shapes.torch_internals import GLOBAL_STEP_HOOKS
 from ..arguments import factory_of
 from ..base import GradientTransformation
 from ..injection import Injected
@@ -21,11 +23,10 @@ from ..stateless import stateless, stateless_with_tree_map
 from .hyperparameters import Group
 from .optimizer import TransformationOptimizer
 from .stepper import Condition
-from .torch_skipping import TorchSkipper, holding, with_gradients
 
 
 class Skipper:
-    """Steps an optimizer unless a flag is set.
+    """Steps an optimizer unless a flag is set. There is a subclass for each kind of optimizer.
 
     Args:
         final: Whether every step after a skipped one is skipped too.
@@ -33,10 +34,7 @@ class Skipper:
 
     def __init__(self, optimizer: Optimizer, *, final: bool) -> None:
         self._optimizer, self._final = optimizer, final
-        self._ours = optimizer if type(optimizer) is TransformationOptimizer else None
-        self._takes_nan = self._ours is not None and _takes_nan(self._ours.transformation)
-        self._torch = TorchSkipper(optimizer, final=final)
-        self._steps = 0
+        self._steps = 0  # since `settle`
         self._logs: dict[int, _GroupLog] = {}
 
     def step(self, skip: Tensor) -> bool:
@@ -45,15 +43,12 @@ class Skipper:
         If that cannot be done without reading `skip`, do nothing and return False. The caller must
         then `settle` before it steps the optimizer itself.
         """
-        optimizer = self._optimizer
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if _is_hooked(self._optimizer) or (take := self._plan()) is None:
             return False
-        if (take := self._plan()) is None:
-            return False
-        conditions = [self._condition(group, skip) for group in optimizer.param_groups]
+        for group in self._optimizer.param_groups if self._final else ():
+            self._log(group)
+        take(skip)
         self._steps += 1
-        with holding(optimizer, "conditions", conditions):
-            take(skip)
         return True
 
     def may_be_ahead(self) -> bool:
@@ -63,30 +58,47 @@ class Skipper:
     def settle(self, skipped: Sequence[bool]) -> None:
         """Take the flags of the steps since the last call, and set back what the host counted."""
         for log in self._logs.values():
-            updates = sum(not skipped[step] for step in log.before)
-            if updates < len(log.before):
-                log.group.update(list(log.before.values())[updates])
-        self._torch.settle(skipped)
+            log.go_back(sum(not skipped[step] for step in log.before))
         self._steps, self._logs = 0, {}
 
     def _plan(self) -> Callable[[Tensor], None] | None:
-        if (ours := self._ours) is None:
-            return self._torch.plan(self._steps)
-        if not self._takes_nan:
-            return None
-        groups = zip(ours.param_groups, ours.prepare(), strict=True)
-        # After a skip the host's counts are ahead, and only a learning rate can make up for that.
-        if self._final or all(is_fused or "state" not in group for group, is_fused in groups):
-            return lambda _: ours.step()
-        return None
+        """A function that takes the next step unless its flag is set, if there can be one."""
+        raise NotImplementedError
 
-    def _condition(self, group: Group, skip: Tensor) -> Condition:
-        scheduled = not self._final and self._ours is not None and _counts_steps(group)
-        if not (self._final or (scheduled and with_gradients(group))):
-            return Condition(skip)
+    def _log(self, group: Group) -> _GroupLog:
         log = self._logs.setdefault(id(group), _GroupLog(group))
         log.before[self._steps] = {key: _copied(key, value) for key, value in group.items()}
-        return Condition(skip, log.rate if scheduled else None)
+        return log
+
+
+class TransformationSkipper(Skipper):
+    """For an optimizer from `as_optimizer`."""
+
+    _optimizer: TransformationOptimizer
+
+    def __init__(self, optimizer: TransformationOptimizer, *, final: bool) -> None:
+        super().__init__(optimizer, final=final)
+        self._takes_nan = _takes_nan(optimizer.transformation)
+
+    def _plan(self) -> Callable[[Tensor], None] | None:
+        if not self._takes_nan:
+            return None
+        groups = zip(self._optimizer.param_groups, self._optimizer.prepare(), strict=True)
+        # After a skip the host's counts are ahead, and only a learning rate can make up for that.
+        if self._final or all(is_fused or "state" not in group for group, is_fused in groups):
+            return self._take
+        return None
+
+    def _take(self, skip: Tensor) -> None:
+        conditions = [self._condition(group, skip) for group in self._optimizer.param_groups]
+        with holding(self._optimizer, "conditions", conditions):
+            self._optimizer.step()
+
+    def _condition(self, group: Group, skip: Tensor) -> Condition:
+        counts_steps = "lr_scale" in group or "state" in group
+        if self._final or not (counts_steps and with_gradients(group)):
+            return Condition(skip)
+        return Condition(skip, self._log(group).rate)
 
 
 class _GroupLog:
@@ -107,9 +119,34 @@ class _GroupLog:
         self._updates = self._updates + ~skip
         return rate
 
+    def go_back(self, updates: int) -> None:
+        """Give the group the entries that it had after this many of the steps."""
+        if updates < len(self.before):
+            for key, old in list(self.before.values())[updates].items():
+                now = self.group.get(key)
+                self.group[key] = now.copy_(old) if isinstance(now, Tensor) else old
 
-def _counts_steps(group: Group) -> bool:
-    return "lr_scale" in group or "state" in group
+
+def with_gradients(group: Group) -> list[Tensor]:
+    return [param for param in group["params"] if param.grad is not None]
+
+
+@contextlib.contextmanager
+def holding(optimizer: Optimizer, name: str, value: object) -> Iterator[None]:
+    """Give `optimizer` an attribute for a while."""
+    setattr(optimizer, name, value)
+    try:
+        yield
+    finally:
+        delattr(optimizer, name)
+
+
+def _is_hooked(optimizer: Optimizer) -> bool:
+    """Whether other code runs with each step, apart from the wrapper that a scheduler adds."""
+    own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    step = vars(optimizer).get("step")
+    is_wrapped = step is not None and getattr(step, "__wrapped__", None) is not type(optimizer).step
+    return is_wrapped or any((*own, *GLOBAL_STEP_HOOKS))
 
 
 def _copied(key: str, value: Any) -> Any:

@@ -26,13 +26,21 @@ def after_a_change_in_place(model, x):
     return torch.autograd.grad(model(x).relu_().square().sum(), [x, *model.parameters()])
 
 
+def saved_contiguous(model, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: y.detach().contiguous(), lambda y: y):
+        loss = model(x).sin().sum()
+    return torch.autograd.grad(loss, [x, *model.parameters()])
+
+
 def under_autocast(model, x):
     with torch.autocast("cpu"):
         return model(x).float() / 1000
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("work", [penalty, tangent, after_a_change_in_place, under_autocast])
+@pytest.mark.parametrize(
+    "work", [penalty, tangent, after_a_change_in_place, saved_contiguous, under_autocast]
+)
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("small", [0, 2**17], ids=["ours", "contiguous"])
 def test_it_agrees_with_torchs(work, training, small, monkeypatch):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
 from ranvier import layers as L
-from ranvier.runtime import weight_gradient
+from ranvier.runtime import normalization, weight_gradient
 
 
 @pytest.fixture(autouse=True)
@@ -112,3 +112,24 @@ def test_it_is_not_used_where_matrix_products_may_be_rounded(products):
     finally:
         matmul.fp32_precision = before
     assert not products
+
+
+def test_an_infinite_gradient_does_not_spread_through_the_padding():
+    model, _, x = convolution((3, 16, 6, 5), 16, bias=False)
+    (weight,), dy = model.parameters(), torch.ones(3, 16, 6, 5)
+    dy[0, 0, 0, 0] = torch.inf
+    ours, plain = (
+        torch.autograd.grad(y, weight, dy)[0] for y in (model(x), conv2d(x, weight, padding=1))
+    )
+    assert torch.equal(ours.isfinite(), plain.isfinite())
+
+
+def test_no_gradient_stays_none(monkeypatch):
+    class Block(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, dy: None)
+
+    monkeypatch.setattr(normalization, "_SMALL", 0)
+    model = rv.Sequential("batch 2 6 5", L.Conv(4, 3), L.BatchNorm())
+    Block.apply(model(torch.randn(3, 2, 6, 5))).sum().backward()
+    assert all(p.grad is None for p in model.parameters())

@@ -231,6 +231,12 @@ def stopped_by_one(folder):
     return outcome(model, history)
 
 
+@scenario(ours={"shared": [training.EarlyStopping("loss")]}, none={"shared": []})
+def callback_in_one(folder, shared):
+    model = classifier()
+    return outcome(model, train(model, batch_size=6, callbacks=shared + [Hook()] * (RANK == 0)))
+
+
 @scenario(ddp={}, fsdp=FSDP)
 def non_finite(folder, **options):
     model, (x, y) = classifier(), points()
@@ -248,6 +254,7 @@ def as_on_an_accelerator(function, folder):
 
 DEFERRED = "plain ddp, plain weighted_fsdp, plain accumulated_terms, tied ddp, tied fsdp, meta fsdp"
 DEFERRED += ", branches ddp, branches fsdp, non_finite ddp, non_finite fsdp"
+DEFERRED += ", callback_in_one ours"
 for name in DEFERRED.split(", "):
     SCENARIOS[f"deferred {name}"] = functools.partial(as_on_an_accelerator, SCENARIOS[name])
 
@@ -255,6 +262,8 @@ for name in DEFERRED.split(", "):
 @scenario(
     fused={},
     undone={"make": torch.optim.RMSprop},
+    fsdp_adam=FSDP,
+    fsdp_sgd={"make": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9), **FSDP},
     own={"make": type("Own", (torch.optim.Adam,), {})},
     float16={"precision": "float16", "loss_weights": {"loss": 0.01}},
 )

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 
 import ranvier as rv
 from ranvier import functional as F, layers as L, optimizers as O, training
@@ -52,7 +53,7 @@ def two_terms(outputs, targets):
 
 
 def one_cycle(optimizer):
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=12)
+    scheduler = schedulers.OneCycleLR(optimizer, 0.1, total_steps=12)
     return [training.Scheduler(scheduler, per="step")]
 
 
@@ -247,11 +248,11 @@ class Growing(nn.Module):
 
     def forward(self, x):
         latest = x.detach().mean().view(1)
-        self.seen = torch.cat([self.seen, latest]) if self.seen.any() else latest
+        self.seen = latest.expand(len(self.seen) + 1) if self.seen.any() else latest
         return x
 
 
-def test_a_buffer_that_changes_its_shape_is_put_back():
+def test_a_buffer_that_is_expanded_to_new_shapes_is_put_back():
     assert "at step 5;" in same_ending(O.sgd(0.1), spoiled(data=[5]), middle=[Growing()])
 
 
@@ -311,10 +312,58 @@ def test_a_torch_optimizer_and_its_scheduler_end_the_same(make, precision):
     torch.testing.assert_close(state(later=True), state(later=False), rtol=1e-3, atol=1e-4)
 
 
+class Warming:
+    """A user's scheduler around one of torch's, with no `state_dict`."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self._inner = optimizer, schedulers.ExponentialLR(optimizer, 0.5)
+
+    def step(self):
+        self._inner.step()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Warming,
+        lambda optimizer: schedulers.LambdaLR(optimizer, [*range(20)].__getitem__),
+        lambda optimizer: schedulers.SequentialLR(
+            optimizer, [schedulers.LinearLR(optimizer), schedulers.StepLR(optimizer, 2)], [2]
+        ),
+    ],
+    ids=["own", "table", "nested"],
+)
+def test_any_scheduler_goes_on_from_the_step_before(make):
+    def rates(later):
+        model, seen = classifier(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        scheduler = make(optimizer)
+        options = {"optimizer": optimizer, "callbacks": [training.Scheduler(scheduler, per="step")]}
+        with reading(later=later), pytest.raises(FloatingPointError):
+            train(model, spoiled(data=[4]), batch_size=4, shuffle=False, **options)
+        for _ in range(4):
+            scheduler.step()
+            seen.append(optimizer.param_groups[0]["lr"])
+        return seen
+
+    assert rates(later=True) == rates(later=False)
+
+
+def test_an_interrupt_during_a_read_loses_no_bad_step(monkeypatch):
+    def interrupt(values):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    arm = Hook(on_step_end=lambda run: monkeypatch.setattr(scalars, "read", interrupt))
+    report, state = ending(O.adam(FADING), spoiled(data=[4]), later=True, callbacks=[arm])
+    assert "at step 4;" in report
+    assert_equal(state, ending(O.adam(FADING), spoiled(data=[4]), later=False)[1])
+
+
 def test_a_torch_scheduler_and_a_step_hook_stop_before_the_bad_step():
     model, calls = classifier(), []
     optimizer = O.as_optimizer(O.sgd(0.1), model)
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scheduler = schedulers.ExponentialLR(optimizer, 0.9)
     fit = partial(train, model, spoiled(data=[4]), optimizer=optimizer, batch_size=4, shuffle=False)
     with reading(later=True), pytest.raises(FloatingPointError):
         fit(callbacks=[training.Scheduler(scheduler, per="step")])

@@ -1,12 +1,15 @@
 """A step that is skipped on the device leaves what not taking it would."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
 
 from ranvier import functional as F, optimizers
-from ranvier.optimizers.bridge.skipping import Skipper
+from ranvier.optimizers.bridge.skipping import TransformationSkipper
+from ranvier.optimizers.bridge.torch_skipping import TorchSkipper
 
 from ..table import ROWS, each, leaves, random_tree, trainable
 
@@ -22,7 +25,8 @@ def state_after(make, skips, *, final, on_device, read=0):
     torch.manual_seed(0)
     params = list(flat(trainable(random_tree())).values())
     optimizer = make(params)
-    skipper = Skipper(optimizer, final=final)
+    kind = TransformationSkipper if hasattr(optimizer, "transformation") else TorchSkipper
+    skipper = kind(optimizer, final=final)
     for index, skip in enumerate(skips):
         for param, gradient in zip(params, leaves(random_tree()), strict=True):
             param.grad = gradient * (torch.nan if skip else 1)
@@ -71,13 +75,13 @@ def test_a_step_of_the_users_is_found_inside_a_wrapper():
         parts = {"all": optimizers.MultiSteps(optimizers.chain(inner, optimizers.sgd(0.1)), 2)}
         tx = optimizers.partition(parts, "all")
         optimizer = optimizers.as_optimizer(tx, trainable([torch.ones(2)]))
-        assert Skipper(optimizer, final=True).step(torch.tensor(False)) is expected
+        assert TransformationSkipper(optimizer, final=True).step(torch.tensor(False)) is expected
 
 
 def test_a_step_of_the_users_is_found_behind_injected_hyperparameters():
     own = optimizers.inject_hyperparams(lambda size: optimizers.stateless(lambda x, _: x))(1.0)
     optimizer = optimizers.as_optimizer(own, trainable([torch.ones(2)]))
-    assert not Skipper(optimizer, final=True).step(torch.tensor(False))
+    assert not TransformationSkipper(optimizer, final=True).step(torch.tensor(False))
 
 
 TORCH = "ASGD Adadelta Adafactor Adagrad Adamax NAdam RAdam RMSprop Rprop"
@@ -113,7 +117,7 @@ def stepped(param, gradient, make=torch.optim.AdamW, *, on_device):
     optimizer.step()
     if not on_device:
         optimizer.step()
-    elif not Skipper(optimizer, final=True).step(torch.tensor(False)):
+    elif not TorchSkipper(optimizer, final=True).step(torch.tensor(False)):
         return None
     return param
 
@@ -140,3 +144,60 @@ def test_a_subclass_and_a_large_state_wait_for_the_flag():
     assert stepped(torch.ones(2), torch.ones(2), Own, on_device=True) is None
     large = torch.ones(2**23 + 1)
     assert stepped(large, large, torch.optim.RMSprop, on_device=True) is None
+
+
+def after_one_step(make):
+    param = torch.ones(2, requires_grad=True)
+    optimizer, param.grad = make([param]), torch.ones(2)
+    optimizer.step()
+    return param, optimizer, TorchSkipper(optimizer, final=True)
+
+
+def test_no_hook_or_wrapper_of_the_users_sees_a_skipped_step():
+    _, optimizer, skipper = after_one_step(torch.optim.RMSprop)
+    torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    assert skipper.step(torch.tensor(False))
+    with register_optimizer_step_post_hook(lambda *_: None):
+        assert not skipper.step(torch.tensor(True))
+    optimizer.step = wraps(optimizer.step)(lambda: None)
+    assert not skipper.step(torch.tensor(True))
+
+
+def test_a_skipped_step_that_is_interrupted_is_still_undone():
+    class Interrupt(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            if func is torch.Tensor.addcdiv_:
+                raise KeyboardInterrupt
+            return result
+
+    param, _, skipper = after_one_step(torch.optim.RMSprop)
+    before = param.detach().clone()
+    with pytest.raises(KeyboardInterrupt), Interrupt():
+        skipper.step(torch.tensor(True))
+    assert torch.equal(param, before)
+
+
+def test_state_may_be_cleared_before_the_flags_are_read():
+    param, optimizer, skipper = after_one_step(torch.optim.AdamW)
+    version = param._version
+    assert skipper.step(torch.tensor(False)) and param._version > version
+    optimizer.state[param].clear()
+    assert not skipper.step(torch.tensor(False))
+    skipper.settle([False])
+    assert optimizer.state[param] == {}
+
+
+def test_a_momentum_of_none_is_no_state():
+    param, optimizer, skipper = after_one_step(partial(torch.optim.SGD, momentum=0.9))
+    optimizer.state[param]["momentum_buffer"] = None
+    assert not skipper.step(torch.tensor(True))
+
+
+def test_a_learning_rate_that_is_a_tensor_is_set_back_in_place():
+    rate = torch.tensor(0.5)
+    _, optimizer, skipper = after_one_step(partial(torch.optim.SGD, lr=rate))
+    skipper.step(torch.tensor(True))
+    rate /= 2
+    skipper.settle([True])
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 0.5
