@@ -81,16 +81,13 @@ class _Convolution(torch.autograd.Function):
             # Torch's kernel can be differentiated again, vmapped and traced.
             return *_backward_kernel(*arguments, wanted), None
 
-        pixels = dy.movedim(1, -1).contiguous()
-        dweight = dbias = None
+        dx = _backward_kernel(*arguments, [True, False, False])[0] if needs_x else None
+        pixels, dweight = dy.movedim(1, -1).contiguous(), None
         if will_engine_execute(ctx.next_functions[1][0]):
-            dweight = _weight_gradient(x, pixels, weight.shape[2:], stride, padding)
+            dweight = _weight_gradient(x, pixels, weight.shape[2:], stride, padding).contiguous()
             if not dweight.sum().isfinite():  # The padding's zeros may have spread a NaN.
                 dweight = _backward_kernel(*arguments, [False, True, False])[1]
-        if needs_bias:
-            dbias = pixels.flatten(0, 2).sum(0)
-        dx = _backward_kernel(*arguments, [True, False, False])[0] if needs_x else None
-        return dx, dweight, dbias, None
+        return dx, dweight, pixels.flatten(0, 2).sum(0) if needs_bias else None, None
 
 
 _convolve: Callable[..., Tensor] = _Convolution.apply
@@ -99,7 +96,7 @@ _convolve: Callable[..., Tensor] = _Convolution.apply
 def _weight_gradient(
     x: Tensor, dy: Tensor, kernel: Sequence[int], stride: Sequence[int], padding: Sequence[int]
 ) -> Tensor:
-    """`dy` is `(batch, height, width, filters)`."""
+    """`dy` is `(batch, height, width, filters)`. The result is not contiguous."""
     _, height, width, filters = dy.shape
     features = kernel[0] * kernel[1] * x.shape[1]
     # MKL is quicker with few filters last, but then the result costs more to rearrange.
@@ -114,7 +111,7 @@ def _weight_gradient(
             block = block.movedim(1, -1)
             matrix = memory[: block.numel()].view(block.shape).copy_(block)
             total.addmm_(rows.reshape(-1, filters).T, matrix.view(-1, features))
-    return total.view(filters, *kernel, -1).movedim(-1, 1).contiguous()
+    return total.view(filters, *kernel, -1).movedim(-1, 1)
 
 
 @functools.cache
