@@ -1,5 +1,6 @@
 """What Ranvier costs before anything runs: importing, composing, summarizing, saving, loading."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -34,8 +35,9 @@ print(time.perf_counter() - start, (kilobytes() - before) / 1000)
 
 @cache
 def in_fresh_processes(program: str) -> list[float]:
-    """The medians of the numbers that `program` prints."""
-    runs = [subprocess.check_output([sys.executable, "-c", program]).split() for _ in range(5)]
+    """The medians of the numbers that `program` prints. Its first run caches any bytecode."""
+    command, env = [sys.executable, "-c", program], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    runs = [subprocess.check_output(command, env=env).split() for _ in range(6)][1:]
     return [statistics.median(map(float, column)) for column in zip(*runs, strict=True)]
 
 
