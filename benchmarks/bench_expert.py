@@ -9,17 +9,17 @@ from torch import Tensor, nn
 import ranvier as rv
 
 from .harness import Comparison, Work
-from .workloads import agreeing, resnet18, resnet50, small_cnn, wide_cnn, workloads
+from .workloads import agreeing, deep_cnn, resnet18, resnet50, small_cnn, wide_cnn, workloads
 
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
-    for load in workloads(device, small_cnn, wide_cnn, resnet18):
+    for load in workloads(device, small_cnn, wide_cnn, deep_cnn, resnet18):
         steps = load.step(load.ours), load.step(load.default, fused=True, compiled=True)
         peer = "torch.compile with fused AdamW"
         yield Comparison(f"{load.name}, training step", peer, *agreeing(*steps), 1.0)
 
     with torch.no_grad():
-        for load in workloads(device, small_cnn, wide_cnn, resnet50):
+        for load in workloads(device, small_cnn, wide_cnn, deep_cnn, resnet50):
             for model in (load.ours, load.default):
                 model(load.x[:2])  # in train mode, so that there are statistics to fold
             ours, twin = partial(rv.optimize(load.ours), load.x), load.default.eval()

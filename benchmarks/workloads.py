@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +90,21 @@ def wide_cnn() -> Workload:
     ours = rv.Sequential("batch 3 32 32", *block(64), *block(128), *block(256), *head)
     twin = twins.small_cnn((3, 64, 128, 256), 32)
     return _vision("Wide CNN", ours, twin, torch.rand(64, 3, 32, 32))
+
+
+def deep_cnn() -> Workload:
+    """Narrow pairs of convolutions, so that batch norm is a larger share of the work."""
+    ours: list[rv.Layer] = []
+    twin: list[nn.Module] = []
+    for index, (before, after) in enumerate(pairwise((3, 32, 32, 64, 64, 128, 128))):
+        ours += [L.Conv(after, 3, padding=1, bias=False), L.BatchNorm(), L.Activation("relu")]
+        twin += [nn.Conv2d(before, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+        if index % 2:
+            ours.append(L.MaxPool(2))
+            twin.append(nn.MaxPool2d(2))
+    model = rv.Sequential("batch 3 32 32", *ours, L.Flatten(), L.Dense(10))
+    default = nn.Sequential(*twin, nn.Flatten(), nn.Linear(128 * 4 * 4, 10))
+    return _vision("Deep CNN", model, default, torch.rand(32, 3, 32, 32))
 
 
 def resnet50() -> Workload:
