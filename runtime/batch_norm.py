@@ -22,7 +22,7 @@ _backward_kernel = torch.ops.aten.native_batch_norm_backward.default
 
 
 # A torch function mode sees this as one call, with the arguments of torch's.
-@wrap_torch_function(lambda input, *_: (input,))
+@wrap_torch_function(lambda input, *_, **__: (input,))
 def batch_norm(
     input: Tensor,
     running_mean: Tensor,
@@ -32,7 +32,10 @@ def batch_norm(
     training: bool,
     momentum: float,
     eps: float,
+    *,
+    in_place: bool = False,
 ) -> Tensor:
+    """With `in_place`, it may overwrite `input`. The result is new memory either way."""
     weight = torch.ones_like(running_var) if weight is None else weight
     bias = torch.zeros_like(running_var) if bias is None else bias
     if any(forward_ad.unpack_dual(x).tangent is not None for x in (input, weight, bias)):
@@ -45,7 +48,7 @@ def batch_norm(
     count = input.numel() // input.shape[1]
     centre = _sum_rows(_rows(input.detach())).div_(count).float()
     # Batch norm ignores a shift, so the gradient passes through this subtraction unchanged.
-    centred = input - centre.view(-1, 1, 1)
+    centred = (input.sub_ if in_place else input.sub)(centre.view(-1, 1, 1))
     rows = _rows(centred.detach())
     mean, square = _sums(rows, rows, torch.zeros_like(centre)).div_(count)
     variance = square.addcmul_(mean, mean, value=-1).clamp_min_(0)

@@ -13,7 +13,7 @@ from ..functional.windows import Window, per_axis
 from ..graph.layer import layout_of
 from ..shapes.eager import needs_gradient
 from . import weight_gradient
-from .elementwise import RELUS, identity, unchecked
+from .elementwise import RELUS, identity, relu_in_place, unchecked
 from .layouts import to_contiguous
 from .passes import Binder, Kernel, binds, with_fallback
 
@@ -50,10 +50,10 @@ def _convolution(layer: Any, _: Binder) -> Kernel:
             return activation(y.contiguous(memory_format=torch.channels_last))
         return activation(convolve(x, weight))
 
-    run = with_fallback(layer, partial(convolve_then, unchecked(layer.activation)))
-    linear = partial(convolve_then, identity)
-    bare = with_fallback(layer, linear) if layer.activation in RELUS else None
-    return Kernel(run, before_relu=bare)
+    is_relu, is_plain = layer.activation in RELUS, options is not None
+    activation = relu_in_place if is_relu and is_plain else unchecked(layer.activation)
+    run, linear = (with_fallback(layer, partial(convolve_then, f)) for f in (activation, identity))
+    return Kernel(run, linear if is_relu else None, is_fresh=is_plain and layer.activation is None)
 
 
 @binds(L.Conv, L.ConvTranspose, subclasses=True)

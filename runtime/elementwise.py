@@ -10,6 +10,7 @@ from torch.nn.functional import gelu
 
 from .. import functional as F, layers as L
 from ..functional.activations import is_elementwise
+from ..shapes.eager import is_unwatched
 from .passes import Binder, Kernel, binds
 
 RELUS = (F.relu, torch.relu, torch.Tensor.relu, torch.nn.functional.relu)
@@ -18,6 +19,11 @@ _FEW = 2048  # values
 
 def identity(x: Tensor) -> Tensor:
     return x
+
+
+def relu_in_place(x: Tensor) -> Tensor:
+    """A mode may have kept `x`, as selective checkpointing does, and then it is left alone."""
+    return torch.relu_(x) if is_unwatched(x) else torch.relu(x)
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
@@ -51,7 +57,12 @@ def _activation(layer: L.Activation, _: Binder) -> Kernel | None:
     if not is_elementwise(layer.activation) and layer.activation not in RELUS:
         return None
     run = _on_floats(layer, unchecked(layer.activation))
-    return Kernel(run, before_relu=identity if layer.activation in RELUS else None)
+    return elementwise_kernel(run, layer.activation)
+
+
+def elementwise_kernel(run: Callable[..., Any], function: Any) -> Kernel:
+    """The kernel for a `run` that computes `function`, which may be a ReLU."""
+    return Kernel(run, identity, relu_in_place) if function in RELUS else Kernel(run)
 
 
 @binds(L.Dropout)

@@ -1,5 +1,6 @@
 """Passes for normalization layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from .. import layers as L
 from ..functional.normalization import sums_over_batch
-from ..shapes.eager import are_plain_float32, is_eager_on_cpu
+from ..shapes.eager import are_plain_float32, is_eager_on_cpu, is_unwatched
 from .batch_norm import batch_norm
 from .layouts import into_channels_last, to_contiguous
 from .passes import Binder, Kernel, binds, with_fallback
@@ -38,7 +39,7 @@ def _batch_norm(layer: L.BatchNorm, _: Binder) -> Kernel | None:
         return None
     training, momentum, eps = layer.training, layer.momentum, layer.eps
 
-    def normalize(x: Tensor) -> Tensor | None:
+    def normalize(x: Tensor, in_place: bool = False) -> Tensor | None:
         weight, bias = layer.weight, layer.bias
         mean, variance = layer.running_mean, layer.running_var
         if mean is None or variance is None or mean.is_meta:
@@ -54,10 +55,13 @@ def _batch_norm(layer: L.BatchNorm, _: Binder) -> Kernel | None:
             return layer(x).contiguous(memory_format=torch.channels_last)
         elif x.numel() <= _SMALL:
             y = into_channels_last(torch.nn.functional.batch_norm(to_contiguous(x), *arguments))
+        elif in_place and is_unwatched(x):
+            y = batch_norm(x, *arguments, in_place=True)
         else:
             y = batch_norm(x, *arguments)
         if training:
             layer.num_batches_tracked.add_(1)
         return y
 
-    return Kernel(with_fallback(layer, normalize))
+    in_place = with_fallback(layer, partial(normalize, in_place=True))
+    return Kernel(with_fallback(layer, normalize), in_place=in_place, is_fresh=True)

@@ -19,10 +19,18 @@ class Kernel(NamedTuple):
     Attributes:
         run: Takes the layer's arguments and gives its result.
         before_relu: `run`, without the ReLU that it ends with.
+        in_place: `run`, for an input that it may overwrite.
+        is_fresh: Whether the result is new memory, which the backward pass does not read.
     """
 
     run: Callable[..., Any]
     before_relu: Callable[[Tensor], Tensor] | None = None
+    in_place: Callable[[Tensor], Tensor] | None = None
+    is_fresh: bool = False
+
+    def after(self, last: "Kernel") -> Callable[..., Any]:
+        """What to call on the result of `last`, if nothing else reads that."""
+        return self.in_place if last.is_fresh and self.in_place else self.run
 
 
 Pass: TypeAlias = Callable[[Any, "Binder"], Kernel | None]

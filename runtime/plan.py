@@ -7,13 +7,13 @@ its `memory_layout` allows another.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import layers as L
 from ..graph.layer import HOOKS, has_hooks, is_patched, layout_of, name_in
@@ -24,7 +24,7 @@ from ..graph.submodules.paths import ByPath
 from ..graph.symbol import composing
 from ..shapes.eager import is_tracing
 from ..shapes.torch_internals import are_transforms_active, has_global_hooks
-from .elementwise import RELUS, identity
+from .elementwise import elementwise_kernel, identity
 from .layouts import has_writable_alias, ignores_layout, into_channels_last, to_contiguous
 from .passes import Binder, Kernel, is_unmodified
 
@@ -113,7 +113,7 @@ class _Schedule:
     ) -> None:
         graph, self._bind = model._graph, bind
         self._steps: list[Step] = []
-        self._before_relu: Callable[[Tensor], Tensor] | None = None  # that of the last step
+        self._last = Kernel(identity)  # that of the last step
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._channels_last = set(inputs if channels_last else ())  # the slots that may be so
         bind.modules.update(dict.fromkeys(m for path, m in containers_in(model) if path))
@@ -143,7 +143,7 @@ class _Schedule:
             if isinstance(target, nn.Module):
                 kernel, layout = self._bind(target), layout_of(target)
             else:
-                kernel = Kernel(target, before_relu=identity if target in RELUS else None)
+                kernel = elementwise_kernel(target, target)
                 layout = "any" if ignores_layout(step) else "contiguous"
             if layout == "contiguous":
                 self._make_contiguous(step.reads, step)
@@ -161,14 +161,21 @@ class _Schedule:
         self._append(step, kernel)
 
     def _append(self, step: Step, kernel: Kernel) -> None:
-        self._before_relu = kernel.before_relu
-        self._steps.append(replace(step, function=kernel.run))
+        run = kernel.after(self._last) if self._alone_reads_last(step) else kernel.run
+        self._last = kernel
+        self._steps.append(replace(step, function=run))
+
+    def _alone_reads_last(self, step: Step) -> bool:
+        """Whether `step` takes just the last step's result, and nothing else needs that."""
+        if not (self._steps and step.reads):
+            return False
+        last = self._steps[-1]
+        is_only_reader = last.writes == step.reads and step.reads[0] in step.releases + step.writes
+        return last.is_simple and step.is_simple and is_only_reader
 
     def _pooled_before_relu(self, step: Step, pool: Kernel) -> tuple[Step, Kernel]:
         """Max pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
-        last, before = self._steps[-1] if self._steps else step, self._before_relu
-        is_only_reader = last.writes == step.reads and step.reads[0] in step.releases + step.writes
-        if before is None or not (last.is_simple and step.is_simple and is_only_reader):
+        if (before := self._last.before_relu) is None or not self._alone_reads_last(step):
             return step, pool
         both = Kernel(lambda x: torch.relu(pool.run(before(x))))
         return replace(self._steps.pop(), writes=step.writes), both

@@ -62,6 +62,10 @@ def is_eager_on_cpu(x: Tensor) -> bool:
     return is_eager(x) and x.is_cpu
 
 
+def is_unwatched(x: Tensor) -> bool:
+    """True in eager mode, when no `TorchFunctionMode` is active."""
+    return is_eager(x) and not has_function_mode()
+
+
 def is_unwatched_on_cpu(x: Tensor) -> bool:
-    """True in eager mode on the CPU, when no `TorchFunctionMode` is active."""
-    return is_eager_on_cpu(x) and not has_function_mode()
+    return is_unwatched(x) and x.is_cpu
