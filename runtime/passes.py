@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor, nn
 
 from ..graph.layer import Layer, is_patched, layout_of
+from ..layers import MaxPool
 from ..shapes.compiler import Function
 
 
@@ -20,17 +21,25 @@ class Kernel(NamedTuple):
         run: Takes the layer's arguments and gives its result.
         before_relu: `run`, without the ReLU that it ends with.
         in_place: `run`, for an input that it may overwrite.
+        with_max_pool: Given the max pool that follows, a kernel that may pool too. See `Pooled`.
         is_fresh: Whether the result is new memory, which the backward pass does not read.
     """
 
     run: Callable[..., Any]
     before_relu: Callable[[Tensor], Tensor] | None = None
     in_place: Callable[[Tensor], Tensor] | None = None
+    with_max_pool: Callable[[MaxPool], "Kernel"] | None = None
     is_fresh: bool = False
 
     def after(self, last: "Kernel") -> Callable[..., Any]:
         """What to call on the result of `last`, if nothing else reads that."""
         return self.in_place if last.is_fresh and self.in_place else self.run
+
+
+class Pooled(NamedTuple):
+    """A result on which the max pool that follows has nothing left to do."""
+
+    tensor: Tensor
 
 
 Pass: TypeAlias = Callable[[Any, "Binder"], Kernel | None]

@@ -26,7 +26,7 @@ from ..shapes.eager import is_tracing
 from ..shapes.torch_internals import are_transforms_active, has_global_hooks
 from .elementwise import elementwise_kernel, identity
 from .layouts import has_writable_alias, ignores_layout, into_channels_last, to_contiguous
-from .passes import Binder, Kernel, is_unmodified
+from .passes import Binder, Kernel, Pooled, is_unmodified
 
 _class_forward = attrgetter("__class__.forward")
 
@@ -113,7 +113,7 @@ class _Schedule:
     ) -> None:
         graph, self._bind = model._graph, bind
         self._steps: list[Step] = []
-        self._last = Kernel(identity)  # that of the last step
+        self._kernels: list[Kernel] = []  # one for each step
         inputs = range(FIRST_VALUE, FIRST_VALUE + len(model._entry.ports))
         self._channels_last = set(inputs if channels_last else ())  # the slots that may be so
         bind.modules.update(dict.fromkeys(m for path, m in containers_in(model) if path))
@@ -156,29 +156,43 @@ class _Schedule:
         written = {slot for slot in step.writes if slot is not None}
         self._channels_last -= written
         self._channels_last |= written if channels_last else set()
-        if type(target) is L.MaxPool and target.dilation == 1 and not is_patched(target):
-            step, kernel = self._pooled_before_relu(step, kernel)
-        self._append(step, kernel)
+        if type(target) is L.MaxPool and target.dilation == 1 and is_unmodified(target):
+            self._append_max_pool(step, target, kernel)
+        else:
+            self._append(step, kernel)
 
     def _append(self, step: Step, kernel: Kernel) -> None:
-        run = kernel.after(self._last) if self._alone_reads_last(step) else kernel.run
-        self._last = kernel
-        self._steps.append(replace(step, function=run))
+        self._steps.append(replace(step, function=kernel.after(self._sole_source(step))))
+        self._kernels.append(kernel)
 
-    def _alone_reads_last(self, step: Step) -> bool:
-        """Whether `step` takes just the last step's result, and nothing else needs that."""
-        if not (self._steps and step.reads):
-            return False
-        last = self._steps[-1]
-        is_only_reader = last.writes == step.reads and step.reads[0] in step.releases + step.writes
-        return last.is_simple and step.is_simple and is_only_reader
+    def _append_max_pool(self, step: Step, layer: L.MaxPool, pool: Kernel) -> None:
+        """It goes before a ReLU or a batch norm, which then has fewer values to work on."""
+        source = self._sole_source(step)
+        if source.before_relu is not None:
+            last = self._pop()
+            if source.before_relu is identity:
+                step = replace(step, reads=last.reads, releases=last.releases + step.reads)
+            else:
+                self._append(last, Kernel(source.before_relu))
+            self._append_max_pool(step, layer, pool)
+            self._append(_on_slot(step.writes[0], last), Kernel(torch.relu))
+        elif source.with_max_pool is not None:
+            self._append(self._pop(), source.with_max_pool(layer))
+            self._append(step, Kernel(lambda y: y.tensor if type(y) is Pooled else pool.run(y)))
+        else:
+            self._append(step, pool)
 
-    def _pooled_before_relu(self, step: Step, pool: Kernel) -> tuple[Step, Kernel]:
-        """Max pooling before a ReLU gives the same values and gradients, with fewer to rectify."""
-        if (before := self._last.before_relu) is None or not self._alone_reads_last(step):
-            return step, pool
-        both = Kernel(lambda x: torch.relu(pool.run(before(x))))
-        return replace(self._steps.pop(), writes=step.writes), both
+    def _pop(self) -> Step:
+        self._kernels.pop()
+        return self._steps.pop()
+
+    def _sole_source(self, step: Step) -> Kernel:
+        """The last step's kernel, if `step` takes just its result and nothing else needs that."""
+        if self._steps and step.reads:
+            last, is_done = self._steps[-1], step.reads[0] in step.releases + step.writes
+            if last.is_simple and step.is_simple and last.writes == step.reads and is_done:
+                return self._kernels[-1]
+        return Kernel(identity)
 
     def _make_contiguous(self, slots: Iterable[int], near: Step) -> None:
         for slot in self._channels_last.intersection(slots):

@@ -4,11 +4,13 @@ Torch's kernel also finds each maximum's index, which only a backward pass needs
 maxima of a few strided views are quicker, and the same to the bit.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .. import layers as L
-from ..functional.windows import per_axis
+from ..functional.windows import Window, per_axis
 from ..shapes.eager import is_constant, is_unwatched_on_cpu
 from .passes import Binder, Kernel, binds, with_fallback
 
@@ -36,3 +38,15 @@ def _max_pool(layer: L.MaxPool, _: Binder) -> Kernel | None:
         return x
 
     return Kernel(with_fallback(layer, pool))
+
+
+def torch_window(layer: L.MaxPool, x: Tensor) -> tuple[Any, ...] | None:
+    """The kernel size, stride and padding with which `torch.max_pool2d` is `layer` on `x`."""
+    if layer.channels != "first" or x.ndim != 4:
+        return None
+    window = Window.of(2, layer.kernel_size, layer.stride, layer.padding, 1)
+    pads = window.pads(x.shape[2:])
+    for (before, after), kernel, size in zip(pads, window.kernel, x.shape[2:], strict=True):
+        if not (before == after and 2 * before <= kernel <= size):
+            return None
+    return window.kernel, window.stride, [before for before, _ in pads]

@@ -116,5 +116,5 @@ def _weight_gradient(
 
 @functools.cache
 def _has_avx2() -> bool:
-    """True if AVX2 is the processor's best. Other kernels of oneDNN have not been measured."""
+    """True if AVX2 is the processor's best. With AVX-512, oneDNN's gradient is the quicker."""
     return torch.backends.cpu.get_cpu_capability() == "AVX2" and torch.backends.mkl.is_available()

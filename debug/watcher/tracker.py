@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ...functional.trees.leaves import tensors_in
 from ...ops.aten import is_pointwise
 from ...ops.table import OPERATORS, is_torchs, operator_for, plain_name
-from ...runtime.batch_norm import batch_norm
+from ...runtime.batch_norm import batch_norm, batch_norm_max_pool2d
 from ...runtime.weight_gradient import conv2d
 from ...shapes import ShapeError, axis_names
 from ...shapes.eager import is_tracing
@@ -43,7 +43,11 @@ _QUERIES = frozenset(
     set_grad_enabled data_ptr""".split()  # noqa: SIM905
 )
 # The runtime's own kernels, which take the arguments of torch's.
-_STANDS_FOR = {id(batch_norm): nn.functional.batch_norm, id(conv2d): nn.functional.conv2d}
+_STANDS_FOR = {
+    id(batch_norm): nn.functional.batch_norm,
+    id(batch_norm_max_pool2d): torch.max_pool2d,
+    id(conv2d): nn.functional.conv2d,
+}
 
 _following: list[Tracker] = []
 
@@ -103,7 +107,6 @@ class Tracker:
 
     def _before(self, call: TorchCall) -> Any:
         function, args, kwargs, frame = call
-        function = _STANDS_FOR.get(id(function), function)
         if swaps_tensors(frame):
             self.table.forget(tensors_in(args))
             return None
@@ -116,7 +119,7 @@ class Tracker:
             if Table.holds(args[0]) and not module_name(frame).startswith("torch."):
                 self.failures.asked(args[0], frame)
             return None
-        operator = operator_for(function, args, kwargs)
+        operator = operator_for(_STANDS_FOR.get(id(function), function), args, kwargs)
         step = Step(name, operator, args, kwargs, frame, self.table, self.report)
         if skipped := [type(tensor) for tensor in step.tensors if not Table.holds(tensor)]:
             self.report.skipped.setdefault(skipped[0], step.place)

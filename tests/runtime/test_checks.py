@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
+from ranvier.runtime import normalization
 
 
 def outcome(model, x):
@@ -46,6 +47,7 @@ LAYERS = [
     lambda: L.Conv(4, 3, padding=1),
     lambda: L.Chain(L.Conv(4, 1, activation="relu"), L.MaxPool(2)),
     lambda: L.Chain(L.Conv(4, 1), L.BatchNorm()),
+    lambda: L.Chain(L.Conv(4, 1), L.BatchNorm(), L.Activation("relu"), L.MaxPool(2)),
     lambda: L.ConvTranspose(4, 2),
     lambda: L.BatchNorm(),
     lambda: L.BatchNorm().eval(),
@@ -190,3 +192,19 @@ def test_running_statistics_can_be_dropped_after_the_first_call():
     model(x)
     model.norm.running_mean = model.norm.running_var = None
     assert_close(model(x), nn.functional.batch_norm(x, None, None, training=True))
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda: [L.Conv(4, 1, activation="relu")],
+        lambda: [L.Conv(4, 1), L.Activation("relu")],
+        lambda: [L.Conv(4, 1), L.BatchNorm(), L.Activation("relu")],
+    ],
+)
+def test_a_max_pool_that_runs_early_is_still_cited_for_its_own_error(before, monkeypatch):
+    monkeypatch.setattr(normalization, "_SMALL", 0)
+    layers = Liar(lambda x: x[..., :1]), *before(), L.MaxPool(2, name="pool")
+    with pytest.raises(rv.ShapeError) as caught:
+        rv.Sequential("b 4 4 4", *layers)(torch.randn(4, 4, 4, 4))
+    assert [note.split(",")[0] for note in caught.value.__notes__] == ["in pool"]

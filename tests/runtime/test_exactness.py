@@ -97,6 +97,11 @@ TRAINED = {
         [copying(8), L.BatchNorm().eval()],
         [nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8).eval()],
     ),
+    "batch_norm_and_max_pool": lambda: (
+        (16, 8, 111, 111),
+        [copying(8), L.BatchNorm(), L.MaxPool(3, stride=2, padding=1)],
+        [nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8), nn.MaxPool2d(3, 2, 1)],
+    ),
     "relu_and_max_pool": lambda: (
         (8, 8, 64, 64),
         [copying(8), L.Activation("relu"), L.MaxPool(3, stride=2, padding=1)],

@@ -40,6 +40,7 @@ def test_any_wiring_gives_what_the_layers_give_one_by_one(seed):
     draw, shared = random.Random(seed), relu()
     parts = [conv, conv, L.BatchNorm, L.BatchNorm, relu, lambda: shared, lambda: torch.relu]
     parts += [partial(conv, activation="relu"), partial(conv, activation="tanh"), L.Chain]
+    parts += [partial(L.MaxPool, 3, stride=1, padding=1)] * 2
     groups = [L.Chain, L.Residual, lambda *layers: lambda x: sum(L.Parallel(*layers)(x))]
     values = [rv.Input("batch 4 5 5")]
     for _ in range(8):
