@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -34,14 +36,15 @@ def test_resnets_have_their_published_sizes(depths, bottleneck, published):
 
 
 def test_resnet_stays_channels_last_from_stem_to_pooling(monkeypatch):
-    seen, batch_norm = [], normalization.batch_norm
+    seen = []
 
-    def spy(x, *args, **options):
+    def spy(batch_norm, x, *args, **options):
         seen.append(x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous())
         return batch_norm(x, *args, **options)
 
     model = resnet.resnet((1, 1), classes=3)
-    monkeypatch.setattr(normalization, "batch_norm", spy)
+    for name in ("batch_norm", "batch_norm_max_pool2d"):
+        monkeypatch.setattr(normalization, name, partial(spy, getattr(normalization, name)))
     monkeypatch.setattr(normalization, "_SMALL", 0)
     assert model(torch.randn(2, 3, 32, 24)).shape == (2, 3)
     assert seen == [True] * 9
