@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -21,6 +22,11 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.default_generator.manual_seed(0)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # so that later collections skip the modules and the tests
 
 
 def pytest_addoption(parser):
