@@ -28,6 +28,11 @@ def placed_like(value: Any, like: Any) -> Any:
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
+def local_part(tensor: Any) -> Any:
+    """This process's shard of a DTensor, or any other tensor as it is."""
+    return tensor if type(tensor) is Tensor or not is_sharded(tensor) else tensor.to_local()
+
+
 def local_parts(tensors: list[Any]) -> list[Tensor]:
     """The local shards of a parameter, which comes first, and of its gradient and state."""
     return [placed_like(x, tensors[0]).to_local() if is_sharded(x) else x for x in tensors]

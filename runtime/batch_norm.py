@@ -14,10 +14,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import wrap_torch_function
 
-from ..shapes.eager import is_eager
+from ..shapes.eager import has_tangent, is_eager
 
 _RUN = 64  # rows that one thread adds up in float32
 
@@ -50,10 +49,10 @@ def batch_norm(
     weight = torch.ones_like(running_var) if weight is None else weight
     bias = torch.zeros_like(running_var) if bias is None else bias
     arguments = running_mean, running_var, weight, bias, training, momentum, eps
-    has_tangent = any(forward_ad.unpack_dual(x).tangent is not None for x in (input, weight, bias))
-    if max_pool and (has_tangent or not training or not _keeps_order(weight)):
+    is_dual = has_tangent(input, weight, bias)
+    if max_pool and (is_dual or not training or not _keeps_order(weight)):
         return torch.max_pool2d(batch_norm(input, *arguments, in_place=in_place), *max_pool)
-    if has_tangent:
+    if is_dual:
         return torch.nn.functional.batch_norm(input.contiguous(), *arguments)
     if not training:
         mean, variance = running_mean.clone(), running_var.clone()

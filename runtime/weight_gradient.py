@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import wrap_torch_function
 
-from ..shapes.eager import are_plain_float32, is_eager, is_eager_on_cpu
+from ..shapes.eager import are_plain_float32, has_tangent, is_eager, is_eager_on_cpu
 from ..shapes.torch_internals import will_engine_execute
 
 _WIDE = 64  # with fewer channels, in or out, the copies cost more than the products save
@@ -40,7 +39,7 @@ def gains(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> bool:
         and is_eager_on_cpu(x)
         and are_plain_float32(x, weight, bias)
         and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
-        and all(t is None or forward_ad.unpack_dual(t).tangent is None for t in (x, weight, bias))
+        and not has_tangent(x, weight, bias)
     )
 
 

@@ -45,6 +45,10 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+def has_tangent(*tensors: Tensor | None) -> bool:
+    return any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors)
+
+
 def is_constant(x: Tensor) -> bool:
     """True if `x` neither requires a gradient nor has a forward-mode tangent."""
     return not x.requires_grad and forward_ad.unpack_dual(x).tangent is None

@@ -24,6 +24,12 @@ def seeded():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture
+def own_batch_norm(monkeypatch):
+    """The runtime's channels-last batch norm takes small feature maps too."""
+    monkeypatch.setattr("ranvier.runtime.normalization._SMALL", 0)
+
+
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # so that later collections skip the modules and the tests

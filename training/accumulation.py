@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..functional.losses.totals import ratio
-from ..shapes.eager import is_sharded
+from ..optimizers.sharding import local_part
 from ..shapes.torch_internals import foreach_mul_
 from .data.batches import Batch, map_tensors
 from .distributed.cluster import Cluster
@@ -83,7 +83,7 @@ class Accumulator:
     def gradients(self) -> list[Tensor]:
         """The gradients as dense local tensors that share their memory."""
         gradients: list[Any] = [g for p in self._parameters if (g := p.grad) is not None]
-        local = [g if type(g) is Tensor or not is_sharded(g) else g.to_local() for g in gradients]
+        local = [local_part(gradient) for gradient in gradients]
         return [g._values() if g.is_sparse else g for g in local]
 
     def _backward_all(

@@ -16,7 +16,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from ...shapes.eager import is_sharded
 from ...shapes.torch_internals import foreach_copy_
-from ..sharding import local_parts
+from ..sharding import local_part, local_parts
 from .backup import Backup, memory_of
 from .fused import can_fuse, is_kernel_safe
 from .hyperparameters import Group
@@ -72,7 +72,8 @@ class TorchSkipper(Skipper):
         # After a skip the counts on the host are ahead, so no later step may use them.
         if not self._final or self._moved or not all(map(_is_dense, (*params, *state))):
             return None
-        tensors = [_local(x) for x in (*params, *(x for x in state if x.ndim or not x.is_cpu))]
+        on_device = [x for x in state if x.ndim or not x.is_cpu]
+        tensors = [local_part(x.detach()) for x in (*params, *on_device)]
         if sum(x.nbytes for x in tensors) > _UNDO_LIMIT:
             return None
         return partial(self._step_and_undo, tensors, [x for x in state if x.is_cpu and not x.ndim])
@@ -136,10 +137,6 @@ def _fused(groups: list[Group]) -> Iterator[None]:
     finally:
         for group in groups:
             group["fused"] = None
-
-
-def _local(tensor: Any) -> Any:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
 
 
 def _is_dense(value: Any) -> bool:

@@ -35,7 +35,7 @@ def test_resnets_have_their_published_sizes(depths, bottleneck, published):
     assert sum(parameter.numel() for parameter in model.parameters()) == published
 
 
-def test_resnet_stays_channels_last_from_stem_to_pooling(monkeypatch):
+def test_resnet_stays_channels_last_from_stem_to_pooling(monkeypatch, own_batch_norm):
     seen = []
 
     def spy(batch_norm, x, *args, **options):
@@ -45,7 +45,6 @@ def test_resnet_stays_channels_last_from_stem_to_pooling(monkeypatch):
     model = resnet.resnet((1, 1), classes=3)
     for name in ("batch_norm", "batch_norm_max_pool2d"):
         monkeypatch.setattr(normalization, name, partial(spy, getattr(normalization, name)))
-    monkeypatch.setattr(normalization, "_SMALL", 0)
     assert model(torch.randn(2, 3, 32, 24)).shape == (2, 3)
     assert seen == [True] * 9
 

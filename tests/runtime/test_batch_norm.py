@@ -16,6 +16,8 @@ from ranvier import layers as L
 from ranvier.runtime import normalization
 from tests.models.common import roughened
 
+pytestmark = pytest.mark.usefixtures("own_batch_norm")
+
 
 def penalty(model, x):
     (dx,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
@@ -68,11 +70,6 @@ def twins(shape, ours, theirs, filters=16):
 def assert_agree(work, model, twin, x):
     assert_close(work(model, x), work(twin, x), atol=1e-3, rtol=1e-3, equal_nan=True)
     assert_close([*model.buffers()], [*twin.buffers()], atol=1e-3, rtol=1e-3)
-
-
-@pytest.fixture(autouse=True)
-def own_batch_norm(monkeypatch):
-    monkeypatch.setattr(normalization, "_SMALL", 0)
 
 
 USES = [penalty, tangent, after_a_change_in_place, saved_contiguous, batched, under_autocast]

@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 import ranvier as rv
 from ranvier import functional as F, layers as L
-from ranvier.runtime import normalization
 
 
 def outcome(model, x):
@@ -202,8 +201,7 @@ def test_running_statistics_can_be_dropped_after_the_first_call():
         lambda: [L.Conv(4, 1), L.BatchNorm(), L.Activation("relu")],
     ],
 )
-def test_a_max_pool_that_runs_early_is_still_cited_for_its_own_error(before, monkeypatch):
-    monkeypatch.setattr(normalization, "_SMALL", 0)
+def test_a_max_pool_that_runs_early_is_still_cited_for_its_own_error(before, own_batch_norm):
     layers = Liar(lambda x: x[..., :1]), *before(), L.MaxPool(2, name="pool")
     with pytest.raises(rv.ShapeError) as caught:
         rv.Sequential("b 4 4 4", *layers)(torch.randn(4, 4, 4, 4))

@@ -10,13 +10,9 @@ from torch.utils import checkpoint
 
 import ranvier as rv
 from ranvier import layers as L
-from ranvier.runtime import normalization
 from tests.models.common import roughened
 
-
-@pytest.fixture(autouse=True)
-def own_batch_norm(monkeypatch):
-    monkeypatch.setattr(normalization, "_SMALL", 0)
+pytestmark = pytest.mark.usefixtures("own_batch_norm")
 
 
 def conv(**options):

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ranvier as rv
 from ranvier import layers as L
-from ranvier.runtime import normalization, weight_gradient
+from ranvier.runtime import weight_gradient
 
 
 @pytest.fixture(autouse=True)
@@ -124,12 +124,11 @@ def test_an_infinite_gradient_does_not_spread_through_the_padding():
     assert torch.equal(ours.isfinite(), plain.isfinite())
 
 
-def test_no_gradient_stays_none(monkeypatch):
+def test_no_gradient_stays_none(own_batch_norm):
     class Block(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, dy: None)
 
-    monkeypatch.setattr(normalization, "_SMALL", 0)
     model = rv.Sequential("batch 2 6 5", L.Conv(4, 3), L.BatchNorm())
     Block.apply(model(torch.randn(3, 2, 6, 5))).sum().backward()
     assert all(p.grad is None for p in model.parameters())
